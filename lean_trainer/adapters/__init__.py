@@ -1,0 +1,1 @@
+"""Model preparation, fused LoRA, QA-LoRA and quantised weights."""

@@ -1,0 +1,1 @@
+"""Checkpointing, offload, tiling, and the budget that chooses among them."""

@@ -1,0 +1,129 @@
+"""Choosing, for each piece, the fastest way that fits.
+
+The remedies come cheapest first: smaller pieces, checkpointing as few layers as will do, offload, tiling.
+The loss's chunk shrinks a little before each of them, and far only when all are in use.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from ..config import format_bytes
+from ..loss.chunked import MIN_CHUNK_TOKENS
+from .cost import Cost, Shape, Strategy
+from .footprint import Footprint
+from .offload import SMALLEST_WORTH_MOVING
+
+HEADROOM = 1.1  # for what an allocator cannot reuse, and what a kernel allocates for itself
+_AFTER_FAILURE = 0.6
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the run may use, and what the user has asked for."""
+
+    layers: int  # that can be checkpointed
+    requested: tuple[int, ...]  # checkpointed whether or not memory is short
+    offload: str  # "off", "auto" or "always"
+    tile: int | None
+    chunk: int | None
+    chunk_is_fixed: bool = False
+
+    def usual(self, shape: Shape, cost: Cost) -> Strategy:
+        """The way a piece runs when memory is not short."""
+        moved = max((cost.layers[index].boundary for index in self.requested), default=0) * shape.tokens
+        offload = self.offload == "always" or (self.offload == "auto" and moved >= SMALLEST_WORTH_MOVING)
+        return Strategy(self.requested, offload, self._tile(shape) if self.requested else None, self.chunk)
+
+    def _tile(self, shape: Shape) -> int | None:
+        return self.tile if self.tile and max(shape.tokens / 2, shape.longest) >= 2 * self.tile else None
+
+    def first_layers(self, count: int) -> tuple[int, ...]:
+        """The requested layers, then the earliest: their recompute comes last, when the others' memory is free."""
+        others = sorted(set(range(self.layers)) - set(self.requested))
+        return tuple(sorted((*self.requested, *others)[:count]))
+
+    def ladder(self, shape: Shape, cost: Cost) -> Iterator[Strategy]:
+        """Ways to run a piece, from the fastest to the leanest."""
+        usual = self.usual(shape, cost)
+        rungs = [replace(usual, layers=self.first_layers(n)) for n in range(len(self.requested), self.layers + 1)]
+        rung = rungs[-1]
+        if self.layers:
+            rungs.append(rung := replace(rung, offload=self.offload != "off"))
+            rungs.append(rung := replace(rung, tile=self.tile))
+        chunks = [self.chunk]
+        while not self.chunk_is_fixed and (last := chunks[-1]) and last // 2 >= MIN_CHUNK_TOKENS:
+            chunks.append(last // 2)
+        yield from (replace(each, chunk=chunk) for each in rungs for chunk in chunks[:3])
+        yield replace(rung, chunk=chunks[-1])
+
+
+class Planner:
+    """`cost` comes from a few tokens, and `measure(n)` gives a better one from a row of about n."""
+
+    def __init__(
+        self, budget: int, fixed: Footprint, choices: Choices, cost: Cost, measure: Callable[[int], Cost]
+    ) -> None:
+        self.budget, self.fixed, self.choices = budget, fixed, choices
+        self.room = (budget - fixed.total) / HEADROOM
+        self._measure, self._is_rough = measure, True
+        self.cost = cost
+
+    def fits(self, shape: Shape, strategy: Strategy) -> bool:
+        if self._is_rough and self.cost.peak(shape, strategy) > self.room:
+            # A few tokens overstate a model that pads inside, so look closer before paying for a remedy.
+            self.cost, self._is_rough = self._measure(shape.longest), False
+        return self.cost.peak(shape, strategy) <= self.room
+
+    def leanest(self, shape: Shape) -> Strategy:
+        return list(self.choices.ladder(shape, self.cost))[-1]
+
+    def choose(self, shape: Shape) -> Strategy:
+        if self.fits(shape, usual := self.choices.usual(shape, self.cost)):
+            return usual
+        fitting = (each for each in self.choices.ladder(shape, self.cost) if self.fits(shape, each))
+        return next(fitting, None) or self.leanest(shape)
+
+    def piece_limit(self, most: int, longest: int, stock: Shape | None) -> int:
+        """The largest piece up to `most` tokens that needs no remedy, and no more memory than stock's batch would."""
+        ceiling = float("inf") if stock is None else self.cost.peak(stock, Strategy(self.choices.requested))
+
+        def too_large(tokens: int) -> bool:
+            shape = Shape(tokens, tokens * min(tokens, longest), min(tokens, longest))
+            usual = self.choices.usual(shape, self.cost)
+            over_stock = stock is not None and tokens > stock.tokens and self.cost.peak(shape, usual) > ceiling
+            return over_stock or not self.fits(shape, usual)
+
+        return most if not too_large(most) else max(1, bisect_left(range(1, most + 1), True, key=too_large))
+
+    def tighten(self, shape: Shape, strategy: Strategy, divisible: bool) -> bool:
+        """Plan for less than this piece was thought to need. False if it already ran in the leanest way."""
+        if not divisible and strategy == self.leanest(shape):
+            return False
+        self._is_rough = False
+        self.room = min(self.room, self.cost.peak(shape, strategy) * _AFTER_FAILURE)
+        return True
+
+    def shortfall(self, shape: Shape) -> str | None:
+        """What to tell the user if the piece cannot fit in any way."""
+        if self.fits(shape, self.leanest(shape)):
+            return None
+        activations, loss = (part * HEADROOM for part in self.cost.parts(shape, self.leanest(shape)))
+        return (
+            f"memory_budget is {format_bytes(self.budget)}, but a row of {shape.longest:,} tokens needs at least "
+            f"{format_bytes(self.fixed.total + activations + loss)}: {self.fixed}, activations "
+            f"{format_bytes(activations)}, loss {format_bytes(loss)}. Raise the budget, or {self.remedies(shape)}."
+        )
+
+    def remedies(self, shape: Shape) -> str:
+        choices, fixed = self.choices, self.fixed
+        advice = {
+            "shorten the rows": True,
+            "lower the batch size": shape.tokens > shape.longest,
+            "allow offload": bool(choices.layers) and choices.offload == "off",
+            "allow tile_mlp": bool(choices.layers) and choices.tile is None,
+            "allow fused_loss": choices.chunk is None,
+            "train LoRA adapters or use an 8-bit optimizer": fixed.gradients + fixed.optimizer > fixed.weights / 2,
+            "load the model in 4 bits or choose a smaller one": True,
+        }
+        return "; or ".join(text for text, helps in advice.items() if helps)

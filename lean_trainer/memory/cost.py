@@ -1,0 +1,180 @@
+"""What a piece costs in memory: measured on a few tokens, then scaled. The planner and the estimate share this.
+
+One forward pass runs under saved-tensor hooks that count each storage and keep none. Its length is a prime, so a
+tensor's size shows whether it grows with the tokens, with their square, or not at all.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
+
+_PRIMES = (17, 19, 23, 29, 31, 37, 61, 67, 113, 127, 239, 241, 251, 257)
+
+
+class Shape(NamedTuple):
+    tokens: int
+    area: int  # the sum of the rows' squared lengths
+    longest: int
+
+    @staticmethod
+    def of(rows: int, width: int) -> "Shape":
+        return Shape(rows * width, rows * width * width, width)
+
+
+@dataclass(frozen=True)
+class Strategy:
+    layers: tuple[int, ...] = ()  # checkpointed
+    offload: bool = False
+    tile: int | None = None  # tokens in a slice
+    chunk: int | None = None  # tokens in a chunk of the loss; None builds the full logits
+
+
+@dataclass
+class Bytes:
+    fixed: float = 0
+    per_token: float = 0
+    per_pair: float = 0
+
+    def at(self, shape: Shape) -> float:
+        return self.fixed + self.per_token * shape.tokens + self.per_pair * shape.area
+
+
+@dataclass
+class LayerCost:
+    saved: Bytes = field(default_factory=Bytes)
+    boundary: float = 0  # per token: the input, which is all that a checkpoint saves
+    in_blocks: float = 0  # per token: the part of `saved` that tiling removes
+    widest: Bytes = field(default_factory=Bytes)  # the largest tensor of each kind
+
+    def working(self, shape: Shape, tile: int | None) -> tuple[float, float]:
+        """What it holds once recomputed, and the gradients and temporaries that its backward adds."""
+        whole = shape.tokens if tile is None or shape.tokens < 2 * tile or not self.in_blocks else tile
+        held = self.saved.at(shape) - self.in_blocks * (shape.tokens - whole)
+        wide = max(2 * self.widest.per_token * whole, 2 * self.widest.per_pair * shape.area)
+        return held, max(wide, 4 * self.boundary * shape.tokens) + 2 * self.boundary * shape.tokens
+
+
+@dataclass
+class Head:
+    vocab: int = 0
+    width: int = 0
+    itemsize: int = 4  # of the compute dtype
+    extra: int = 0  # bytes that the loss holds whatever the chunk: a cast or dequantised weight, a gradient's sum
+
+
+@dataclass
+class Cost:
+    layers: list[LayerCost]
+    outside: Bytes
+    head: Head
+
+    def loss(self, shape: Shape, chunk: int | None) -> float:
+        head = self.head
+        if chunk is None:  # the logits in fp32, their log-softmax and its gradient
+            return 12 * head.vocab * shape.tokens
+        return head.extra + head.itemsize * (min(chunk, shape.tokens) * head.vocab + 2 * shape.tokens * head.width)
+
+    def parts(self, shape: Shape, strategy: Strategy) -> tuple[float, float]:
+        """Activations and loss, at whichever moment their sum is highest."""
+        chosen = set(strategy.layers)
+        waiting = [self.layers[index].boundary * shape.tokens for index in chosen]
+        kept = self.outside.at(shape) + sum(sorted(waiting)[-2:] if strategy.offload else waiting)
+        plain = sum(layer.saved.at(shape) for index, layer in enumerate(self.layers) if index not in chosen)
+        moments = [(kept + plain, self.loss(shape, strategy.chunk))]
+        below = 0.0
+        for index, layer in enumerate(self.layers):
+            held, temporary = layer.working(shape, strategy.tile if index in chosen else None)
+            moments.append((kept + below + held + temporary, 0))
+            below += 0 if index in chosen else held
+        return max(moments, key=sum)
+
+    def peak(self, shape: Shape, strategy: Strategy) -> float:
+        return sum(self.parts(shape, strategy))
+
+    def offloaded(self, shape: Shape, strategy: Strategy) -> float:
+        return sum(self.layers[index].boundary for index in strategy.layers) * shape.tokens * strategy.offload
+
+
+def guess(layers: int, head: Head) -> Cost:
+    """For a model that cannot be run on token ids alone: the proportions of a usual transformer."""
+    unit = max(head.width, 1) * head.itemsize
+    return Cost(
+        [LayerCost(Bytes(0, 20 * unit), unit, 0, Bytes(0, 4 * unit)) for _ in range(layers)], Bytes(0, unit), head
+    )
+
+
+def trial_length(model: nn.Module, about: int) -> int:
+    """A prime near `about` that divides none of the model's own sizes."""
+    sizes = {size for parameter in model.parameters() for size in parameter.shape}
+    return min(_PRIMES, key=lambda prime: (any(size and size % prime == 0 for size in sizes), abs(prime - about)))
+
+
+def measure(
+    model: nn.Module,
+    forward: Callable[[], Any],
+    tokens: int,
+    layers: Sequence[nn.Module],
+    blocks: Sequence[Sequence[nn.Module]],
+    head: Head,
+) -> Cost:
+    """Count what `forward`, a pass over one row of `tokens` with no layer checkpointed, saves for backward."""
+    meter = _Meter(model, tokens, Cost([LayerCost() for _ in layers], Bytes(), head))
+    with ExitStack() as stack:
+        for layer, cost, own in zip(layers, meter.cost.layers, blocks, strict=True):
+            stack.enter_context(layer.register_forward_pre_hook(partial(meter.enter_layer, cost), with_kwargs=True))
+            stack.enter_context(layer.register_forward_hook(meter.leave_layer))
+            for block in own:
+                stack.enter_context(block.register_forward_pre_hook(partial(meter.note_block, True)))
+                stack.enter_context(block.register_forward_hook(partial(meter.note_block, False)))
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(meter.pack, lambda nothing: nothing):
+            forward()
+    return meter.cost
+
+
+class _Meter:
+    def __init__(self, model: nn.Module, tokens: int, cost: Cost) -> None:
+        self.tokens, self.cost = tokens, cost
+        weights = [p for p in (*model.parameters(), *model.buffers()) if not hasattr(p, "__tensor_flatten__")]
+        self.seen = {StorageWeakRef(weight.untyped_storage()) for weight in weights}
+        self.weight_shapes = {tuple(sorted(p.shape)) for p in model.parameters()}
+        self.layer: LayerCost | None = None
+        self.in_block = False
+
+    def enter_layer(self, cost: LayerCost, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self.layer = cost
+        hidden = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
+        cost.boundary += 0 if hidden is None else hidden.nbytes / self.tokens
+
+    def leave_layer(self, *_: Any) -> None:
+        self.layer = None
+
+    def note_block(self, inside: bool, *_: Any) -> None:
+        self.in_block = inside
+
+    def pack(self, tensor: Tensor) -> Any:
+        if isinstance(tensor._base if tensor._is_view() else tensor, nn.Parameter) or hasattr(
+            tensor, "__tensor_flatten__"
+        ):
+            return None
+        storage = tensor.untyped_storage()
+        if (reference := StorageWeakRef(storage)) in self.seen:
+            return None
+        self.seen.add(reference)
+        if tuple(sorted(tensor.shape)) in self.weight_shapes:  # autocast's copy of a weight
+            kind, size = "fixed", float(storage.nbytes())
+        elif tensor.numel() % self.tokens**2 == 0:
+            kind, size = "per_pair", storage.nbytes() / self.tokens**2
+        else:
+            kind, size = "per_token", storage.nbytes() / self.tokens
+        total = self.cost.outside if self.layer is None else self.layer.saved
+        setattr(total, kind, getattr(total, kind) + size)
+        if self.layer is not None:
+            setattr(self.layer.widest, kind, max(getattr(self.layer.widest, kind), size))
+            self.layer.in_blocks += size if self.in_block and kind == "per_token" else 0
+        return None

@@ -1,0 +1,216 @@
+"""Will it fit? The planner's arithmetic on a model made of fake tensors, so no weight is loaded or allocated."""
+
+import copy
+import os
+from bisect import bisect_left
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+
+from ..adapters.lora import fused_lora, lora_layers
+from ..adapters.norms import find_norms, fused_norms
+from ..config import check_choice, format_bytes, parse_bytes
+from ..loss.chunked import default_chunk_tokens
+from ..loss.heads import find_head
+from ..models import without_peft
+from ..plan import html_table
+from ..swap import own_forward, swap_forward
+from .budget import HEADROOM, Choices
+from .checkpointing import Layers
+from .cost import Cost, Shape, Strategy, measure, trial_length
+from .footprint import DEVICE_RESERVE, Footprint, footprint, head_cost
+from .tiling import Tiler, tile_tokens
+
+_FOUR_BIT_BYTES = 0.5 + 4 / 64  # half a byte a weight, and an fp32 scale for each 64
+_LONGEST = 1 << 24
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Bytes at the peak of a step. `host` is what offload has moved off the device, and is not in `total`."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    loss: int
+    host: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.activations + self.loss
+
+
+@dataclass(frozen=True, repr=False)
+class MemoryEstimate:
+    """`lean` and `stock` are what `LeanTrainer` and `Trainer` would hold. It prints as a table."""
+
+    lean: Usage
+    stock: Usage
+    title: str
+    _sides: tuple["_Side", "_Side"] = field(compare=False)
+
+    def fits(self, memory: int | str) -> bool:
+        """Whether `LeanTrainer` fits a device of this size, with room for its driver and allocator."""
+        return self._sides[0].need(self.lean) <= parse_bytes(memory)
+
+    def longest_row(self, memory: int | str, *, stock: bool = False) -> int:
+        """The most tokens in one row that fit a device of this size, whatever the model's own context length."""
+        side, budget = self._sides[stock], parse_bytes(memory)
+        return bisect_left(range(1, _LONGEST), True, key=lambda n: side.need(side.usage(Shape.of(1, n))) > budget)
+
+    def _rows(self) -> list[tuple[str, ...]]:
+        names = ("weights", "gradients", "optimizer", "activations", "loss", "total", "host")
+        rows = [(name, *(format_bytes(getattr(side, name)) for side in (self.lean, self.stock))) for name in names]
+        return [("estimate", "LeanTrainer", "Trainer"), *rows]
+
+    def __repr__(self) -> str:
+        return "\n".join([self.title, *(f"  {a:<12}{b:>12}{c:>12}" for a, b, c in self._rows())])
+
+    def _repr_html_(self) -> str:
+        heading, *rows = self._rows()
+        return html_table([(self.title, *heading[1:]), *rows])
+
+
+@dataclass(frozen=True)
+class _Side:
+    fixed: Footprint
+    cost: Cost
+    choices: Choices
+    is_lean: bool
+
+    def usage(self, shape: Shape) -> Usage:
+        if self.is_lean:  # regrouping can send each row alone
+            shape = Shape.of(1, shape.longest)
+        strategy = self.choices.usual(shape, self.cost) if self.is_lean else Strategy(self.choices.requested)
+        activations, loss = self.cost.parts(shape, strategy)
+        fixed, host = self.fixed, self.cost.offloaded(shape, strategy)
+        return Usage(fixed.weights, fixed.gradients, fixed.optimizer, int(activations), int(loss), int(host))
+
+    def need(self, usage: Usage) -> float:
+        return self.fixed.total + (usage.activations + usage.loss) * HEADROOM
+
+
+def estimate_memory(
+    model_or_id: Any,
+    *,
+    seq_len: int,
+    batch_size: int = 1,
+    method: str = "lora",
+    lora_rank: int = 16,
+    dtype: torch.dtype = torch.bfloat16,
+    optim: str = "adamw_torch",
+    checkpointing: bool = True,
+    device: str = "cuda",
+) -> MemoryEstimate:
+    """Estimate a training step's peak memory under `LeanTrainer` and under `Trainer`, from a config alone.
+
+    Args:
+        model_or_id: a hub id, a folder, a config, or a model whose config is used.
+        seq_len, batch_size: the shape of a micro-batch.
+        method: "full", "lora" (on all linear layers, in fp32) or "qlora" (the same on a 4-bit base).
+        lora_rank: the adapters' rank.
+        dtype: of the base weights and the activations.
+        optim: as in `TrainingArguments`.
+        checkpointing: whether every layer is checkpointed, and under `LeanTrainer` offloaded and tiled.
+        device: the kind of device to plan for. It need not be present.
+    """
+    check_choice("method", method, ("full", "lora", "qlora"))
+    for name, value in {"seq_len": seq_len, "batch_size": batch_size, "lora_rank": lora_rank}.items():
+        if type(value) is not int or value < 1:
+            raise ValueError(f"{name} is {value!r}; use a positive integer.")
+    target = torch.device(device)
+    with torch.random.fork_rng(devices=[], device_type="cpu"):
+        model = _skeleton(_config(model_or_id), method, lora_rank, dtype)
+    fixed = replace(footprint(model, optim), other=0 if target.type == "cpu" else DEVICE_RESERVE)
+    if method == "qlora":
+        packed = sum(layer.get_base_layer().weight.numel() for layer in lora_layers(model))
+        fixed = replace(fixed, weights=int(fixed.weights - packed * (dtype.itemsize - _FOUR_BIT_BYTES)))
+
+    layers = Layers(model)
+    count = 0 if layers.obstacle else len(layers.all)
+    stock, lean = _costs(model, layers, dtype)
+    chunk = default_chunk_tokens(lean.head.vocab, dtype, target)
+    choices = Choices(count, tuple(range(count * checkpointing)), "auto", tile_tokens(target), chunk)
+    sides = _Side(fixed, lean, choices, True), _Side(fixed, stock, choices, False)
+    shape = Shape.of(batch_size, seq_len)
+    title = f"{method}, {batch_size} x {seq_len:,} tokens, checkpointing {'on' if count and checkpointing else 'off'}"
+    return MemoryEstimate(sides[0].usage(shape), sides[1].usage(shape), title, sides)
+
+
+def _config(source: Any) -> Any:
+    if isinstance(source, str | os.PathLike):
+        return AutoConfig.from_pretrained(source)
+    config = source if isinstance(source, PreTrainedConfig) else getattr(source, "config", None)
+    if not isinstance(config, PreTrainedConfig):
+        raise TypeError(f"model_or_id is a {type(source).__name__}; pass a hub id, a folder, a config or a model.")
+    return copy.deepcopy(config)
+
+
+def _skeleton(config: Any, method: str, rank: int, dtype: torch.dtype) -> nn.Module:
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+        if method != "full":
+            from peft import LoraConfig, get_peft_model
+
+            model = get_peft_model(model, LoraConfig(r=rank, target_modules="all-linear"))
+    return model.train()
+
+
+def _costs(model: nn.Module, layers: Layers, dtype: torch.dtype) -> tuple[Cost, Cost]:
+    """Stock's and ours. Fake CPU tensors, unlike meta ones, choose the attention kernel that a real run would."""
+    norms, head = find_norms(model), head_cost(find_head(model), dtype)
+    tokens, blocks = trial_length(model, 251), Tiler(layers.all).blocks
+    costs = []
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        _make_fake(model)
+        ids = torch.zeros(1, tokens, dtype=torch.long)
+        for fused in (False, True):
+            with ExitStack() as stack:
+                stack.enter_context(torch.autocast("cpu", dtype, enabled=dtype.itemsize == 2))
+                if fused:
+                    stack.enter_context(fused_lora(lora_layers(model)))
+                    stack.enter_context(fused_norms(norms))
+                firsts = _run_each_kind_once(layers.all, stack)
+                cost = measure(
+                    model, lambda: without_peft(model)(input_ids=ids, use_cache=False), tokens, layers.all, blocks, head
+                )
+            costs.append(replace(cost, layers=[cost.layers[first] for first in firsts]))
+    return costs[0], costs[1]
+
+
+def _make_fake(model: nn.Module) -> None:
+    twins: dict[int, Any] = {}
+    originals = [*model.parameters(), *model.buffers()]  # kept alive, so that their ids stay theirs
+    for tensor in originals:
+        fake = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        twins[id(tensor)] = nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake
+    for table in (table for module in model.modules() for table in (module._parameters, module._buffers)):
+        table.update({name: twins.get(id(tensor), tensor) for name, tensor in table.items()})
+
+
+def _run_each_kind_once(layers: list[Any], stack: ExitStack) -> list[int]:
+    """Make a layer repeat the output of an earlier one of the same build. Returns whose cost stands for each."""
+    seen: dict[Any, int] = {}
+    outputs: dict[int, Any] = {}
+    firsts = []
+    for index, layer in enumerate(layers):
+        settings = [
+            v for m in layer.modules() for k, v in vars(m).items() if isinstance(v, bool | str) or "window" in k
+        ]
+        # The first layer is a kind of its own: its input may need no gradient.
+        first = seen.setdefault((index == 0, repr(settings), tuple(p.shape for p in layer.parameters())), index)
+        firsts.append(first)
+
+        def forward(*args: Any, _first: int = first, _own: Any = own_forward(layer), **kwargs: Any) -> Any:
+            if _first not in outputs:
+                outputs[_first] = _own(*args, **kwargs)
+            return outputs[_first]
+
+        stack.enter_context(swap_forward(layer, forward))
+    return firsts

@@ -1,0 +1,70 @@
+"""The memory that a run holds whatever its batches: weights, gradients and optimizer state."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..config import format_bytes
+from .cost import Head
+
+DEVICE_RESERVE = 768 << 20  # an accelerator's driver context and its libraries' workspaces
+
+
+@dataclass(frozen=True)
+class Footprint:
+    weights: int
+    gradients: int
+    optimizer: int
+    other: int = 0  # the libraries and the data, or the device's own context
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.other
+
+    def __str__(self) -> str:
+        names = {"weights": "weights", "gradients": "gradients", "optimizer": "optimizer state", "other": "libraries"}
+        return ", ".join(f"{text} {format_bytes(getattr(self, name))}" for name, text in names.items())
+
+
+def local_bytes(tensor: Any) -> int:
+    """What this process holds of a tensor that may be quantised or sharded."""
+    if hasattr(tensor, "ds_tensor"):
+        return tensor.ds_tensor.nbytes
+    if hasattr(tensor, "__tensor_flatten__"):
+        parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return sum(local_bytes(part) for part in parts if isinstance(part, Tensor))
+    scales = getattr(getattr(tensor, "quant_state", None), "absmax", None)
+    return tensor.nbytes + (0 if scales is None else scales.nbytes)
+
+
+def optimizer_bytes(name: str, trainable: list[Any]) -> int:
+    """The state that an optimizer of this name will keep. An unknown one is taken to keep two moments, like Adam."""
+    name = name.lower()
+    if any(word in name for word in ("sgd", "adafactor", "lomo")):
+        return 0
+    moments = 1 if any(word in name for word in ("lion", "rmsprop", "adagrad")) else 3 if "ademamix" in name else 2
+    bits = next((bits for bits in (4, 8, 32) if f"{bits}bit" in name), None)
+    return int(moments * sum(local_bytes(p) * (1 if bits is None else bits / 8 / p.element_size()) for p in trainable))
+
+
+def footprint(model: nn.Module, optimizer: str) -> Footprint:
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return Footprint(
+        weights=sum(local_bytes(tensor) for tensor in (*model.parameters(), *model.buffers()) if not tensor.is_meta),
+        gradients=sum(map(local_bytes, trainable)),
+        optimizer=optimizer_bytes(optimizer, trainable),
+    )
+
+
+def head_cost(head: Any, dtype: torch.dtype) -> Head:
+    """The head's part in the cost of the loss, when its matmuls run in `dtype`."""
+    vocab, width = getattr(head, "out_features", 0), getattr(head, "in_features", 0)
+    weight = getattr(head, "weight", None)
+    if not isinstance(weight, Tensor):
+        return Head(vocab, width, dtype.itemsize, vocab * width * dtype.itemsize)
+    per_element = 0 if weight.dtype == dtype else dtype.itemsize
+    if weight.requires_grad:  # summed in fp32, then cast
+        per_element += 4 + (weight.element_size() if weight.element_size() < 4 else 0)
+    return Head(vocab, width, dtype.itemsize, vocab * width * per_element)

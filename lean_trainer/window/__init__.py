@@ -1,0 +1,1 @@
+"""Counting the tokens behind one optimizer step, and cutting them into pieces without padding."""
