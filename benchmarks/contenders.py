@@ -1,0 +1,204 @@
+"""The trainers that the whole-run benchmarks compare, and one measured run of any of them."""
+
+import tempfile
+from dataclasses import dataclass, field
+
+from . import harness
+
+PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+@dataclass(frozen=True)
+class Contender:
+    trainer: str = "Trainer"
+    lean: dict = field(default_factory=dict)
+    arguments: dict = field(default_factory=dict)
+    checkpointing: dict | None = None  # its options; None is off
+    flatten: bool = False
+
+
+def _lean(**lean):
+    return Contender("LeanTrainer", lean)
+
+
+CONTENDERS = {
+    "Trainer": Contender(),
+    "Trainer, batch_rebalance": Contender(arguments={"train_sampling_strategy": "batch_rebalance"}),
+    "Trainer, flattening": Contender(flatten=True),
+    "Trainer, checkpointing": Contender(checkpointing={}),
+    "Trainer, stock offload": Contender(checkpointing={"offload": True}),
+    "Trainer, compiled": Contender(arguments={"torch_compile": True}),
+    "Trainer, Liger": Contender(arguments={"use_liger_kernel": True}),
+    "Unsloth": Contender("Unsloth"),
+    "Unsloth, checkpointing": Contender("Unsloth", checkpointing={}),
+    "SFTTrainer": Contender("SFTTrainer", checkpointing={}),  # as by default
+    "LeanSFTTrainer": Contender("LeanSFTTrainer", checkpointing={}),
+    "fused loss": _lean(regroup=False, fused_lora=False),
+    "+ regrouping": _lean(fused_lora=False),
+    "LeanTrainer": _lean(),
+    "LeanTrainer, checkpointing": Contender("LeanTrainer", {"offload": "off", "tile_mlp": False}, checkpointing={}),
+    "+ tiling": Contender("LeanTrainer", {"offload": "off"}, checkpointing={}),
+    "+ offload": Contender("LeanTrainer", checkpointing={}),
+}
+
+
+def load_model(options, contender):
+    """`options.model` is a name, or the fields of a Llama config for a model with random weights."""
+    if contender.trainer == "Unsloth":
+        return _load_unsloth(options, contender)
+    import torch
+    from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
+    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+    dtype = getattr(torch, options.dtype)
+    if options.method == "full" and dtype == torch.float16:
+        dtype = torch.float32  # a gradient scaler needs fp32 master weights
+    if isinstance(options.model, dict):
+        model = _random_llama(options, dtype)
+    elif options.method == "qlora":
+        four = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+        model = AutoModelForCausalLM.from_pretrained(
+            options.model, dtype=dtype, quantization_config=four, device_map=options.device
+        )
+        if contender.trainer.startswith("Lean"):
+            from lean_trainer import prepare_for_training
+
+            model = prepare_for_training(model)
+        else:
+            model = prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
+    else:
+        model = AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype).to(options.device)
+    torch.manual_seed(0)
+    if options.method == "full":
+        return model
+    return get_peft_model(model, LoraConfig(r=16, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM"))
+
+
+def _random_llama(options, dtype):
+    import torch
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    torch.manual_seed(0)
+    with torch.device(options.device):
+        return AutoModelForCausalLM.from_config(LlamaConfig(**options.model), dtype=dtype)
+
+
+def _load_unsloth(options, contender):
+    from unsloth import FastLanguageModel  # before transformers, which it patches
+
+    import torch  # isort: skip
+
+    dtype, name = getattr(torch, options.dtype), options.model
+    checkpointing = "unsloth" if contender.checkpointing is not None else False
+    with tempfile.TemporaryDirectory() as folder:
+        if isinstance(name, dict):  # it loads only from a folder, and wants a tokenizer there
+            from tokenizers import Tokenizer, models
+            from transformers import PreTrainedTokenizerFast
+
+            _random_llama(options, dtype).save_pretrained(name := folder)
+            words = Tokenizer(models.WordLevel({"<pad>": 0, "<s>": 1, "</s>": 2}, unk_token="<pad>"))
+            PreTrainedTokenizerFast(
+                tokenizer_object=words, pad_token="<pad>", bos_token="<s>", eos_token="</s>"
+            ).save_pretrained(name)
+        model, _ = FastLanguageModel.from_pretrained(
+            name,
+            max_seq_length=options.max_length,
+            dtype=dtype,
+            load_in_4bit=options.method == "qlora",
+            full_finetuning=options.method == "full",
+            use_gradient_checkpointing=checkpointing,
+        )
+    if options.method == "full":
+        return model
+    return FastLanguageModel.get_peft_model(
+        model, r=16, lora_alpha=16, target_modules=PROJECTIONS, use_gradient_checkpointing=checkpointing
+    )
+
+
+def _pad(rows):
+    import torch
+
+    def column(values, filler):
+        return torch.nn.utils.rnn.pad_sequence([torch.tensor(value) for value in values], True, filler)
+
+    return {
+        "input_ids": column([row["input_ids"] for row in rows], 0),
+        "attention_mask": column([[1] * len(row["input_ids"]) for row in rows], 0),
+        "labels": column([row["labels"] for row in rows], -100),
+    }
+
+
+def _prepare(options, contender, model, rows, folder):
+    """Import what is needed, and return a function that makes the trainer."""
+    import transformers
+
+    import lean_trainer
+    from lean_trainer.compat import checkpointing_flag
+
+    flag = checkpointing_flag(transformers.TrainingArguments)
+    settings = {
+        "output_dir": folder,
+        "per_device_train_batch_size": options.batch,
+        "gradient_accumulation_steps": options.accumulation,
+        "max_steps": options.steps,
+        "learning_rate": 1e-4,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+        "use_cpu": options.device == "cpu",
+        "bf16": options.dtype == "bfloat16",
+        "fp16": options.dtype == "float16",
+        flag: contender.checkpointing is not None,
+        f"{flag}_kwargs": contender.checkpointing or None,
+    } | contender.arguments
+    extra = {"lean": contender.lean | getattr(options, "lean", {})} if contender.trainer.startswith("Lean") else {}
+    if "SFT" in contender.trainer:
+        import datasets
+        import trl
+
+        kind, data = getattr(lean_trainer if extra else trl, contender.trainer), datasets.Dataset.from_list(rows)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+        args = trl.SFTConfig(**settings, max_length=options.max_length)
+        return lambda: kind(model, args, train_dataset=data, processing_class=tokenizer, **extra)
+    kind = lean_trainer.LeanTrainer if extra else transformers.Trainer
+    collator = transformers.DataCollatorWithFlattening() if contender.flatten else _pad
+    args = transformers.TrainingArguments(**settings)
+    return lambda: kind(model, args, data_collator=collator, train_dataset=rows, **extra)
+
+
+def measure(options, make_rows):
+    """Making the trainer and training, with its start-up, probes and optimizer state."""
+    contender = CONTENDERS[options.name]
+    model = load_model(options, contender)
+    import time
+
+    import torch
+    from transformers import TrainerCallback
+
+    class Clock(TrainerCallback):
+        ends = []
+
+        def on_step_end(self, *args, **kwargs):
+            if options.device == "cuda":
+                torch.cuda.synchronize()
+            self.ends.append(time.perf_counter())
+
+    rows = make_rows(options)
+    for parameter in model.parameters():  # weights are mapped lazily
+        parameter.data.view(torch.uint8).max()
+    with tempfile.TemporaryDirectory() as folder:
+        make_trainer = _prepare(options, contender, model, rows, folder)
+        with harness.Measure(options.device) as run:
+            trainer = make_trainer()
+            trainer.add_callback(Clock())
+            trainer.train()
+    steps = sorted(later - earlier for earlier, later in zip(Clock.ends, Clock.ends[1:], strict=False))
+    return {
+        "seconds": run.seconds,
+        "step": steps[len(steps) // 2] if steps else run.seconds,  # without the first
+        "mib": run.mib,
+        "resident": harness.status("VmHWM") / 2**20 if run.mib == run.mib and options.device == "cpu" else run.mib,
+        "tokens": sum(len(row["input_ids"]) for row in rows),
+        "losses": [entry["loss"] for entry in trainer.state.log_history if "loss" in entry],
+    }
