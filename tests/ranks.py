@@ -1,0 +1,165 @@
+"""What each of two processes does in `test_distributed.py`. Usage: python -m tests.ranks MODE FOLDER."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from lean_trainer import LeanTrainer, NoSupervisedTokensError
+
+from .helpers import arguments, collate, llama, losses, make_rows, make_trainer, with_lora
+from .window.test_count import masked
+from .zoo import tiny_model
+
+# Batches of two go to the ranks in turn: in the second window, rank 1 has no labels at all.
+ROWS = masked(make_rows((60, 50, 4, 6, 40, 33, 9, 5) + (23, 7, 14, 31, 5, 18, 9, 12) * 2), {10, 11, 14, 15})
+EVALUATION = make_rows()[:5]
+MODELS = {
+    "untied": llama,
+    "tied": lambda: llama(tie_word_embeddings=True),
+    "lora": lambda: with_lora(llama()),
+    "tied lora": lambda: with_lora(llama(tie_word_embeddings=True)),
+    "lora on the head": lambda: with_lora(llama(), target_modules=["lm_head", "q_proj"]),
+    "softcap": lambda: tiny_model("gemma2", num_hidden_layers=2),
+    "cannot pack": lambda: tiny_model("bloom", n_layer=2),
+}
+TRAINING = {
+    "max_steps": 3,
+    "optim": "adamw_torch",
+    "adam_epsilon": 1.0,
+}  # a large epsilon keeps Adam sensitive to scale
+
+
+def rank_arguments(mode, folder, **overrides):
+    options = {"output_dir": str(folder), "ddp_backend": "gloo", "ddp_find_unused_parameters": False, **TRAINING}
+    if mode.startswith("zero"):
+        import deepspeed.comm.torch  # noqa: F401
+
+        sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # a slow build, for speed only
+        zero = {"stage": int(mode[-1]), "stage3_param_persistence_threshold": 0}
+        zero |= dict.fromkeys(["reduce_bucket_size", "allgather_bucket_size"], 100_000)
+        automatic = ["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"]
+        options["deepspeed"] = {"zero_optimization": zero, **dict.fromkeys(automatic, "auto")}
+    if mode == "fsdp":
+        options |= {"fsdp": True, "fsdp_config": {"version": 2}}
+    args = arguments(2, 2, **options | overrides)
+    if mode == "fsdp":  # on a CPU, accelerate would run DDP instead
+        from accelerate import DistributedType, PartialState
+
+        PartialState._shared_state["distributed_type"] = DistributedType.MULTI_GPU
+    return args
+
+
+def whole(parameter):
+    if hasattr(parameter, "ds_id"):
+        from deepspeed.zero import GatheredParameters
+
+        with GatheredParameters([parameter]):
+            return parameter.detach().clone()
+    return parameter.full_tensor().detach() if hasattr(parameter, "full_tensor") else parameter.detach().clone()
+
+
+def outcome(trainer, mode):
+    parameters = {name: p for name, p in trainer.model.named_parameters() if p.requires_grad}
+    assert all((type(p).__name__ == "DTensor") == (mode == "fsdp") for p in parameters.values())
+    assert all(hasattr(p, "ds_id") == (mode == "zero3") for p in parameters.values())
+    return {
+        "weights": {name: whole(parameter) for name, parameter in parameters.items()},
+        "losses": losses(trainer),
+        "plan": {name: decision.enabled for name, decision in trainer.plan.items()},
+    }
+
+
+def fresh(mode, folder, model, rows=ROWS, kind=LeanTrainer, lean=None, **overrides):
+    from accelerate.state import AcceleratorState
+    from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+    unset_hf_deepspeed_config()
+    AcceleratorState._reset_state()
+    model = model()
+    lean = {"max_tokens_per_forward": 64, "offload": "disk", **(lean or {})}
+    return make_trainer(model, rows, kind, rank_arguments(mode, folder, **overrides), lean=lean)
+
+
+class Dense(LeanTrainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return dense_loss(model, inputs)
+
+
+def dense_loss(model, inputs):
+    return model(input_ids=inputs["input_ids"]).logits.logsumexp(-1).mean()
+
+
+def main(mode, folder):
+    results = {}
+    for index, (name, model) in enumerate(MODELS.items()):
+        resumed = name in ("tied", "lora")
+        options = {
+            "save_strategy": "steps" if resumed else "no",
+            "save_steps": 2,
+            "checkpointing": {} if index % 2 else None,
+        }
+        trainer = fresh(mode, folder / name, model, **options)
+        trainer.train()
+        results[name] = outcome(trainer, mode) | {"eval": trainer.evaluate(EVALUATION)["eval_loss"]}
+        if resumed:
+            trainer = fresh(mode, folder / name, model, **options)
+            trainer.train(str(folder / name / "checkpoint-2"))
+            results[f"{name}, resumed"] = outcome(trainer, mode)
+
+    trainer = fresh(mode, folder, MODELS["softcap"], make_rows([12] * 24), Dense)
+    trainer.train()
+    results["custom"] = outcome(trainer, mode)
+
+    if mode == "ddp":
+        trainer = fresh(mode, folder, llama, ROWS[:8], average_tokens_across_devices=False, max_steps=1)
+        trainer.train()
+        results["unaveraged"] = trainer.kept.gradients
+        results["sft"] = sft_run(folder)
+        stream = Stream(masked(ROWS, range(24)))
+        with pytest.raises(NoSupervisedTokensError):  # only rank 0 reads a stream
+            fresh(mode, folder, llama, stream, per_device_train_batch_size=1).train()
+        bad = [*ROWS[:2], {"input_ids": [9, 9], "labels": [9, 999]}, *ROWS[3:]]
+        with pytest.raises(ValueError, match="outside the vocabulary"):
+            fresh(mode, folder, llama, bad).train()
+    with pytest.raises(NoSupervisedTokensError):
+        fresh(mode, folder, llama, masked(ROWS, range(24))).train()
+    torch.save(results, folder / f"rank{dist.get_rank()}.pt")
+    dist.barrier()
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = [{key: values[:4] for key, values in row.items()} for row in rows]
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+def sft_trainer(kind, args, **lean):
+    from datasets import Dataset
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    args.dataset_kwargs = {"skip_prepare_dataset": True}
+    return kind(llama(), args, collate, Dataset.from_list(ROWS), processing_class=tokenizer, **lean)
+
+
+def sft_run(folder):
+    from accelerate.state import AcceleratorState
+    from trl import SFTConfig
+
+    from lean_trainer import LeanSFTTrainer
+
+    AcceleratorState._reset_state()
+    args = rank_arguments("ddp", folder, kind=SFTConfig, bf16=False)
+    trainer = sft_trainer(LeanSFTTrainer, args, lean={"max_tokens_per_forward": 64})
+    trainer.train()
+    return outcome(trainer, "ddp") | {"log": trainer.state.log_history[1]}
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    main(sys.argv[1], Path(sys.argv[2]))

@@ -1,0 +1,87 @@
+"""The step as an accelerator would run it: few reads of device values, and no tensor on the wrong device."""
+
+import sys
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+from lean_trainer.adapters.lora import fused_lora, lora_layers
+from lean_trainer.adapters.norms import find_norms, fused_norms
+from lean_trainer.loss.heads import LazyHead
+from lean_trainer.loss.source import LossOptions
+from lean_trainer.window.attention import RowAttention
+
+from .helpers import arguments, assert_same, collate, llama, make_rows, make_trainer, reference, train, with_lora
+
+READS = {
+    "item",
+    "tolist",
+    "cpu",
+    "numpy",
+    "nonzero",
+    "__bool__",
+    "__int__",
+    "__float__",
+    "__index__",
+    "__contains__",
+    "equal",
+}
+
+
+class Reads(TorchFunctionMode):
+    """Counts this package's reads of tensors that would be on the device: all but those derived from `.cpu()`."""
+
+    def __init__(self):
+        super().__init__()
+        self.reads = []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        tensors = [x for x in torch.utils._pytree.tree_leaves(args) if type(x) is torch.Tensor]
+        on_host = bool(tensors) and all(getattr(x, "on_host", False) for x in tensors)
+        name, caller = getattr(func, "__name__", ""), sys._getframe(1).f_globals["__name__"]
+        if name in READS and not on_host and caller.startswith("lean_trainer"):
+            self.reads.append(f"{name} in {caller}")
+        if name == "cpu" or on_host:
+            for x in torch.utils._pytree.tree_leaves(result):
+                if type(x) is torch.Tensor:
+                    x.on_host = True
+        return result
+
+
+@pytest.mark.parametrize("regroup", [True, False])
+def test_a_window_reads_the_device_once_whatever_its_pieces_layers_and_chunks(regroup):
+    lean = {"regroup": regroup, "max_tokens_per_forward": 40, "loss_chunk_tokens": 4}
+    trainer = train(with_lora(llama(num_hidden_layers=4)), args=arguments(checkpointing={}), lean=lean)
+    rows = make_rows()
+    batches, count = trainer.get_batch_samples((collate(rows[at : at + 2]) for at in (0, 2, 4, 6)), 4, "cpu")
+    with Reads() as mode:
+        for batch in batches:
+            trainer.training_step(trainer.model, batch, count)
+    assert mode.reads == ["cpu in lean_trainer.window.count"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+def test_a_piece_runs_on_a_device_that_has_no_values(dtype, implementation):
+    """Any read, in forward or backward, fails on a meta tensor, as does mixing it with one on the host."""
+    model = with_lora(llama(attn_implementation=implementation).to(dtype), modules_to_save=["lm_head"])
+    norms, attention, lengths = find_norms(model), RowAttention(model), (30, 20, 20)
+    model.to("meta")
+    ids = torch.zeros(1, 70, dtype=torch.long, device="meta")
+    head = LazyHead(model.get_output_embeddings().modules_to_save["default"], LossOptions(8, 40, on_dense=pytest.fail))
+    with fused_lora(lora_layers(model)), fused_norms(norms), head.installed(), attention.installed(lengths):
+        model(input_ids=ids, position_ids=ids, attention_mask=ids, labels=ids, use_cache=False).loss.backward()
+    assert all(p.grad.is_meta and p.grad.dtype == p.dtype for p in model.parameters() if p.requires_grad)
+
+
+@pytest.mark.gpu
+def test_a_whole_step_with_every_saving_on_a_gpu():
+    model = with_lora(llama(num_hidden_layers=4, max_position_embeddings=9000), modules_to_save=["lm_head"]).cuda()
+    rows = make_rows([8500, 300, 20])
+    expected = reference(model, collate(rows))[1]
+    trainer = make_trainer(model, rows, args=arguments(1, 3, use_cpu=False, checkpointing={}), lean={"offload": "host"})
+    trainer.train()
+    assert_same(trainer.kept.gradients, expected, 1e-4)
+    assert all(trainer.plan[name].enabled for name in ("fused_loss", "regroup", "fused_lora", "offload", "tile_mlp"))

@@ -1,0 +1,136 @@
+"""Two real processes in each mode, against one stock process that takes the whole window as its batch."""
+
+import importlib.util
+import os
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from transformers import Trainer
+
+from . import ranks
+from .helpers import (
+    ROOT,
+    arguments,
+    assert_same,
+    collate,
+    llama,
+    losses,
+    make_rows,
+    make_trainer,
+    reference,
+    train,
+    weights,
+    with_lora,
+)
+
+needs_deepspeed = pytest.mark.skipif(importlib.util.find_spec("deepspeed") is None, reason="deepspeed is not installed")
+SECONDS = 420
+
+
+def launch(mode, folder):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    common = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    common |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "DS_ACCELERATOR": "cpu", "ACCELERATE_TORCH_DEVICE": "cpu"}
+    processes, deadline = [], time.monotonic() + SECONDS
+    for rank in "01":
+        with open(folder / f"log{rank}", "w") as log:
+            environment = os.environ | common | {"RANK": rank, "LOCAL_RANK": rank, "CUDA_VISIBLE_DEVICES": ""}
+            command = [sys.executable, "-m", "tests.ranks", mode, str(folder)]
+            processes.append(subprocess.Popen(command, env=environment, cwd=ROOT, stdout=log, stderr=log))
+    while (
+        None in (codes := [process.poll() for process in processes]) and not any(codes) and time.monotonic() < deadline
+    ):
+        time.sleep(0.2)
+    for process in processes:
+        process.kill()
+        process.wait()
+    assert codes == [0, 0], "\n".join((folder / f"log{rank}").read_text()[-3500:] for rank in "01")
+    return [torch.load(folder / f"rank{rank}.pt") for rank in "01"]
+
+
+def assert_like_one_process(got, trainer):
+    start = weights(trainer.model)
+    trainer.train()
+    assert_same(
+        *({name: end[name] - start[name] for name in start} for end in (got["weights"], weights(trainer.model))), 1e-4
+    )
+    assert got["losses"] == pytest.approx(losses(trainer), rel=1e-5)
+
+
+class StockDense(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return ranks.dense_loss(model, inputs) * 2  # stock does not divide a custom loss by the accumulation
+
+
+@pytest.mark.parametrize(
+    "mode", ["ddp", "fsdp", *(pytest.param(each, marks=needs_deepspeed) for each in ("zero2", "zero3"))]
+)
+def test_two_ranks_reach_the_weights_of_one_stock_process(mode, tmp_path):
+    results, other = launch(mode, tmp_path)
+    args = arguments(8, 1, **ranks.TRAINING)
+    for name, build in ranks.MODELS.items():
+        stock, got = make_trainer(build(), ranks.ROWS, Trainer, args), results[name]
+        stock.model_accepts_loss_kwargs = False
+        assert_like_one_process(got, stock)
+        assert got["eval"] == pytest.approx(reference(stock.model, collate(ranks.EVALUATION))[0], rel=1e-5)
+        assert got["plan"] == other[name]["plan"] and got["plan"]["regroup"]
+        assert got["plan"]["fused_loss"] == ((mode, name) != ("zero3", "lora on the head"))
+        assert got["plan"]["fused_lora"] == ("lora" in name and mode in ("ddp", "zero2"))
+    assert results["tied"]["plan"]["offload"]
+    for name in ("tied", "lora"):
+        assert_same(results[f"{name}, resumed"]["weights"], results[name]["weights"], 1e-6)
+    assert_like_one_process(
+        results["custom"], make_trainer(ranks.MODELS["softcap"](), make_rows([12] * 24), StockDense, args)
+    )
+    if mode == "ddp":
+        check_what_needs_only_one_mode(results)
+
+
+def check_what_needs_only_one_mode(results):
+    from trl import SFTConfig, SFTTrainer
+
+    halves = [reference(llama(), collate([ranks.ROWS[at + 2 * rank] for at in (0, 1, 4, 5)]))[1] for rank in (0, 1)]
+    assert_same(results["unaveraged"], {name: (halves[0][name] + halves[1][name]) / 2 for name in halves[0]})
+    stock = ranks.sft_trainer(SFTTrainer, arguments(8, 1, SFTConfig, bf16=False, **ranks.TRAINING))
+    assert_like_one_process(results["sft"], stock)
+    for key in ("entropy", "mean_token_accuracy", "num_tokens"):
+        assert results["sft"]["log"][key] == pytest.approx(stock.state.log_history[1][key], rel=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["DataParallel", "tensor", "context", "sequence"])
+def test_other_kinds_of_parallelism_fall_back_and_say_so(kind):
+    trainers = [make_trainer(with_lora(llama())), make_trainer(with_lora(llama()), kind=Trainer)]
+    for trainer in trainers:
+        if kind == "DataParallel":  # without GPUs it wraps the model and calls it as it is
+            trainer.args._n_gpu = 2
+        else:
+            setattr(trainer, f"get_{kind[0]}p_size", lambda: 2)
+        trainer.train()
+    assert_same(trainers[0].kept.gradients, trainers[1].kept.gradients, 0)
+    for saving in ("fused_loss", "regroup", "fused_lora", "offload", "tile_mlp"):
+        assert not trainers[0].plan[saving].enabled and kind in trainers[0].plan[saving].reason
+
+
+@pytest.mark.parametrize("checkpointing", [None, {}])
+def test_torch_compile_matches_and_stops_recompiling(checkpointing):
+    from torch._dynamo.utils import counters
+    from transformers import TrainerCallback
+
+    class Count(TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            frames.append(counters["frames"]["total"])
+
+    frames, options = [], {"torch_compile": True, "torch_compile_backend": "aot_eager", "checkpointing": checkpointing}
+    torch._dynamo.reset()
+    rows, model = make_rows([9 + index * 7 % 41 for index in range(80)]), with_lora(llama(num_hidden_layers=1))
+    stock = train(with_lora(llama(num_hidden_layers=1)), rows, Trainer, arguments(max_steps=10))
+    trainer = train(model, rows, args=arguments(max_steps=10, **options), callbacks=[Count()])
+    assert_same(trainer.kept.gradients, stock.kept.gradients, 1e-4)
+    assert trainer.plan["fused_loss"].enabled and trainer.plan["regroup"].enabled
+    assert frames[0] > 0 and frames[-1] == frames[4]

@@ -1,0 +1,41 @@
+"""Every causal LM in transformers, with every saving on, against its own gradient on the whole window."""
+
+import json
+import os
+
+import pytest
+
+from .helpers import arguments, assert_same, collator_for, make_rows, reference, train
+from .zoo import BUILDABLE, tiny_model
+
+# Their loss changes with the padded width, so the window as one batch is the only one with the same answer.
+WIDTH_DEPENDENT = {"cpmant", "prophetnet", "kolibri1_1"}
+BUILDS_LOGITS = {"prophetnet"}  # its loss is not a cross-entropy
+with open(os.path.join(os.path.dirname(__file__), "zoo_packs.json")) as listing:
+    PACKS = set(json.load(listing))
+
+
+def test_at_least_120_architectures_are_held_to_packing():
+    assert len(PACKS & set(BUILDABLE)) >= 120
+
+
+@pytest.mark.parametrize("model_type", BUILDABLE)
+def test_an_accumulated_step_matches(model_type, monkeypatch):
+    model = tiny_model(model_type)
+    collator, shape = collator_for(model), (8, 1) if model_type in WIDTH_DEPENDENT else (2, 4)
+    expected = reference(model, collator(make_rows()))[1]
+
+    trainer = train(model, collator=collator, args=arguments(*shape, learning_rate=0.0))
+    assert_same(trainer.kept.gradients, expected, 1e-4)
+    assert trainer.plan["fused_loss"].enabled != (model_type in BUILDS_LOGITS)
+    assert model_type not in PACKS or "packed" in trainer.plan["regroup"].reason
+    assert model_type not in WIDTH_DEPENDENT or not trainer.plan["regroup"].enabled
+
+    monkeypatch.setattr("lean_trainer.memory.manager.tile_tokens", lambda device: 8)
+    args = arguments(*shape, learning_rate=0.0, checkpointing={})
+    trainer = train(model, collator=collator, args=args, lean={"offload": "disk"})
+    assert_same(trainer.kept.gradients, expected, 1e-4)
+    if model.supports_gradient_checkpointing:
+        assert trainer.plan["offload"].enabled and trainer._run.memory.offloader.bytes_moved > 0
+    else:
+        assert "cannot checkpoint" in trainer.plan["offload"].reason
