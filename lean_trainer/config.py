@@ -48,7 +48,8 @@ class LeanConfig:
     offload: str = _option("auto", "Where checkpointed activations wait.", choices=OFFLOAD_CHOICES)
     offload_dir: str | None = _option(None, "Folder for offload to disk; by default a temporary one.")
     tile_mlp: bool = _option(True, "Run position-wise blocks in slices of a long sequence.")
-    memory_budget: str | int | None = _option(None, "All that the run may hold, such as 14GB; by default the device.")
+    # In this order HfArgumentParser reads the flag as text.
+    memory_budget: str | None | int = _option(None, "All that the run may hold, such as 14GB; by default the device.")
     label_check: str = _option("error", "What to do about data with nothing to learn.", choices=_LABEL_CHECKS)
     embedding_learning_rate: float | None = _option(None, "Learning rate for trainable embeddings and head.")
 

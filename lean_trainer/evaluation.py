@@ -15,7 +15,7 @@ from .window.count import Batch, real_tokens, to_host
 from .window.ranks import gather
 from .window.regroup import Piece
 
-Prediction = tuple[Tensor | None, Any, Any]
+Prediction = tuple[Any, Any, Any]  # loss, logits, labels
 StockStep = Callable[[Any], Prediction]
 
 
@@ -48,7 +48,7 @@ class Evaluation:
         run.objective.begin()
         for piece in window.pieces:
             with run.running(piece, piece.tokens, None):
-                total = total + stock(piece.inputs)[0]
+                total = total + stock(piece.inputs)[0].to(total.device)
         run.objective.finish(window.real_tokens, training=False)
         return self._add(total, sum(piece.tokens for piece in window.pieces))
 
@@ -62,7 +62,6 @@ class Evaluation:
         run.objective.begin()
         loss, logits, labels = self._predict(run, stock, Piece(dict(kept), tokens, run.whole(batch).shape), 1.0, False)
         run.objective.finish([real_tokens(host)], training=False)
-        assert loss is not None
         self._add(loss * tokens if tokens else torch.zeros_like(loss), tokens)
         return loss, logits, labels
 

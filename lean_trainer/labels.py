@@ -113,8 +113,11 @@ class LabelCheckCallback(TrainerCallback):
         """Report, once a run, that a step or one of its micro-batches has no labels."""
         if self.mode != "off":
             what = f"Step {step}" if whole_step else f"A micro-batch of step {step}"
-            self._warn("gap", f"{what} has no supervised tokens and adds nothing to the gradient. The run goes on; "
-                       "check for rows whose answers were truncated or masked. Later cases are not reported.")  # fmt: skip
+            self._warn(
+                "gap",
+                f"{what} has no supervised tokens and adds nothing to the gradient. The run goes on; check for rows "
+                "whose answers were truncated or masked. Later cases are not reported.",
+            )
 
     def _judge(self, device: torch.device) -> None:
         """Called on all ranks together, so that all stop or none does."""
@@ -123,10 +126,9 @@ class LabelCheckCallback(TrainerCallback):
         if not rows or empty < rows:
             self._warn_if_poor()
             return
-        message = (
-            f"none of the {tally.rows or int(rows):,} rows checked has a token to learn from, so the loss would be 0."
-            f"\n{self._explain()}"
-        )
+        count = tally.rows or int(rows)
+        message = f"none of the {count:,} rows checked has a token to learn from, so the loss would be 0.\n"
+        message += self._explain()
         if self.mode == "error":
             self._let_go()
             raise NoSupervisedTokensError(message)

@@ -16,6 +16,7 @@ from .memory.cost import Shape, Strategy
 from .memory.manager import Memory, piece_tokens
 from .objectives import ModelLoss
 from .plan import Plan
+from .precision import wide_dtype
 from .savings import Savings
 from .setting import Setting
 from .swap import swap
@@ -62,7 +63,7 @@ class Run:
 
     def evaluation_window(self, batch: Batch) -> Window:
         most = self.config.max_tokens_per_forward or min(_shape(batch).tokens, piece_tokens(self.setting.device))
-        return self.windows.cut([batch], lambda longest: most, in_step=self.setting.sharding is not None)
+        return self.windows.cut([batch], lambda longest: most)
 
     def whole(self, batch: Any) -> Piece:
         """A batch that is not ours to count or cut."""
@@ -79,6 +80,8 @@ class Run:
                 for each, count in zip(strategies, counts, strict=True)
             ]
         self.memory.report(strategies)
+        if not self.has_stepped:
+            self.savings.describe_layers()
         self.plan.show_once(silent=not is_first_rank())
         return strategies
 
@@ -130,7 +133,7 @@ class Run:
         piece, share = self.current
         with swap(self.savings.options, "at_most", self.windows.known_targets(piece)):
             loss, outputs = self.objective(model, inputs, self.savings.options, piece.tokens)
-        return loss.to(torch.promote_types(loss.dtype, torch.float32)).mean() * share, outputs
+        return loss.to(wide_dtype(loss.dtype)).mean() * share, outputs
 
     def recovering(self, step: Callable[[bool], Tensor], may_repeat: bool) -> Tensor:
         """Run `step(is_repeat)`. While it runs out of memory, drop its gradients, tighten the plan and repeat it."""
@@ -147,6 +150,7 @@ class Run:
                 self._tighten(error, *self.attempt)
             else:
                 self.has_stepped = True
+                self.memory.report([])  # tiling is tried on the way
                 return loss
             self.model.zero_grad()  # outside the handler, whose traceback holds the activations
             system.release(self.setting.device)

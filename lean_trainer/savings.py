@@ -21,13 +21,14 @@ class Savings:
         self.options = LossOptions(config.loss_chunk_tokens, on_dense=lambda why: plan.fall_back("fused_loss", why))
         self.head = self._lazy_head(model, config)
         self.adapters, self.norms = [], []
-        if reason := self._why_no_fused_layers(config):
-            plan.off("fused_lora", reason)
-        else:
+        self.unfused = self._why_no_fused_layers(config)
+        if not self.unfused:
             # A custom loss may call `eval()`, on which a model with kernels resets its norms' forwards in mid-step.
             may_reset = setting.stock_objective and getattr(model, "use_kernels", False)
-            self.adapters, self.norms = lora_layers(model), [] if may_reset else find_norms(model)
-            self._describe_layers()
+            self.norms = [] if may_reset else find_norms(model)
+            replayed = self.head.head if self.head else None  # it dequantises once for all chunks
+            self.adapters = [layer for layer in lora_layers(model) if layer is not replayed]
+        self.describe_layers()
 
     def _lazy_head(self, model: nn.Module, config: LeanConfig) -> LazyHead | None:
         head, setting = find_head(model), self.setting
@@ -48,7 +49,10 @@ class Savings:
             return f"{self.setting.sharding} shards the weights"
         return "torch.compile fuses these layers itself" if self.setting.compiled else self.setting.unsupported
 
-    def _describe_layers(self) -> None:
+    def describe_layers(self) -> None:
+        if self.unfused:
+            self.plan.off("fused_lora", self.unfused)
+            return
         obstacles = Counter(map(obstacle, self.adapters))
         fused = obstacles.pop(None, 0)
         notes = [f"{fused} of {len(self.adapters)} LoRA layers fused" if self.adapters else "no LoRA layers"]

@@ -64,10 +64,3 @@ def fork_rng(device: torch.device) -> AbstractContextManager[None]:
     if device.type in ("cpu", "meta"):
         return torch.random.fork_rng(devices=[], device_type="cpu")
     return torch.random.fork_rng(devices=[device], device_type=device.type)
-
-
-def compute_dtype(device: torch.device, default: torch.dtype) -> torch.dtype:
-    """The dtype in which a matmul on tensors of dtype `default` would run here and now."""
-    if default != torch.float64 and torch.is_autocast_enabled(device.type):
-        return torch.get_autocast_dtype(device.type)
-    return default

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Trainer
+from transformers import Trainer, TrainingArguments
 from transformers.trainer_pt_utils import LabelSmoother
 
 from . import optimizer
@@ -62,7 +62,11 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         self._lean_meter = Meter()
         self._lean_batches: list[Any] = []
         self._lean_done = 0  # how many of those training_step has been given
-        super().__init__(*args, **kwargs)
+        with ExitStack() as stack:
+            for each in (*args[:3], kwargs.get("args")) if self.lean.offload != "off" else ():
+                if isinstance(each, TrainingArguments) and getattr(each, "activation_offloading", False):
+                    stack.enter_context(swap(each, "activation_offloading", False))  # TRL's; ours answers it
+            super().__init__(*args, **kwargs)
         given = [each for each in self.callback_handler.callbacks if isinstance(each, LabelCheckCallback)]
         self._label_check = given[0] if given else LabelCheckCallback(self.lean.label_check)
         self._label_check.watches_model = False
@@ -101,6 +105,7 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         return batches, count
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        self.model.train()  # before the savings, because transformers resets some forwards when the mode changes
         run, batches, done = self._run, self._lean_batches, self._lean_done
         in_window = done < len(batches) and inputs is batches[done]
         self._lean_done += in_window
@@ -151,12 +156,7 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
     @contextmanager
     def _savings(self) -> Iterator[None]:
         run = self._run
-        self.model.train()  # now, because a change of mode makes transformers choose its kernels' forwards anew
-        with ExitStack() as stack:
-            stack.enter_context(run.savings.layers())
-            stack.enter_context(self._lazy_smoothing())
-            if hasattr(self, "maybe_activation_offload_context") and run.memory.takes_over_offload:  # TRL's
-                stack.enter_context(swap(self, "maybe_activation_offload_context", nullcontext()))
+        with run.savings.layers(), self._lazy_smoothing():
             yield
         run.savings.note_unused_head()
 

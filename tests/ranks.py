@@ -54,9 +54,9 @@ def rank_arguments(mode, folder, **overrides):
 
 def whole(parameter):
     if hasattr(parameter, "ds_id"):
-        from deepspeed.zero import GatheredParameters
+        from deepspeed import zero
 
-        with GatheredParameters([parameter]):
+        with zero.GatheredParameters([parameter]):
             return parameter.detach().clone()
     return parameter.full_tensor().detach() if hasattr(parameter, "full_tensor") else parameter.detach().clone()
 

@@ -51,7 +51,7 @@ def test_the_plan_says_when_the_embedding_rate_has_nothing_to_apply_to():
     )
 
 
-@pytest.mark.parametrize("name", ["adamw_apex_fused", "adamw_torch_xla"])
+@pytest.mark.parametrize("name", ["adamw_torch_npu_fused", "adamw_torch_xla"])
 def test_an_optimizer_that_is_not_installed_falls_back(name):
     with pytest.warns(UserWarning, match=f"{name}.*AdamW is used instead; its state takes"):
         trainer = train(llama(), args=arguments(optim=name))

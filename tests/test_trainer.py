@@ -269,7 +269,7 @@ def test_direct_calls_work_as_on_stock():
 
 
 def test_model_init_makes_a_fresh_run():
-    trainer = make_trainer(None, model_init=llama)
+    trainer = make_trainer(None, model_init=lambda: llama())
     first = trainer.train().training_loss
     assert trainer.train().training_loss == first and trainer.plan["fused_lora"].reason.startswith("no LoRA")
 

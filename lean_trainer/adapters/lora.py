@@ -1,7 +1,7 @@
 """A frozen linear layer and its LoRA adapter as one autograd node.
 
 PEFT casts the input to the adapter's fp32, keeps that copy, and makes three more tensors of the output's size.
-Here the input is saved once in the compute dtype, and the adapter's product is added into the base layer's in place.
+Here the input is saved once in the compute dtype, and the two products are summed in place.
 A quantised weight is dequantised again in backward rather than kept.
 """
 
@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from ..swap import compute_dtype, has_class_forward, has_hooks, is_offloaded, own_forward, swap_forward
+from ..precision import autocast_dtype, compute_dtype, wide_dtype
+from ..swap import has_class_forward, has_hooks, is_offloaded, own_forward, swap_forward
 from .pooled import PooledLinear
 from .quantised import dequantiser, is_4bit
 
@@ -101,16 +102,16 @@ class _FusedLayer:
         self.name = next(name for name in self.active if name in layer.lora_A)
         self.base, self.dropout = layer.base_layer, layer.lora_dropout[self.name]
         self.down, self.up = layer.lora_A[self.name], layer.lora_B[self.name]
-        self.weight = _weight_getter(self.base)
+        self.weight, self.training = _weight_getter(self.base), self.base.training
 
     def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         layer = self.layer
         changed = layer.disable_adapters or layer.merged or layer.active_adapters != self.active  # by a custom loss
         dtype = compute_dtype(x.device, vars(self.base).get("compute_dtype") or x.dtype)
         # Without autocast there is no loss scale, and the adapter's gradients would vanish in fp16.
-        unscaled = dtype == torch.float16 and not torch.is_autocast_enabled(x.device.type)
+        unscaled = dtype == torch.float16 and autocast_dtype(x.device) is None
         down, up = self.down.weight, self.up.weight
-        if args or kwargs or changed or unscaled or x.device != up.device:
+        if args or kwargs or changed or self.base.training != self.training or unscaled or x.device != up.device:
             return self.stock(x, *args, **kwargs)
         rate = getattr(self.dropout, "p", 0.0) if self.dropout.training else 0.0
         settings = self.weight, self.casts(x, dtype), layer.scaling[self.name], rate
@@ -133,12 +134,11 @@ class _Lora(torch.autograd.Function):
         if up_bias is not None:
             bias = up_bias * ctx.scale if bias is None else bias + up_bias * ctx.scale
         output = rows.new_empty(*x.shape[:-1], len(up))
-        flat, weight = output.view(-1, len(up)), ctx.weight().to(dtype)
-        if bias is None:
-            torch.mm(rows, weight.T, out=flat)
-        else:
-            torch.addmm(bias.to(dtype), rows, weight.T, out=flat)
-        flat.addmm_(narrow, up.to(dtype).T, alpha=ctx.scale)
+        # The small term goes in first, so that the sum is rounded once.
+        flat = output.view(-1, len(up))
+        start = flat if bias is None else bias.to(dtype)
+        torch.addmm(start, narrow, up.to(dtype).T, beta=int(bias is not None), alpha=ctx.scale, out=flat)
+        flat.addmm_(rows, ctx.weight().to(dtype).T)
         ctx.save_for_backward(cast, kept, narrow, down, up)
         return output
 
@@ -154,12 +154,8 @@ class _Lora(torch.autograd.Function):
         d_down = d_narrow.T @ (rows if kept is None else rows * kept) if want_down else None
         d_x = None
         if want_x:
-            d_x = gradient @ ctx.weight().to(dtype)
-            if kept is None:
-                d_x.addmm_(d_narrow, down.to(dtype))
-            else:
-                d_x.addcmul_(d_narrow @ down.to(dtype), kept)
-            d_x = d_x.view(cast.shape)
-        total = gradient.sum(0, dtype=torch.promote_types(dtype, torch.float32)) if want_bias or want_up_bias else None
+            d_x = d_narrow @ down.to(dtype)
+            d_x = (d_x if kept is None else d_x.mul_(kept)).addmm_(gradient, ctx.weight().to(dtype)).view(cast.shape)
+        total = gradient.sum(0, dtype=wide_dtype(dtype)) if want_bias or want_up_bias else None
         d_up_bias = total * ctx.scale if want_up_bias and total is not None else None
         return None, d_x, d_down, d_up, total if want_bias else None, d_up_bias

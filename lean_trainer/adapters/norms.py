@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from ..precision import autocast_dtype
 from ..swap import fork_rng, has_class_forward, is_offloaded, own_forward, swap_forward, swap_item
 
 Formula = tuple[float, float]  # epsilon, and what is added to the weight
@@ -79,7 +80,7 @@ class _FusedNorm:
         if kwargs or len(args) != 1 or args[0].shape[-1] != len(weight) or args[0].itemsize > 4 or not args[0].numel():
             return self.stock(*args, **kwargs)
         x = args[0]
-        key = type(self.module), x.dtype, weight.dtype, torch.is_autocast_enabled(x.device.type)
+        key = type(self.module), x.dtype, weight.dtype, autocast_dtype(x.device)
         if key not in self.dtypes:  # the classes differ in the dtype they return
             with torch.no_grad():
                 self.dtypes[key] = self.stock(x[(slice(1),) * (x.ndim - 1)]).dtype

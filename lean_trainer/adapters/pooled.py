@@ -1,7 +1,7 @@
 """QA-LoRA's down projection, which reads its input averaged over each group.
 
 Averaging and then multiplying by P is multiplying by P with each column repeated and divided by the group size.
-That full matrix is what `weight` gives and what a state dict holds, so PEFT saves, loads and merges an ordinary adapter.
+`weight` and a state dict give that full matrix, so PEFT saves, loads and merges an ordinary adapter.
 """
 
 from typing import Any

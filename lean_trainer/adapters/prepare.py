@@ -2,6 +2,8 @@
 
 import warnings
 from collections.abc import Iterable
+from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor, nn
 
 from ..loss.heads import find_head
 from ..models import input_embeddings
+from ..precision import autocast_dtype
 from .quantised import is_quantised, keep_4bit_trainable
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -42,100 +45,90 @@ def prepare_for_training(
     if getattr(model, "peft_config", None) or any(map(is_quantised, model.parameters())):
         if train_norms or train_embeddings or train_head:
             raise ValueError("A base under adapters stays frozen. To train a part of it, name it in modules_to_save.")
-        _freeze_base(model)
+        trained = _freeze_base(model)
     else:
-        _choose_trainable(model, norms, train_norms, train_embeddings, train_head)
+        trained = _choose_trainable(model, norms, train_norms, train_embeddings, train_head)
     keep_4bit_trainable(model)
 
-    in_fp32 = {id(p) for norm in norms for p in norm.parameters()} if fp32_norms else set()
-    for parameter in model.parameters():
-        dtype = torch.float32 if id(parameter) in in_fp32 else trainable_dtype if parameter.requires_grad else None
+    dtypes = dict.fromkeys(trained, trainable_dtype) | dict.fromkeys(
+        _weights(norms if fp32_norms else []), torch.float32
+    )
+    for parameter, dtype in dtypes.items():
         if dtype is not None and parameter.dtype != dtype:
             parameter.data = parameter.data.to(dtype)  # the same object, so ties hold
-    _bridge_dtypes(model, norms)
+    _bridge_dtypes(model)
     return model
 
 
+def _weights(modules: Iterable[Any]) -> set[nn.Parameter]:
+    return {parameter for module in modules if isinstance(module, nn.Module) for parameter in module.parameters()}
+
+
 def _is_norm(module: nn.Module) -> bool:
-    own = list(module.parameters())
-    return "norm" in type(module).__name__.lower() and bool(own) and all(p.ndim == 1 for p in own)
+    return "norm" in type(module).__name__.lower() and all(p.ndim == 1 for p in module.parameters())
 
 
-def _freeze_base(model: Any) -> None:
-    """Adapters' own flags are PEFT's business, and so are the biases that its config asks to train."""
-    biases = any(
-        getattr(config, "bias", "none") != "none" for config in (getattr(model, "peft_config", None) or {}).values()
-    )
-    adapters: set[int] = set()
-    for module in model.modules():
-        names = getattr(module, "adapter_layer_names", ()) if hasattr(type(module), "adapter_layer_names") else ()
-        for name in (*names, *(["prompt_encoder"] if "prompt_encoder" in module._modules else [])):
-            owner = module
-            for part in name.split("."):
-                owner = getattr(owner, part, None)
-            adapters |= {id(p) for p in owner.parameters()} if isinstance(owner, nn.Module) else set()
+def _adapter_weights(model: nn.Module) -> set[nn.Parameter]:
+    """PEFT's layers list the attributes that hold their adapters."""
+    paths = [(m, path) for m in model.modules() for path in getattr(type(m), "adapter_layer_names", ())]
+    return _weights([model._modules.get("prompt_encoder"), *(attrgetter(path)(module) for module, path in paths)])
+
+
+def _freeze_base(model: Any) -> set[nn.Parameter]:
+    """Returns the adapters' weights that train. Their flags are PEFT's, as are those of biases that it trains."""
+    configs = (getattr(model, "peft_config", None) or {}).values()
+    biases = any(getattr(config, "bias", "none") != "none" for config in configs)
+    adapters = _adapter_weights(model)
     for name, parameter in model.named_parameters():
-        if id(parameter) not in adapters and not (biases and name.endswith("bias") and "original_module" not in name):
+        if parameter not in adapters and not (biases and name.endswith("bias") and "original_module" not in name):
             parameter.requires_grad_(False)
+    return {parameter for parameter in adapters if parameter.requires_grad}
 
 
 def _choose_trainable(
     model: nn.Module, norms: list[nn.Module], train_norms: bool | None, embeddings: bool | None, head: bool | None
-) -> None:
-    def weights(modules: Iterable[Any]) -> set[nn.Parameter]:
-        return {p for module in modules if module is not None for p in module.parameters()}
-
-    first, last = weights([input_embeddings(model)]), weights([find_head(model)])
+) -> set[nn.Parameter]:
+    first, last = _weights([input_embeddings(model)]), _weights([find_head(model)])
     if first & last and {embeddings, head} == {True, False}:
-        raise ValueError(
-            "The embeddings and the head are one tied weight; give train_embeddings and train_head one value."
-        )
-    for group, train in ((weights(norms), train_norms), (first, embeddings), (last, head)):
+        raise ValueError("The embeddings and head are one tied weight; give train_embeddings and train_head one value.")
+    for group, train in ((_weights(norms), train_norms), (first, embeddings), (last, head)):
         for parameter in group if train is not None else ():
             parameter.requires_grad_(bool(train))
+    return {parameter for parameter in model.parameters() if parameter.requires_grad}
 
 
-def _bridge_dtypes(model: nn.Module, norms: list[nn.Module]) -> None:
-    """Let fp32 norms, embeddings and heads work among half-precision activations, also outside autocast."""
-    matrices = [p for p in model.parameters() if p.ndim >= 2 and not p.requires_grad and not is_quantised(p)]
-    halves = [p.dtype for p in matrices if p.itemsize == 2]
-    if not halves and all(p.itemsize != 2 or is_quantised(p) for p in model.parameters()):
-        return
-    trained = [p for p in model.parameters() if p.requires_grad]
-    full = not getattr(model, "peft_config", None) and bool(trained)
-    body = [p.dtype for p in trained if p.ndim >= 2] if full else halves or [p.dtype for p in trained]
-    activations = max(set(body), key=body.count, default=None)
-    wrapped = {inner for module in model.modules() for name in getattr(type(module), "adapter_layer_names", ())
-               if name != "modules_to_save" and isinstance(owner := getattr(module, name, None), nn.Module)
-               for inner in owner.modules()}  # fmt: skip
-    for module in model.modules():
-        weight = module._parameters.get("weight")
-        simple = module in norms or isinstance(module, nn.Linear | nn.Embedding)
-        if not simple or module in wrapped or weight is None or is_quantised(weight) or activations is None:
-            continue
-        if weight.dtype != activations and not any(
-            isinstance(hook, _CastOutput) for hook in module._forward_hooks.values()
-        ):
-            module.register_forward_pre_hook(_cast_input)
-            module.register_forward_hook(_CastOutput(activations))
+def _bridge_dtypes(model: nn.Module) -> None:
+    """Let norms, embeddings, head and `modules_to_save` differ in dtype from the body, also outside autocast."""
+    ends = [input_embeddings(model), find_head(model)]
+    copies = [copy for name, m in model.named_modules() if name.endswith(".modules_to_save") for copy in m.children()]
+    parts = [*filter(_is_norm, model.modules()), *copies, *(m for m in ends if m is not None and not m._modules)]
+    base = set(model.parameters()) - _adapter_weights(model)
+    floats = [p for p in model.parameters() if p in base and p.ndim >= 2 and not is_quantised(p)]
+    own = _weights(parts)
+    body = next((p.dtype for p in floats if p not in own), floats[0].dtype if floats else None)
+    for module in dict.fromkeys(parts):
+        for hooks in (module._forward_pre_hooks, module._forward_hooks):  # those of an earlier call
+            for key in [key for key, hook in hooks.items() if isinstance(hook, _Cast)]:
+                del hooks[key]
+        weight = next(module.parameters(), None)
+        if body is not None and weight is not None and not is_quantised(weight) and weight.dtype != body:
+            module.register_forward_pre_hook(_Cast(weight.dtype))
+            module.register_forward_hook(_Cast(body))
 
 
-def _cast_input(module: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    if not args or not args[0].is_floating_point():
-        return None
-    if isinstance(module, nn.Linear) and torch.is_autocast_enabled(args[0].device.type):
-        return None
-    return args[0].to(module.weight.dtype), *args[1:]
+@dataclass(frozen=True)
+class _Cast:
+    """A hook that casts a module's first input, or its output. Under autocast a linear layer needs neither."""
 
+    dtype: torch.dtype
 
-class _CastOutput:
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
-
-    def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
-        wider = isinstance(output, Tensor) and output.dtype != self.dtype
-        autocast = isinstance(module, nn.Linear) and torch.is_autocast_enabled(output.device.type)
-        return output.to(self.dtype) if wider and not autocast else None
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], output: Any = None) -> Any:
+        x = output if output is not None else next(iter(args), None)
+        if not isinstance(x, Tensor) or not x.is_floating_point():
+            return None
+        if isinstance(module, nn.Linear) and autocast_dtype(x.device):
+            return None
+        return x.to(self.dtype) if output is not None else (x.to(self.dtype), *args[1:])
 
 
 def mend_precision(model: nn.Module, accelerator: Any) -> None:
@@ -145,7 +138,7 @@ def mend_precision(model: nn.Module, accelerator: Any) -> None:
         for parameter in halves:
             parameter.data = parameter.data.float()
         if halves:
-            _bridge_dtypes(model, [module for module in model.modules() if _is_norm(module)])
+            _bridge_dtypes(model)
             warnings.warn(
                 f"{len(halves)} trainable fp16 weights were cast to fp32: a gradient scaler cannot step fp16 weights.",
                 stacklevel=2,

@@ -51,6 +51,7 @@ def get_qalora_model(model: nn.Module, lora_config: Any, *, group_size: int | No
         sizes = [_size_for(name, layer, group_size) for name, layer in layers]
     except ValueError:
         LoraModel.unload(wrapped.base_model)  # hand the model back as it came
+        vars(model).pop("peft_config", None)
         for parameter, flag in flags:
             parameter.requires_grad_(flag)
         raise

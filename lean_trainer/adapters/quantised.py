@@ -80,3 +80,6 @@ def keep_4bit_trainable(model: nn.Module) -> None:
             if getattr(layer.weight.quant_state, "packing_format_for_cpu", False):
                 unpack = sys.modules["bitsandbytes.functional"]._convert_weight_packed_for_cpu_inverse
                 layer.weight.data, layer.weight.quant_state = unpack(layer.weight.data, layer.weight.quant_state)
+            state = layer.weight.quant_state
+            if state is not None and state.absmax.ndim == 2:  # its own unpacking leaves the scales transposed
+                state.absmax = state.absmax.T.flatten().float()

@@ -16,9 +16,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from ..precision import autocast, wide_dtype
 from .kernels import row_step
 from .projection import Projection, Weights
-from .rows import RowResult, RowSpec, block_rows, wide_dtype
+from .rows import RowResult, RowSpec, block_rows
 
 MIN_CHUNK_TOKENS = 32
 
@@ -107,7 +108,7 @@ def _sweep(job: Job, operands: Any, needs: Any, per_row: Tensor | None) -> tuple
     hidden_gradient = torch.zeros_like(hidden) if needs[0] else None
     loss, entropy = hidden.new_zeros((2, len(job.rows)), dtype=wide_dtype(job.projection.dtype))
     argmax = torch.zeros_like(job.targets)
-    with torch.autocast(hidden.device.type, enabled=False):
+    with autocast(hidden.device, None):
         for chunk in chunks:
             logits = head.logits(hidden.index_select(0, job.rows[chunk]), differentiable)
             result = row_step(logits[:, job.columns], job.targets[chunk], job.spec, gain if differentiable else None)
@@ -144,7 +145,7 @@ def chunked_argmax(job: Job, hidden: Tensor, weights: Weights) -> Tensor:
     """The best column for each of the job's rows. The job's targets are not used."""
     chunks = job.chunks()
     best = torch.empty_like(job.rows)
-    with torch.no_grad(), torch.autocast(hidden.device.type, enabled=False):
+    with torch.no_grad(), autocast(hidden.device, None):
         head = job.projection.start(weights, [False] * len(weights), len(job.rows[chunks[0]]) if chunks else 0)
         for chunk in chunks:
             logits = head.logits(hidden.index_select(0, job.rows[chunk]), False)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..swap import compute_dtype
+from ..precision import compute_dtype
 from .chunked import Job, chunked_loss
 from .projection import Projection
 from .rows import RowSpec

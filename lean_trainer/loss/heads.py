@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from ..adapters.quantised import dequantiser
-from ..swap import compute_dtype, fork_rng, has_class_forward, own_forward, swap_forward, swap_item
+from ..precision import autocast, autocast_dtype, compute_dtype
+from ..swap import fork_rng, has_class_forward, own_forward, swap_forward, swap_item
 from .lazy import lazy_logits
 from .projection import Projection, Weights
 from .source import LossOptions
@@ -108,7 +109,7 @@ class _Replay:
 
     def __init__(self, head: nn.Module, forward: Any, device: torch.device) -> None:
         self.forward, self.device = forward, device
-        self.autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
+        self.autocast = autocast_dtype(device)
         self.slots = [
             (module._parameters, name)
             for module in head.modules()
@@ -122,9 +123,9 @@ class _Replay:
 
     def __call__(self, hidden: Tensor, weights: Weights) -> Tensor:
         with ExitStack() as stack:
-            stack.enter_context(torch.autocast(self.device.type, *self.autocast, cache_enabled=False))
+            stack.enter_context(autocast(self.device, self.autocast))
             for (table, name), weight in zip(self.slots, weights, strict=True):
-                stack.enter_context(swap_item(table, name, weight))  # type: ignore[arg-type]
+                stack.enter_context(swap_item(table, name, weight))
             for inner, weight in self.dense:
                 stack.enter_context(swap_forward(inner, _DenseForward(inner, weight)))
             logits = self.forward(hidden.reshape(1, -1, hidden.shape[-1]))

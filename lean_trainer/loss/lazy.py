@@ -90,7 +90,7 @@ class LazyLogits(Tensor):
         return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Reached only from C++, as when autograd saves the tensor."""
         if func is torch.ops.aten.detach.default:
             alias = LazyLogits(args[0].recipe).adopt(args[0].source, args[0], (*args[0].chain, Tensor.detach))

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .rows import block_rows, wide_dtype
+from ..precision import autocast, wide_dtype
+from .rows import block_rows
 
 Weights = Sequence[Tensor | None]
 Replay = Callable[[Tensor, Weights], Tensor]
@@ -32,7 +33,7 @@ class Projection:
         if self.replay is not None:
             return self.replay(hidden, weights)
         operands = [None if tensor is None else tensor.to(self.dtype) for tensor in (hidden, *weights)]
-        with torch.autocast(hidden.device.type, enabled=False):
+        with autocast(hidden.device, None):
             return torch.nn.functional.linear(*operands)  # type: ignore[arg-type]
 
     def dense_backward(self, gradient: Tensor, operands: Weights, needs: Sequence[bool]) -> list[Tensor | None]:
@@ -46,7 +47,7 @@ class Projection:
         else:
             head = ReplayPass(weights, _sums(weights, needs[1:]), self.replay)
             head.logits(hidden.flatten(0, -2), True)
-        with torch.autocast(hidden.device.type, enabled=False):
+        with autocast(hidden.device, None):
             part = head.backward(gradient, None, needs[0])
         return [None if part is None else part.view(hidden.shape), *head.sums]
 

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..precision import wide_dtype
+
 _CPU_BLOCK_ELEMENTS = 400_000  # 1.6 MB of fp32, shared by the threads' caches
 _DEVICE_BLOCK_ELEMENTS = 1 << 25  # enough work per launch to keep an accelerator busy
 
@@ -39,11 +41,6 @@ class RowResult(NamedTuple):
     loss: Tensor
     entropy: Tensor | None = None
     argmax: Tensor | None = None
-
-
-def wide_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The dtype in which sums of `dtype` values are kept."""
-    return torch.promote_types(dtype, torch.float32)
 
 
 def block_rows(width: int, device: torch.device) -> int:

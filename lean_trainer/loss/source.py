@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..precision import wide_dtype
 from .chunked import Job, chunked_argmax, chunked_loss
 from .projection import Projection, Weights
 from .recipe import Recipe
-from .rows import RowSpec, wide_dtype
+from .rows import RowSpec
 from .targets import supervised
 
 

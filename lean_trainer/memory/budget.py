@@ -91,7 +91,9 @@ class Planner:
         def too_large(tokens: int) -> bool:
             shape = Shape(tokens, tokens * min(tokens, longest), min(tokens, longest))
             usual = self.choices.usual(shape, self.cost)
-            over_stock = stock is not None and tokens > stock.tokens and self.cost.peak(shape, usual) > ceiling
+            over_stock = (
+                stock is not None and tokens > stock.tokens and self.cost.peak(shape, usual) * HEADROOM > ceiling
+            )
             return over_stock or not self.fits(shape, usual)
 
         return most if not too_large(most) else max(1, bisect_left(range(1, most + 1), True, key=too_large))

@@ -4,6 +4,7 @@ One forward pass runs under saved-tensor hooks that count each storage and keep 
 tensor's size shows whether it grows with the tokens, with their square, or not at all.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
+_MASK_BYTES = 3  # a pair: the shared boolean mask, and its copy in half precision
+_ROW_STEP_BYTES = 2 << 20
 _PRIMES = (17, 19, 23, 29, 31, 37, 61, 67, 113, 127, 239, 241, 251, 257)
 
 
@@ -52,10 +55,15 @@ class LayerCost:
     in_blocks: float = 0  # per token: the part of `saved` that tiling removes
     widest: Bytes = field(default_factory=Bytes)  # the largest tensor of each kind
 
+    window: float = math.inf  # past a sliding window, attention saves a mask that a short trial does not show
+
+    def held(self, shape: Shape) -> float:
+        return self.saved.at(shape) + (_MASK_BYTES * shape.area if shape.longest > self.window else 0)
+
     def working(self, shape: Shape, tile: int | None) -> tuple[float, float]:
         """What it holds once recomputed, and the gradients and temporaries that its backward adds."""
         whole = shape.tokens if tile is None or shape.tokens < 2 * tile or not self.in_blocks else tile
-        held = self.saved.at(shape) - self.in_blocks * (shape.tokens - whole)
+        held = self.held(shape) - self.in_blocks * (shape.tokens - whole)
         wide = max(2 * self.widest.per_token * whole, 2 * self.widest.per_pair * shape.area)
         return held, max(wide, 4 * self.boundary * shape.tokens) + 2 * self.boundary * shape.tokens
 
@@ -78,14 +86,15 @@ class Cost:
         head = self.head
         if chunk is None:  # the logits in fp32, their log-softmax and its gradient
             return 12 * head.vocab * shape.tokens
-        return head.extra + head.itemsize * (min(chunk, shape.tokens) * head.vocab + 2 * shape.tokens * head.width)
+        logits = min(chunk, shape.tokens) * head.vocab
+        return head.extra + min(4 * logits, _ROW_STEP_BYTES) + head.itemsize * (logits + 2 * shape.tokens * head.width)
 
     def parts(self, shape: Shape, strategy: Strategy) -> tuple[float, float]:
         """Activations and loss, at whichever moment their sum is highest."""
         chosen = set(strategy.layers)
         waiting = [self.layers[index].boundary * shape.tokens for index in chosen]
         kept = self.outside.at(shape) + sum(sorted(waiting)[-2:] if strategy.offload else waiting)
-        plain = sum(layer.saved.at(shape) for index, layer in enumerate(self.layers) if index not in chosen)
+        plain = sum(layer.held(shape) for index, layer in enumerate(self.layers) if index not in chosen)
         moments = [(kept + plain, self.loss(shape, strategy.chunk))]
         below = 0.0
         for index, layer in enumerate(self.layers):
@@ -129,12 +138,21 @@ def measure(
         for layer, cost, own in zip(layers, meter.cost.layers, blocks, strict=True):
             stack.enter_context(layer.register_forward_pre_hook(partial(meter.enter_layer, cost), with_kwargs=True))
             stack.enter_context(layer.register_forward_hook(meter.leave_layer))
+            cost.window = _sliding_window(layer, tokens)
             for block in own:
                 stack.enter_context(block.register_forward_pre_hook(partial(meter.note_block, True)))
                 stack.enter_context(block.register_forward_hook(partial(meter.note_block, False)))
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(meter.pack, lambda nothing: nothing):
             forward()
     return meter.cost
+
+
+def _sliding_window(layer: nn.Module, tokens: int) -> float:
+    """The attention module holds it where only some layers slide, and the config where all do."""
+    modules = [vars(module) for module in layer.modules()]
+    windows = [each["sliding_window"] for each in modules if "sliding_window" in each]
+    windows = windows or [getattr(each.get("config"), "sliding_window", None) for each in modules]
+    return min((window for window in windows if isinstance(window, int) and window > tokens), default=math.inf)
 
 
 class _Meter:

@@ -5,6 +5,7 @@ import os
 from bisect import bisect_left
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -127,14 +128,14 @@ def estimate_memory(
     target = torch.device(device)
     with torch.random.fork_rng(devices=[], device_type="cpu"):
         model = _skeleton(_config(model_or_id), method, lora_rank, dtype)
+    layers = Layers(model)
+    count = 0 if layers.obstacle else len(layers.all)
+    stock, lean = _costs(model, layers, dtype)
     fixed = replace(footprint(model, optim), other=0 if target.type == "cpu" else DEVICE_RESERVE)
     if method == "qlora":
         packed = sum(layer.get_base_layer().weight.numel() for layer in lora_layers(model))
         fixed = replace(fixed, weights=int(fixed.weights - packed * (dtype.itemsize - _FOUR_BIT_BYTES)))
 
-    layers = Layers(model)
-    count = 0 if layers.obstacle else len(layers.all)
-    stock, lean = _costs(model, layers, dtype)
     chunk = default_chunk_tokens(lean.head.vocab, dtype, target)
     choices = Choices(count, tuple(range(count * checkpointing)), "auto", tile_tokens(target), chunk)
     sides = _Side(fixed, lean, choices, True), _Side(fixed, stock, choices, False)
@@ -177,9 +178,9 @@ def _costs(model: nn.Module, layers: Layers, dtype: torch.dtype) -> tuple[Cost, 
                     stack.enter_context(fused_lora(lora_layers(model)))
                     stack.enter_context(fused_norms(norms))
                 firsts = _run_each_kind_once(layers.all, stack)
-                cost = measure(
-                    model, lambda: without_peft(model)(input_ids=ids, use_cache=False), tokens, layers.all, blocks, head
-                )
+                # With a cache, the model does not search fake positions for packed rows and build a mask for them.
+                forward = partial(without_peft(model), input_ids=ids, use_cache=True)
+                cost = measure(model, forward, tokens, layers.all, blocks, head)
             costs.append(replace(cost, layers=[cost.layers[first] for first in firsts]))
     return costs[0], costs[1]
 
@@ -206,11 +207,11 @@ def _run_each_kind_once(layers: list[Any], stack: ExitStack) -> list[int]:
         # The first layer is a kind of its own: its input may need no gradient.
         first = seen.setdefault((index == 0, repr(settings), tuple(p.shape for p in layer.parameters())), index)
         firsts.append(first)
-
-        def forward(*args: Any, _first: int = first, _own: Any = own_forward(layer), **kwargs: Any) -> Any:
-            if _first not in outputs:
-                outputs[_first] = _own(*args, **kwargs)
-            return outputs[_first]
-
-        stack.enter_context(swap_forward(layer, forward))
+        stack.enter_context(swap_forward(layer, partial(_once, outputs, first, own_forward(layer))))
     return firsts
+
+
+def _once(outputs: dict[int, Any], key: int, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if key not in outputs:
+        outputs[key] = forward(*args, **kwargs)
+    return outputs[key]

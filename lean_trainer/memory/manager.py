@@ -56,11 +56,6 @@ class Memory:
         self.most = Strategy()  # the most of each remedy that any piece has used
         self.choices = self._choices()
 
-    @property
-    def takes_over_offload(self) -> bool:
-        """Whether a request for another library's offload is answered by ours."""
-        return not self.obstacle and self.config.offload != "off"
-
     def _dtype(self) -> torch.dtype:
         weight = getattr(input_embeddings(self.model), "weight", None)
         return self.setting.autocast or (torch.float32 if weight is None else weight.dtype)
@@ -89,7 +84,7 @@ class Memory:
         requested = self.layers.enabled() or (tuple(range(count)) if setting.wants_offload else ())
         offload = "always" if config.offload != "auto" or setting.wants_offload else "auto"
         chunk = config.loss_chunk_tokens or default_chunk_tokens(self.head.vocab or 1, self._dtype(), setting.device)
-        choices = Choices(
+        return Choices(
             layers=count,
             requested=requested if count and config.memory_budget is None else (),
             offload=offload if self.offloader else "off",
@@ -97,13 +92,16 @@ class Memory:
             chunk=chunk if self.plan["fused_loss"].enabled else None,
             chunk_is_fixed=config.loss_chunk_tokens is not None,
         )
-        if not self.offloader and config.offload != "off" and (requested or offload == "always"):
-            self.plan.warn_once("offload", f"Activations are not offloaded: {self.destination.text}.")
-        return choices
 
     @cached_property
     def planner(self) -> Planner:
         """Made at the first step, when the model is wrapped and in place."""
+        if (
+            not self.offloader
+            and self.config.offload != "off"
+            and (self.choices.requested or self.config.offload != "auto")
+        ):
+            self.plan.warn_once("offload", f"Activations are not offloaded: {self.destination.text}.")
         cost = self._measure(0)
         devices = {p.device for p in self.model.parameters() if p.device.type == self.setting.device.type}
         total = sum(map(system.capacity, devices or {self.setting.device}))

@@ -60,7 +60,7 @@ class Offloader:
 
     def hooks(self, inputs: Sequence[Any]) -> torch.autograd.graph.saved_tensors_hooks:
         """For one layer's call. Inputs that take no gradient, such as a mask, are shared by all layers and stay."""
-        earlier, own = self._latest, []  # type: ignore[var-annotated]
+        earlier, own = self._latest, []
         wanted = {id(x) for index, x in enumerate(inputs) if type(x) is Tensor and (x.requires_grad or index == 0)}
 
         def pack(tensor: Tensor) -> Any:

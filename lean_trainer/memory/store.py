@@ -1,4 +1,4 @@
-"""What the offloader asks of a place to keep bytes. State lives on the parcel, and dies with the graph that holds it."""
+"""What the offloader asks of a place to keep bytes. State lives on the parcel and dies with the graph."""
 
 from typing import Protocol
 

@@ -80,8 +80,8 @@ class Windows:
     def understands(self, batches: Sequence[Batch]) -> bool:
         return all(map(has_token_labels, batches)) and self.cutter is not None
 
-    def cut(self, batches: Sequence[Batch], limit: Limit, *, in_step: bool = True) -> Window:
-        """With `in_step`, all ranks get as many pieces, and at least one: none may skip a collective."""
+    def cut(self, batches: Sequence[Batch], limit: Limit) -> Window:
+        """All ranks get as many pieces, and at least one: none may skip a collective."""
         cutter = self.cutter
         assert cutter is not None
         hosts, error = to_host(batches), None
@@ -97,7 +97,7 @@ class Windows:
         )
         if any(errors):
             raise error or ValueError(f"Rank {errors.index(1)} has a label outside the vocabulary; see its error.")
-        if in_step and (missing := max(1, int(max(counts))) - len(pieces)):
+        if missing := max(1, int(max(counts))) - len(pieces):
             pieces += [cutter.stand_in(batches[0], hosts[0])] * missing
         divisor = sum(tokens) / len(tokens) if self.setting.average_across_ranks else mine
         return Window(pieces, int(sum(tokens)), list(map(int, real)), 1 / divisor if divisor else 0.0, any(gaps))

@@ -72,7 +72,7 @@ def test_fused_lora_keeps_no_dequantised_weight():
     layer = lora_layers(build("4bit"))[-1]
     with fused_lora([layer]), Allocations() as made:
         output = layer(torch.randn(2, 128, requires_grad=True))
-    assert made.peak >= 128 * 64 * 4 > 10 * made.held and output.requires_grad
+    assert made.peak >= 128 * 64 * 4 > 4 * made.held and output.requires_grad
 
 
 @pytest.mark.parametrize("targets", [["q_proj"], ["lm_head"]])

@@ -85,7 +85,7 @@ def test_an_unknown_operation_falls_back_and_says_so_once():
 @pytest.mark.parametrize("adapter", ["lora", "prompt tuning", "prefix tuning"])
 def test_layers_and_head_offloaded_by_device_map_train_as_under_stock(adapter, tmp_path):
     llama().save_pretrained("base")
-    places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.norm"], "cpu")
+    places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.norm"], "cpu:0")
     places |= {"model.layers.1": "disk", "lm_head": "disk"}
 
     def build():

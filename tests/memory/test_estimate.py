@@ -5,7 +5,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, Trainer
 
 from lean_trainer import LeanTrainer, estimate_memory
 
-from ..helpers import Allocations, arguments, make_trainer, run_python
+from ..helpers import Allocations, arguments, collate, run_python
 from ..zoo import tiny_config
 
 LLAMA_70B = {
@@ -33,8 +33,8 @@ def measured(config, method, length, kind, checkpointing):
         rows = [dict.fromkeys(["input_ids", "labels"], list(range(length)))] * 4
         args = arguments(1, 2, max_steps=2, optim="adamw_torch_fused", checkpointing={} if checkpointing else None)
         options = {"lean": {"max_tokens_per_forward": length}} if kind is LeanTrainer else {}
-        make_trainer(model, rows, kind, args, **options).train()
-    return made.peak - sum(p.nbytes for p in model.parameters() if p.requires_grad)  # the helper's copy
+        kind(model, args, collate, rows, **options).train()
+    return made.peak
 
 
 @pytest.mark.parametrize("model_type", CONFIGS)

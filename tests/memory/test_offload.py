@@ -152,7 +152,6 @@ def test_a_useless_disk_gives_one_warning_and_the_right_gradient(trouble, capsys
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("default")
         trainer = make_trainer(model, args=arguments(checkpointing={}), lean={"offload": "disk", "offload_dir": folder})
-        caught.clear()
         with full_disk() if trouble == "full" else nullcontext(), capsys.disabled():
             trainer.log = lambda *args: None
             trainer.plan.show_once = lambda silent: None

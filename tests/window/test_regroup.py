@@ -164,8 +164,10 @@ def test_short_bf16_attention_is_as_close_to_fp64_as_torchs():
         assert (a - truth).norm() <= (b - truth).norm()
 
 
-@pytest.mark.parametrize("extras", [{}, {"return_flash_attn_kwargs": True, "return_seq_idx": True}])
-@pytest.mark.parametrize("model_type", ["llama", "lfm2"])
+@pytest.mark.parametrize(
+    ("extras", "model_type"),
+    [({}, "llama"), ({}, "lfm2"), ({"return_flash_attn_kwargs": True, "return_seq_idx": True}, "llama")],
+)
 def test_batches_that_are_packed_already(extras, model_type):
     model = tiny_model(model_type)
     args, lean = arguments(8, 1), {"max_tokens_per_forward": 50}

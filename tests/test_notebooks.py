@@ -1,0 +1,44 @@
+import os
+import re
+
+import nbformat
+from nbclient import NotebookClient
+
+from .helpers import ROOT
+
+
+def execute(name, check, tmp_path, monkeypatch):
+    """Run all cells and then `check`. Returns the cells' outputs."""
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)])))
+    notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4)
+    notebook.cells.append(nbformat.v4.new_code_cell(check))
+    NotebookClient(notebook, timeout=800, resources={"metadata": {"path": tmp_path}}).execute()
+    nbformat.write(notebook, tmp_path / "executed.ipynb")
+    return [output for cell in notebook.cells for output in cell.get("outputs", [])]
+
+
+def shown(outputs, kind):
+    return [output["data"][kind] for output in outputs if kind in output.get("data", {})]
+
+
+def test_swap_one_word(tmp_path, monkeypatch):
+    check = (
+        "stock, lean = results.values()\n"
+        "assert all(abs(a - b) < 0.05 * stock['losses'][0] for a, b in zip(stock['losses'], lean['losses']))\n"
+        "assert lean['mib'] < stock['mib']"
+    )
+    outputs = execute("1_swap_one_word", check, tmp_path, monkeypatch)
+    assert shown(outputs, "image/png") and sum("lean_trainer plan" in html for html in shown(outputs, "text/html")) == 1
+
+
+def test_chat_qlora(tmp_path, monkeypatch):
+    check = "assert after < before / 4 and trainer.evaluate()['eval_loss'] == after"
+    outputs = execute("2_chat_qlora", check, tmp_path, monkeypatch)
+    text = "".join(output.get("text", "") for output in outputs)
+    assert "Truncation probably removed" in text and any("<mark>" in html for html in shown(outputs, "text/html"))
+    assert re.search(r'After: \{"', text) and re.search(r'Merged: \{"', text)
+
+
+def test_long_context(tmp_path, monkeypatch):
+    outputs = execute("3_long_context", "assert max(peaks) < allowance", tmp_path, monkeypatch)
+    assert shown(outputs, "image/png") and any("layers checkpointed" in html for html in shown(outputs, "text/html"))
