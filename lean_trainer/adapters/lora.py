@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from ..matmul import product, product_into
 from ..precision import autocast_dtype, compute_dtype, wide_dtype
 from ..swap import has_class_forward, has_hooks, is_offloaded, own_forward, swap_forward
 from .pooled import PooledLinear
@@ -130,15 +131,14 @@ class _Lora(torch.autograd.Function):
         dtype, rows = cast.dtype, cast.reshape(-1, cast.shape[-1])
         dropped, kept = torch.native_dropout(rows, rate, True) if rate else (rows, None)
         ctx.boost = 1 / (1 - rate)
-        narrow = dropped @ down.to(dtype).T
+        narrow = product(dropped, down.to(dtype).T)
         if up_bias is not None:
             bias = up_bias * ctx.scale if bias is None else bias + up_bias * ctx.scale
         output = rows.new_empty(*x.shape[:-1], len(up))
         # The small term goes in first, so that the sum is rounded once.
         flat = output.view(-1, len(up))
-        start = flat if bias is None else bias.to(dtype)
-        torch.addmm(start, narrow, up.to(dtype).T, beta=int(bias is not None), alpha=ctx.scale, out=flat)
-        flat.addmm_(rows, ctx.weight().to(dtype).T)
+        product_into(flat, narrow, up.to(dtype).T, None if bias is None else bias.to(dtype), ctx.scale)
+        product_into(flat, rows, ctx.weight().to(dtype).T, flat)
         ctx.save_for_backward(cast, kept, narrow, down, up)
         return output
 
@@ -149,13 +149,14 @@ class _Lora(torch.autograd.Function):
         _, want_x, want_down, want_up, want_bias, want_up_bias = ctx.needs_input_grad
         dtype, rows = cast.dtype, cast.reshape(-1, cast.shape[-1])
         gradient = gradient.reshape(-1, len(up))
-        d_narrow = (gradient @ up.to(dtype)).mul_(ctx.scale * ctx.boost)
-        d_up = (gradient.T @ narrow).to(up.dtype).mul_(ctx.scale) if want_up else None
-        d_down = d_narrow.T @ (rows if kept is None else rows * kept) if want_down else None
+        d_narrow = product(gradient, up.to(dtype)).mul_(ctx.scale * ctx.boost)
+        d_up = product(gradient.T, narrow).to(up.dtype).mul_(ctx.scale) if want_up else None
+        d_down = product(d_narrow.T, rows if kept is None else rows * kept) if want_down else None
         d_x = None
         if want_x:
-            d_x = d_narrow @ down.to(dtype)
-            d_x = (d_x if kept is None else d_x.mul_(kept)).addmm_(gradient, ctx.weight().to(dtype)).view(cast.shape)
+            d_x = product(d_narrow, down.to(dtype))
+            d_x = d_x if kept is None else d_x.mul_(kept)
+            d_x = product_into(d_x, gradient, ctx.weight().to(dtype), d_x).view(cast.shape)
         total = gradient.sum(0, dtype=wide_dtype(dtype)) if want_bias or want_up_bias else None
         d_up_bias = total * ctx.scale if want_up_bias and total is not None else None
         return None, d_x, d_down, d_up, total if want_bias else None, d_up_bias

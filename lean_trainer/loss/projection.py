@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..matmul import add_product, product, product_into
 from ..precision import autocast, wide_dtype
-from .rows import block_rows
 
 Weights = Sequence[Tensor | None]
 Replay = Callable[[Tensor, Weights], Tensor]
@@ -77,23 +77,21 @@ class LinearPass:
 
     def logits(self, hidden: Tensor, differentiable: bool) -> Tensor:
         self.hidden = hidden.to(self.weight.dtype)
-        out = self.buffer[: len(hidden)]
-        if self.bias is None:
-            return torch.mm(self.hidden, self.weight.T, out=out)
-        return torch.addmm(self.bias, self.hidden, self.weight.T, out=out)
+        return product_into(self.buffer[: len(hidden)], self.hidden, self.weight.T, self.bias)
 
     def backward(self, gradient: Tensor, row_weights: Tensor | None, want_hidden: bool) -> Tensor | None:
         """Add the chunk to `sums` and return its hidden states' gradient, with each row times its weight."""
         weight_sum, bias_sum = self.sums
         if weight_sum is not None:
             hidden = self.hidden if row_weights is None else (self.hidden * row_weights).to(gradient.dtype)
-            _add_product(weight_sum, gradient.T, hidden)
+            add_product(weight_sum, gradient.T, hidden)
         if bias_sum is not None:
             ones = torch.ones_like(gradient[:, :1]) if row_weights is None else row_weights.to(gradient.dtype)
-            _add_product(bias_sum[:, None], gradient.T, ones)
+            add_product(bias_sum[:, None], gradient.T, ones)
         if not want_hidden:
             return None
-        return gradient @ self.weight if row_weights is None else (gradient @ self.weight) * row_weights
+        part = product(gradient, self.weight)
+        return part if row_weights is None else part * row_weights
 
 
 class ReplayPass:
@@ -123,17 +121,3 @@ class ReplayPass:
         for (_, total), part in zip(trained, parts, strict=True):
             total += part
         return hidden if want_hidden else None
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """`total += left @ right`, summed in total's dtype, with no temporary of total's size."""
-    if total.dtype == left.dtype:
-        total.addmm_(left, right)
-    elif total.device.type == "cuda":
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
-    else:
-        dtype = total.dtype if left.dtype == torch.float16 else left.dtype  # a chunk's sum can overflow fp16
-        right = right.to(dtype)
-        step = 4 * block_rows(max(left.shape[1], right.shape[1]), total.device)
-        for block, rows in zip(total.split(step), left.split(step), strict=True):
-            block += rows.to(dtype) @ right

@@ -1,6 +1,7 @@
 """Causal attention on a short bf16 row on a CPU, where torch's own backward costs several times its arithmetic.
 
-The forward is torch's. The backward recomputes the probabilities, and rounds to bf16 only where torch's does.
+The forward is torch's. The backward recomputes the probabilities, and rounds to bf16 only where torch's does,
+or only at the end on a CPU that emulates bf16.
 """
 
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+
+from ..matmul import is_emulated
 
 _MOST_PAIRS = 512**2  # beyond this the scores leave the cache, and torch's blocked kernel wins
 
@@ -38,13 +41,16 @@ class _Attention(torch.autograd.Function):
         shapes, length = (query.shape, key.shape, value.shape), query.shape[2]
         # One batch entry per key head, with its query heads stacked along the tokens.
         groups = len(key) * key.shape[1]
-        query, key, value, gradient = (x.reshape(groups, -1, x.shape[-1]) for x in (query, key, value, gradient))
+        dtype = torch.float32 if is_emulated(query) else query.dtype
+        query, key, value, gradient = (
+            x.reshape(groups, -1, x.shape[-1]).to(dtype) for x in (query, key, value, gradient)
+        )
         future = query.new_full((length, length), -torch.inf, dtype=torch.float32).triu_(1)
-        scores = torch.bmm(query.float().mul_(ctx.scale), key.float().mT)
+        scores = torch.bmm(query.float() * ctx.scale, key.float().mT)
         scores.view(-1, length, length).add_(future)
         probabilities = torch.softmax(scores, -1, out=scores)
-        d_value = torch.bmm(probabilities.bfloat16().mT, gradient)
+        d_value = torch.bmm(probabilities.to(dtype).mT, gradient)
         d_scores = torch.bmm(gradient.float(), value.float().mT).mul_(probabilities)
-        d_scores = d_scores.addcmul_(probabilities, d_scores.sum(-1, keepdim=True), value=-1).mul_(ctx.scale).bfloat16()
+        d_scores = d_scores.addcmul_(probabilities, d_scores.sum(-1, keepdim=True), value=-1).mul_(ctx.scale).to(dtype)
         gradients = torch.bmm(d_scores, key), torch.bmm(d_scores.mT, query), d_value
         return *(each.view(shape) for each, shape in zip(gradients, shapes, strict=True)), None
