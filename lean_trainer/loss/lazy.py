@@ -154,8 +154,11 @@ class LazyLogits(Tensor):
             return _Reveal.apply(self, lambda: operation(parent).clone())
         if not self.requires_grad:
             return operation(parent.detach())
+        value = operation(parent)
+        if not value.requires_grad:  # ZeRO-3's node detaches in its forward, yet passes the gradient on
+            value = parent
         wrapped = self._backward_hooks or getattr(self.grad_fn, "_forward_cls", None) is not _Record
-        return _Touch.apply(operation(parent), self, self.claim()) if wrapped else operation(parent)
+        return _Touch.apply(value, self, self.claim()) if wrapped else value
 
 
 def _is_wrapper(thing: Any) -> bool:
