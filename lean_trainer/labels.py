@@ -17,6 +17,7 @@ from .config import check_choice
 from .diagnosis import Tally
 from .loss.targets import IGNORE
 from .models import is_causal_lm
+from .plan import Plan
 from .sampling import Tap, borrowed_randomness, is_indexed, is_stream, sample_batches
 from .window.ranks import gather, is_first_rank
 
@@ -109,6 +110,10 @@ class LabelCheckCallback(TrainerCallback):
             handle.remove()
         self._tap = self._hook = self._loader = None
 
+    def describe(self, plan: Plan) -> None:
+        outcome = {"error": "stops a run with nothing to learn", "warn": "only warns", "off": "label_check='off'"}
+        (plan.off if self.mode == "off" else plan.on)("label_check", outcome[self.mode])
+
     def notice_gap(self, step: int, whole_step: bool) -> None:
         """Report, once a run, that a step or one of its micro-batches has no labels."""
         if self.mode != "off":
@@ -163,3 +168,12 @@ class LabelCheckCallback(TrainerCallback):
         if topic not in self._told and is_first_rank():
             warnings.warn(message, stacklevel=2)
         self._told.add(topic)
+
+
+def attach_label_check(trainer: Any, mode: str) -> LabelCheckCallback:
+    """The user's own check, or else a new one. Our trainer tells it about empty steps."""
+    check = next((each for each in trainer.callback_handler.callbacks if isinstance(each, LabelCheckCallback)), None)
+    if check is None:
+        trainer.add_callback(check := LabelCheckCallback(mode))
+    check.watches_model = False
+    return check

@@ -13,11 +13,32 @@ from .config import format_bytes
 from .loss.heads import find_head
 from .memory.footprint import optimizer_bytes
 from .models import input_embeddings
-from .swap import fork_rng
+from .swap import fork_rng, swap
 
 FALLBACK = "adamw_torch"
 # Optimizers that come from another library and stand for AdamW or a like rule with smaller or faster state.
 _REPLACEABLE = ("8bit", "4bit", "paged", "32bit", "apex", "npu", "xla", "adamw_torch_fused")
+
+
+def create(trainer: Any, stock: Callable[[], Any]) -> Any:
+    """What `stock` makes, from arguments that can run here, and with the embeddings at their own rate."""
+    model, plan, rate = trainer.model, trainer.plan, trainer.lean.embedding_learning_rate
+    if trainer.optimizer is not None:
+        if not plan["embedding_learning_rate"].enabled:
+            plan.off("embedding_learning_rate", "the optimizer was given")
+        return stock()
+    args = trainer.args
+    if trainer.optimizer_cls_and_kwargs is None:
+        args = _usable_arguments(args, model, trainer.get_optimizer_cls_and_kwargs)
+    with swap(trainer, "args", args):
+        created = stock()
+    if rate is not None and _split_off_embeddings(created, model, rate):
+        plan.on("embedding_learning_rate", f"{rate:g}")
+    else:
+        plan.off("embedding_learning_rate", "not set" if rate is None else "neither embeddings nor head train")
+    if not trainer.is_deepspeed_enabled:  # it keeps fp32 master weights of its own
+        _warn_if_updates_round_away(created)
+    return created
 
 
 def _try_a_step(kind: Any, options: dict[str, Any], device: torch.device) -> None:
@@ -28,7 +49,7 @@ def _try_a_step(kind: Any, options: dict[str, Any], device: torch.device) -> Non
         kind([weight], **options).step()
 
 
-def usable_arguments(args: Any, model: nn.Module, choose: Callable[[Any, Any], tuple[Any, Any]]) -> Any:
+def _usable_arguments(args: Any, model: nn.Module, choose: Callable[[Any, Any], tuple[Any, Any]]) -> Any:
     """`args`, or a copy that names AdamW if its optimizer is not installed or cannot run on this device."""
     name = getattr(args.optim, "value", args.optim)
     if not any(word in name for word in _REPLACEABLE) or "galore" in name:
@@ -50,7 +71,7 @@ def usable_arguments(args: Any, model: nn.Module, choose: Callable[[Any, Any], t
     return args
 
 
-def split_off_embeddings(optimizer: Any, model: nn.Module, rate: float) -> int:
+def _split_off_embeddings(optimizer: Any, model: nn.Module, rate: float) -> int:
     """Move the trainable embeddings and head to groups of their own, which keep their decay. Returns their number."""
     modules = [module for module in (input_embeddings(model), find_head(model)) if isinstance(module, nn.Module)]
     wanted = {id(p) for module in modules for p in module.parameters() if p.requires_grad}
@@ -65,7 +86,7 @@ def split_off_embeddings(optimizer: Any, model: nn.Module, rate: float) -> int:
 
 
 @torch.no_grad()
-def warn_if_updates_round_away(optimizer: Any) -> None:
+def _warn_if_updates_round_away(optimizer: Any) -> None:
     """An Adam step is about one learning rate long, and is lost on a bf16 weight over 512 times that."""
     kind = type(optimizer).__name__.lower()
     compensated = getattr(optimizer, "bf16_stochastic_round", False) or any(

@@ -31,14 +31,18 @@ class Setting:
     wants_offload: bool = False
 
 
-def is_sft_trainer(kind: type) -> bool:
+def _is_sft_trainer(kind: type) -> bool:
     return kind.__name__ == "SFTTrainer" and kind.__module__.startswith("trl.")
+
+
+def uses_sft(trainer: Any) -> bool:
+    return any(map(_is_sft_trainer, type(trainer).__mro__))
 
 
 def overridden(trainer: Any, name: str) -> bool:
     """Whether the method has a version other than ours, Trainer's and SFTTrainer's, above the mixin or below it."""
     owners = [kind for kind in type(trainer).__mro__ if name in vars(kind)]
-    known = (kind is Trainer or is_sft_trainer(kind) or kind.__module__.startswith("lean_trainer.") for kind in owners)
+    known = (kind is Trainer or _is_sft_trainer(kind) or kind.__module__.startswith("lean_trainer.") for kind in owners)
     return name in vars(trainer) or not all(known)
 
 

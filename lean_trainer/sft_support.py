@@ -6,12 +6,14 @@ on pieces. This is its objective on lazy logits, with its metrics taken from the
 
 import itertools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from transformers import TrainingArguments
 
 from .labels import NoSupervisedTokensError
 from .loss.lazy import LazyLogits, materialize
@@ -88,10 +90,21 @@ class SFTLoss(NextTokenLoss):
                 metrics["aux_loss"].append(router / tokens)
 
 
-def report_dropped_rows(
-    raw: Any, prepared: Any, prepare: Callable[[Any], Any], max_length: int, name: str, mode: str
-) -> None:
+@contextmanager
+def without_trl_offload(arguments: Sequence[Any]) -> Iterator[None]:
+    """Hide `activation_offloading` while TRL sets itself up: our offload answers it."""
+    with ExitStack() as stack:
+        for each in arguments:
+            if isinstance(each, TrainingArguments) and getattr(each, "activation_offloading", False):
+                stack.enter_context(swap(each, "activation_offloading", False))
+        yield
+
+
+def report_dropped_rows(raw: Any, prepared: Any, prepare: Callable[[Any], Any], args: Sequence[Any], mode: str) -> None:
     """TRL drops the rows that truncation has left without labels, in silence. For a stream, count among the first."""
+    _, config, packing, _, name = args  # of `SFTTrainer._prepare_dataset`
+    if mode == "off" or packing or config.max_length is None:
+        return
     among = "the"
     if not hasattr(raw, "__len__"):
         from datasets import Dataset
@@ -102,7 +115,7 @@ def report_dropped_rows(
         return
     message = (
         f"TRL dropped {len(raw) - len(prepared):,} of {among} {len(raw):,} rows of the {name} dataset: within "
-        f"max_length={max_length} tokens they have no labels. Truncation probably removed their answers; raise "
+        f"max_length={config.max_length} tokens they have no labels. Truncation probably removed their answers; raise "
         "max_length or shorten the prompts."
     )
     if len(prepared) == 0 and among == "the" and name == "train" and mode == "error":

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer
 from transformers.trainer_pt_utils import LabelSmoother
 
 from . import optimizer
@@ -22,18 +22,17 @@ from .adapters.prepare import mend_precision
 from .compat import checkpointing_flag
 from .config import LeanConfig, as_config
 from .evaluation import Evaluation
-from .labels import LabelCheckCallback
-from .loss.targets import IGNORE
+from .labels import attach_label_check
 from .memory.checkpointing import refuses_checkpointing
 from .meter import Meter
 from .objectives import LazyLabelSmoother, ModelLoss, NextTokenLoss
 from .plan import Plan
 from .run import Run
 from .sampling import longest_row
-from .setting import is_sft_trainer, overridden, read_setting
-from .sft_support import SFTLoss, report_dropped_rows
+from .setting import overridden, read_setting, uses_sft
+from .sft_support import SFTLoss, report_dropped_rows, without_trl_offload
 from .swap import swap
-from .window.count import has_token_labels
+from .window.count import stock_count
 
 _Base = Trainer if TYPE_CHECKING else object
 
@@ -62,27 +61,15 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         self._lean_meter = Meter()
         self._lean_batches: list[Any] = []
         self._lean_done = 0  # how many of those training_step has been given
-        with ExitStack() as stack:
-            for each in (*args[:3], kwargs.get("args")) if self.lean.offload != "off" else ():
-                if isinstance(each, TrainingArguments) and getattr(each, "activation_offloading", False):
-                    stack.enter_context(swap(each, "activation_offloading", False))  # TRL's; ours answers it
+        with without_trl_offload([*args, kwargs.get("args")] if self.lean.offload != "off" else []):
             super().__init__(*args, **kwargs)
-        given = [each for each in self.callback_handler.callbacks if isinstance(each, LabelCheckCallback)]
-        self._label_check = given[0] if given else LabelCheckCallback(self.lean.label_check)
-        self._label_check.watches_model = False
-        if not given:
-            self.add_callback(self._label_check)
+        self._label_check = attach_label_check(self, self.lean.label_check)
         self._new_run()  # for the plan
 
     def _new_run(self) -> Run:
-        if any(map(is_sft_trainer, type(self).__mro__)):
-            objective: ModelLoss = SFTLoss(self)
-        else:
-            smoothing = getattr(self.label_smoother, "epsilon", None)
-            objective = NextTokenLoss(smoothing) if smoothing else ModelLoss()
-        mode = self._label_check.mode
-        outcome = {"error": "stops a run with nothing to learn", "warn": "only warns", "off": "label_check='off'"}
-        (self.plan.off if mode == "off" else self.plan.on)("label_check", outcome[mode])
+        smoothing = getattr(self.label_smoother, "epsilon", None)
+        objective = SFTLoss(self) if uses_sft(self) else NextTokenLoss(smoothing) if smoothing else ModelLoss()
+        self._label_check.describe(self.plan)
         return Run(self.model, self.model_wrapped, objective, self.lean, read_setting(self), self.plan)
 
     @property
@@ -131,9 +118,7 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
                 ):
                     loss += super().training_step(model, piece.inputs, None).to(loss.device)
         run.objective.finish(window.real_tokens, training=True)
-        self._lean_meter.tokens += window.tokens
-        if window.has_gap:
-            self._label_check.notice_gap(self.state.global_step + 1, whole_step=not window.tokens)
+        self._note_window(window.tokens, window.has_gap)
         return loss
 
     def _stock_step(self, model: nn.Module, earlier: list[Any], inputs: Any, count: Any, is_repeat: bool) -> Tensor:
@@ -144,14 +129,15 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
             for piece, strategy in zip(pieces, run.strategies(pieces), strict=True):
                 with run.running(piece, None, strategy):
                     loss = super().training_step(model, piece.inputs, count)
-        if self._lean_done == len(self._lean_batches) and all(map(has_token_labels, self._lean_batches or [None])):
-            if count is None:
-                count = sum((batch["labels"] != IGNORE).sum() for batch in self._lean_batches) * self.args.world_size
-            tokens = float(torch.as_tensor(count).sum())
-            self._lean_meter.tokens += tokens
-            if not tokens:
-                self._label_check.notice_gap(self.state.global_step + 1, whole_step=True)
+        if self._lean_done == len(self._lean_batches):
+            tokens = stock_count(self._lean_batches, count, self.args.world_size)
+            self._note_window(tokens or 0, has_gap=tokens == 0)
         return loss
+
+    def _note_window(self, tokens: int, has_gap: bool) -> None:
+        self._lean_meter.tokens += tokens
+        if has_gap:
+            self._label_check.notice_gap(self.state.global_step + 1, whole_step=not tokens)
 
     @contextmanager
     def _savings(self) -> Iterator[None]:
@@ -190,12 +176,11 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
 
     def evaluation_loop(self, dataloader: Any, description: str, *args: Any, **kwargs: Any) -> Any:
         evaluation = Evaluation(self.accelerator, self.preprocess_logits_for_metrics)
-        if overridden(self, "prediction_step") or overridden(self, "evaluation_loop"):
-            with self._lean_meter.paused():
-                return super().evaluation_loop(dataloader, description, *args, **kwargs)
-        with swap(self, "_lean_evaluation", evaluation), swap(self, "preprocess_logits_for_metrics", None):  # noqa: SIM117
-            with self._lean_meter.paused():
-                output = super().evaluation_loop(dataloader, description, *args, **kwargs)
+        with self._lean_meter.paused(), ExitStack() as stack:
+            if not (overridden(self, "prediction_step") or overridden(self, "evaluation_loop")):
+                stack.enter_context(swap(self, "_lean_evaluation", evaluation))
+                stack.enter_context(swap(self, "preprocess_logits_for_metrics", None))  # the evaluation calls it
+            output = super().evaluation_loop(dataloader, description, *args, **kwargs)
         if (loss := evaluation.mean_loss(self.args.device)) is not None:
             prefix = kwargs.get("metric_key_prefix", args[2] if len(args) > 2 else "eval")
             output.metrics[f"{prefix}_loss"] = loss
@@ -217,23 +202,7 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         mend_precision(self.model, self.accelerator)
-        rate = self.lean.embedding_learning_rate
-        if self.optimizer is not None:
-            if not self.plan["embedding_learning_rate"].enabled:
-                self.plan.off("embedding_learning_rate", "the optimizer was given")
-            return super().create_optimizer(*args, **kwargs)
-        usable = self.args
-        if self.optimizer_cls_and_kwargs is None:
-            usable = optimizer.usable_arguments(self.args, self.model, self.get_optimizer_cls_and_kwargs)
-        with swap(self, "args", usable):
-            created = super().create_optimizer(*args, **kwargs)
-        if rate is not None and optimizer.split_off_embeddings(created, self.model, rate):
-            self.plan.on("embedding_learning_rate", f"{rate:g}")
-        else:
-            self.plan.off("embedding_learning_rate", "not set" if rate is None else "neither embeddings nor head train")
-        if not self.is_deepspeed_enabled:  # it keeps fp32 master weights of its own
-            optimizer.warn_if_updates_round_away(created)
-        return created
+        return optimizer.create(self, partial(super().create_optimizer, *args, **kwargs))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is not None and not (self.is_deepspeed_enabled or self.is_fsdp_enabled):
@@ -247,12 +216,10 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
 
     def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         """Only TRL's trainers call this."""
-        prepare = partial(lambda step, rows: step(rows, *args, **kwargs), super()._prepare_dataset)
-        prepared = prepare(dataset)
-        if any(map(is_sft_trainer, type(self).__mro__)) and len(args) == 5 and self.lean.label_check != "off":
-            _, config, packing, _, name = args
-            if not packing and config.max_length is not None:
-                report_dropped_rows(dataset, prepared, prepare, config.max_length, name, self.lean.label_check)
+        prepare = super()._prepare_dataset
+        prepared = prepare(dataset, *args, **kwargs)
+        if uses_sft(self) and len(args) == 5:
+            report_dropped_rows(dataset, prepared, lambda rows: prepare(rows, *args), args, self.lean.label_check)
         return prepared
 
 

@@ -9,11 +9,26 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"  # for subprocesses: spinning threads on a busy core are many times slower
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def small_model(tmp_path):
+    """The folder of a tiny Llama with a real chat tokenizer."""
+    from transformers import AutoTokenizer
+
+    from .helpers import llama
+
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    model = llama(vocab_size=len(tokenizer), hidden_size=64, intermediate_size=128, head_dim=32)
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "small")
+    return str(tmp_path / "small")
 
 
 @pytest.fixture(autouse=True)

@@ -11,6 +11,8 @@ import pytest
 import torch
 from transformers import Trainer
 
+from lean_trainer import LeanTrainer
+
 from . import ranks
 from .helpers import (
     ROOT,
@@ -105,7 +107,10 @@ def check_what_needs_only_one_mode(results):
 
 @pytest.mark.parametrize("kind", ["DataParallel", "tensor", "context", "sequence"])
 def test_other_kinds_of_parallelism_fall_back_and_say_so(kind):
-    trainers = [make_trainer(with_lora(llama())), make_trainer(with_lora(llama()), kind=Trainer)]
+    trainers = [
+        make_trainer(with_lora(llama()), kind=each, args=arguments(average_tokens_across_devices=False))
+        for each in (LeanTrainer, Trainer)
+    ]
     for trainer in trainers:
         if kind == "DataParallel":  # without GPUs it wraps the model and calls it as it is
             trainer.args._n_gpu = 2

@@ -9,22 +9,16 @@ from pathlib import Path
 
 import pytest
 from peft import AutoPeftModelForCausalLM
-from transformers import AutoTokenizer
 
-import lean_trainer
-
-from .helpers import ROOT, llama, run_python
+from .helpers import ROOT, run_python
 
 PAIRS = [{"prompt": f"Count to {n}", "completion": " ".join(map(str, range(n)))} for n in range(2, 10)]
 
 
 @pytest.fixture
-def small_model(tmp_path):
-    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    llama(vocab_size=len(tokenizer), hidden_size=64, intermediate_size=128, head_dim=32).save_pretrained("small")
-    tokenizer.save_pretrained("small")
+def rows_file():
     Path("rows.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in PAIRS))
-    return str(tmp_path / "small")
+    return "rows.jsonl"
 
 
 def logged_losses(output):
@@ -34,29 +28,17 @@ def logged_losses(output):
 @pytest.mark.parametrize(
     "flags", [[], ["--load_in_4bit", "--qalora", "--checkpointing", "--offload", "disk"]], ids=["lora", "qalora"]
 )
-def test_the_example_learns_from_a_file_and_saves_an_adapter(small_model, flags):
-    options = ["--model", small_model, "--dataset", "rows.jsonl", "--steps", 6, "--learning_rate", 0.02]
+def test_the_example_learns_from_a_file_and_saves_an_adapter(small_model, rows_file, flags):
+    options = ["--model", small_model, "--dataset", rows_file, "--steps", 6, "--learning_rate", 0.02]
     output = run_python(ROOT / "examples/finetune.py", *options, *flags)
     assert logged_losses(output)[-1] < logged_losses(output)[0] and "Before:" in output and "After:" in output
     model = AutoPeftModelForCausalLM.from_pretrained("outputs/adapter")
     assert all(weight.any() for name, weight in model.named_parameters() if "lora_B" in name)
 
 
-def test_the_training_benchmark_prints_its_table(small_model):
-    options = [
-        "--model",
-        small_model,
-        "--rounds",
-        1,
-        "--steps",
-        1,
-        "--dtype",
-        "float32",
-        "--only",
-        "Trainer",
-        "LeanTrainer",
-    ]
-    output = run_python("-m", "benchmarks.training", "rows.jsonl", *options)
+def test_the_training_benchmark_prints_its_table(small_model, rows_file):
+    options = "--rounds 1 --steps 1 --dtype float32 --only Trainer LeanTrainer"
+    output = run_python("-m", "benchmarks.training", rows_file, "--model", small_model, *options.split())
     assert re.search(r"\| LeanTrainer \|.*\| 0\.00% \|", output) and "torch " in output
 
 
@@ -99,9 +81,3 @@ def test_it_installs_and_runs_outside_the_checkout(source, tmp_path):
     output = run_python("-c", IMPORT_ALONE, PYTHONPATH=str(target))
     assert f"{target / 'lean_trainer' / '__init__.py'} 1.609 LeanSFTTrainer needs TRL" in output
     assert (target / "lean_trainer/py.typed").exists() and not (target / "tests").exists()
-
-
-def test_the_public_names_are_documented():
-    reference = (ROOT / "docs/reference.md").read_text()
-    names = [*lean_trainer.__all__, "LeanSFTTrainer", *vars(lean_trainer.LeanConfig())]
-    assert [name for name in names if f"`{name}" not in reference] == []

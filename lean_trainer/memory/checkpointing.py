@@ -4,6 +4,7 @@ With offload, a layer leaves nothing on the device between its forward and its b
 not grow with depth. The price is a second forward pass of each layer.
 """
 
+import math
 import os
 import warnings
 from collections.abc import Callable, Collection, Iterator
@@ -21,8 +22,6 @@ from ..models import feeds_prefix_through_cache, without_peft
 from ..swap import swap
 from .offload import SMALLEST_WORTH_MOVING, Offloader, choose_store
 from .system import HeapWatch
-
-_HEAP_SLACK = 96 << 20
 
 
 def refuses_checkpointing(model: nn.Module) -> bool:
@@ -53,10 +52,12 @@ class Layers:
         return dict(getattr(next(functions, None), "keywords", {}))
 
     @contextmanager
-    def checkpointed(self, indices: Collection[int], offloader: Offloader | None = None) -> Iterator[None]:
-        """Checkpoint exactly these layers."""
+    def checkpointed(
+        self, indices: Collection[int], offloader: Offloader | None = None, ceiling: float = math.inf
+    ) -> Iterator[None]:
+        """Checkpoint exactly these layers. `ceiling` is the most resident memory that a run on a CPU may hold."""
         options = self.options() | {"use_reentrant": False}
-        watch = HeapWatch(_HEAP_SLACK) if indices else None
+        watch = HeapWatch(ceiling) if indices else None
         with ExitStack() as stack:
             if offloader is not None:
                 stack.callback(offloader.store.settle)
@@ -65,6 +66,8 @@ class Layers:
                 stack.enter_context(swap(layer, "gradient_checkpointing", index in indices))
                 function = _Checkpoint(options, None if last else offloader, watch)
                 stack.enter_context(swap(layer, "_gradient_checkpointing_func", function))
+                if watch is not None and ceiling < math.inf and index not in indices:
+                    stack.enter_context(layer.register_forward_hook(watch))
             for module in self.flagged if indices else ():
                 if not isinstance(module, GradientCheckpointingLayer):  # they turn the key-value cache off
                     stack.enter_context(swap(module, "gradient_checkpointing", True))

@@ -1,5 +1,6 @@
 """One run's memory: makes the planner from the real model, applies its strategies, and tells the plan."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -29,7 +30,7 @@ _GRAIN = 32 << 20  # what is held besides the model is rounded up to this, so th
 
 def piece_tokens(device: torch.device) -> int:
     """Tokens at which a forward pass is as efficient as it gets."""
-    return 1024 if device.type == "cpu" else 8192
+    return 768 if device.type == "cpu" else 8192
 
 
 class Memory:
@@ -143,9 +144,9 @@ class Memory:
         """To stay entered until backward is over."""
         with ExitStack() as stack:
             if not self.obstacle:
-                stack.enter_context(
-                    self.layers.checkpointed(strategy.layers, self.offloader if strategy.offload else None)
-                )
+                offloader = self.offloader if strategy.offload else None
+                ceiling = self.planner.budget if self.setting.device.type == "cpu" else math.inf
+                stack.enter_context(self.layers.checkpointed(strategy.layers, offloader, ceiling))
             if strategy.tile:
                 stack.enter_context(self.tiler.installed(strategy.layers, strategy.tile))
             yield

@@ -12,6 +12,7 @@ import psutil
 import torch
 
 _CGROUP_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")
+_HEAP_SLACK = 96 << 20
 
 
 def resident_bytes() -> int:
@@ -80,16 +81,17 @@ def release(device: torch.device) -> None:
 
 
 class HeapWatch:
-    """Trims the heap whenever the resident size has grown by `slack` since the last time.
+    """Trims the heap whenever the resident size has grown by some slack, which is smaller near the `ceiling`.
 
     A trimmed page costs a fault when it is next used, so trimming at every chance would slow the run.
     """
 
-    def __init__(self, slack: int) -> None:
-        self.slack = slack
+    def __init__(self, ceiling: float) -> None:
+        self.ceiling = ceiling
         self.floor = resident_bytes()
 
-    def __call__(self) -> None:
-        if resident_bytes() > self.floor + self.slack:
+    def __call__(self, *_: object) -> None:
+        resident = resident_bytes()
+        if resident > self.floor + (_HEAP_SLACK if resident + 2 * _HEAP_SLACK < self.ceiling else _HEAP_SLACK / 8):
             trim_heap()
             self.floor = resident_bytes()

@@ -52,6 +52,15 @@ class Counting:
         return int(self.targets(batch).sum())
 
 
+def stock_count(batches: Sequence[Any], count: Any, ranks: int) -> int | None:
+    """The supervised tokens of a window that is not ours to count: Trainer's figure if it has one, else about that."""
+    if not batches or not all(map(has_token_labels, batches)):
+        return None
+    if count is None:
+        count = sum((batch["labels"] != IGNORE).sum() for batch in batches) * ranks
+    return int(torch.as_tensor(count).sum())
+
+
 def real_tokens(batch: Mapping[str, Tensor]) -> int:
     """Positions that are not padding."""
     return int(batch["attention_mask"].count_nonzero()) if "attention_mask" in batch else batch["labels"].numel()

@@ -85,13 +85,15 @@ def test_an_unknown_operation_falls_back_and_says_so_once():
 @pytest.mark.parametrize("adapter", ["lora", "prompt tuning", "prefix tuning"])
 def test_layers_and_head_offloaded_by_device_map_train_as_under_stock(adapter, tmp_path):
     llama().save_pretrained("base")
-    places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.norm"], "cpu:0")
+    places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.norm"], "cpu")
     places |= {"model.layers.1": "disk", "lm_head": "disk"}
 
     def build():
         model = AutoModelForCausalLM.from_pretrained("base", device_map=places, offload_folder=tmp_path / "disk")
         if adapter == "lora":
             return with_lora(model, target_modules=r".*layers\.0.*_proj")
+        # PEFT places a prefix on the first device that is not called "cpu", and there is no GPU here.
+        model.hf_device_map = {name: place.replace("cpu", "cpu:0") for name, place in places.items()}
         torch.manual_seed(0)
         kind = PromptTuningConfig if adapter == "prompt tuning" else PrefixTuningConfig
         return get_peft_model(model, kind(task_type="CAUSAL_LM", num_virtual_tokens=3))

@@ -210,7 +210,7 @@ def test_a_long_run_holds_nothing_between_steps(tmp_path):
 
 @linux_only
 def test_the_heap_is_trimmed_once_it_has_grown():
-    watch = system.HeapWatch(16 << 20)
+    watch = system.HeapWatch(ceiling=0)
     blocks = [torch.ones(25_000) for _ in range(2000)]  # too small for mappings of their own
     kept = blocks[::20]
     del blocks

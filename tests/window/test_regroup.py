@@ -262,12 +262,14 @@ def test_steps_schedules_callbacks_and_token_counts_are_stocks(data):
 
 @pytest.mark.parametrize("shape", [(1, 16), (4, 4)])
 def test_the_default_piece_needs_no_more_memory_than_stocks_batch(shape):
-    peaks, model = [], with_lora(llama(num_hidden_layers=4))
+    peaks, model = [], with_lora(llama(num_hidden_layers=4, vocab_size=2000))
     for options in ({}, {"kind": Trainer}):
         trainer = make_trainer(copy.deepcopy(model), make_rows(range(100, 116)), args=arguments(*shape), **options)
         with Allocations() as made:
             trainer.train()
         peaks.append(made.peak)
+        if not options:  # the room that the logits leave is used
+            assert int(trainer.plan["max_tokens_per_forward"].reason.split(";")[0]) > 115 * shape[0]
     assert peaks[0] <= peaks[1]
 
 
