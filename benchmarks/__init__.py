@@ -1,1 +1,1 @@
-"""Benchmarks, run from the repository's root: `python -m benchmarks.loss`, `.training`, `.long_rows` or `.gpu`."""
+"""Benchmarks, run from the repository's root: `python -m benchmarks.loss`, and so on. See docs/benchmarks.md."""

@@ -53,8 +53,8 @@ def load_model(options, contender):
     dtype = getattr(torch, options.dtype)
     if options.method == "full" and dtype == torch.float16:
         dtype = torch.float32  # a gradient scaler needs fp32 master weights
-    if isinstance(options.model, dict):
-        model = _random_llama(options, dtype)
+    if isinstance(options.model, dict) or getattr(options, "layers", None):
+        model = _random_model(options, dtype)
     elif options.method == "qlora":
         four = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
         model = AutoModelForCausalLM.from_pretrained(
@@ -74,13 +74,17 @@ def load_model(options, contender):
     return get_peft_model(model, LoraConfig(r=16, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM"))
 
 
-def _random_llama(options, dtype):
+def _random_model(options, dtype):
     import torch
-    from transformers import AutoModelForCausalLM, LlamaConfig
+    from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 
+    if isinstance(options.model, dict):
+        config = LlamaConfig(**options.model)
+    else:
+        config = AutoConfig.from_pretrained(options.model, num_hidden_layers=options.layers)
     torch.manual_seed(0)
     with torch.device(options.device):
-        return AutoModelForCausalLM.from_config(LlamaConfig(**options.model), dtype=dtype)
+        return AutoModelForCausalLM.from_config(config, dtype=dtype)
 
 
 def _load_unsloth(options, contender):
@@ -95,7 +99,7 @@ def _load_unsloth(options, contender):
             from tokenizers import Tokenizer, models
             from transformers import PreTrainedTokenizerFast
 
-            _random_llama(options, dtype).save_pretrained(name := folder)
+            _random_model(options, dtype).save_pretrained(name := folder)
             words = Tokenizer(models.WordLevel({"<pad>": 0, "<s>": 1, "</s>": 2}, unk_token="<pad>"))
             PreTrainedTokenizerFast(
                 tokenizer_object=words, pad_token="<pad>", bos_token="<s>", eos_token="</s>"
@@ -199,6 +203,7 @@ def measure(options, make_rows):
         "step": steps[len(steps) // 2] if steps else run.seconds,  # without the first
         "mib": run.mib,
         "resident": harness.status("VmHWM") / 2**20 if run.mib == run.mib and options.device == "cpu" else run.mib,
+        "plan": trainer.plan["offload"].reason if hasattr(trainer, "plan") else "",
         "tokens": sum(len(row["input_ids"]) for row in rows),
         "losses": [entry["loss"] for entry in trainer.state.log_history if "loss" in entry],
     }

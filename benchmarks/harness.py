@@ -127,6 +127,8 @@ def median(runs, key):
 
 def spread(runs, key, digits=2):
     values = [run[key] for run in runs]
+    if not values:
+        return ""
     text = f"{statistics.median(values):,.{digits}f}"
     return text if len(values) == 1 else f"{text} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
 

@@ -53,10 +53,11 @@ def _unsloth():
 
 
 def _matmuls():
-    """What any exact loss has to do, in chunks of our size and with nothing else."""
+    """What any exact loss has to do, in chunks of our size, at our rate, and with nothing else."""
     import torch
 
     from lean_trainer.loss.chunked import default_chunk_tokens
+    from lean_trainer.matmul import product, product_into
 
     @torch.no_grad()
     def run(hidden, weight, labels):
@@ -64,10 +65,10 @@ def _matmuls():
         buffer = hidden.new_empty(min(size, len(hidden)), len(weight))
         total = torch.zeros_like(weight) if weight.requires_grad else None
         for chunk in hidden.split(size):
-            logits = torch.mm(chunk, weight.T, out=buffer[: len(chunk)])
-            torch.mm(logits, weight)
+            logits = product_into(buffer[: len(chunk)], chunk, weight.T)
+            product(logits, weight)
             if total is not None:
-                total.addmm_(logits.T, chunk)
+                product_into(total, logits.T, chunk, total)
 
     return run
 

@@ -57,6 +57,8 @@ def matmul_seconds(options):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
+    from lean_trainer.matmul import product
+
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(options.model))
     head = model.get_output_embeddings().weight
@@ -71,7 +73,7 @@ def matmul_seconds(options):
     for _ in range(10):
         with harness.Measure(options.device) as run:
             for _ in range(20):
-                x @ weight.T
+                product(x, weight.T)
         times.append(run.seconds / 20)
     return flops / (2 * len(x) * weight.numel()) * min(times)
 
