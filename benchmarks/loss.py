@@ -27,9 +27,12 @@ def _torch_chunked():
 
 
 def _trl():
-    from trl.trainer.utils import _ChunkedLogProbFunction
+    from trl.trainer.utils import _CHUNKED_LOGPROB_CHUNK_SIZE, _ChunkedLogProbFunction
 
-    return lambda hidden, weight, labels: -_ChunkedLogProbFunction.apply(hidden, weight, None, labels, 1.0)[0].mean()
+    settings = 1.0, _CHUNKED_LOGPROB_CHUNK_SIZE, None, 1.0, ()  # no temperature, softcap, scale or metrics
+    return lambda hidden, weight, labels: (
+        -_ChunkedLogProbFunction.apply(hidden, weight, None, labels, *settings)[0].mean()
+    )
 
 
 def _liger():
@@ -49,7 +52,9 @@ def _unsloth():
     import unsloth  # noqa: F401
     from unsloth_zoo.loss_utils import unsloth_fused_ce_loss
 
-    return lambda hidden, weight, labels: unsloth_fused_ce_loss(None, hidden[None], weight, None, labels[None])
+    return lambda hidden, weight, labels: unsloth_fused_ce_loss(
+        None, hidden[None], weight, None, labels[None], shift_labels=False
+    )
 
 
 def _matmuls():
@@ -130,16 +135,13 @@ def parser():
     return result
 
 
-def run(options, deadline=None):
-    names = [name for name in CONTENDERS if options.device == "cuda" or name not in GPU_ONLY]
-    return harness.contest("benchmarks.loss", options, names, deadline=deadline)
-
-
 def main():
     options = parser().parse_args()
     if harness.serve(options, work):
         return
-    results = run(harness.settle(options))
+    harness.settle(options)
+    names = [name for name in CONTENDERS if options.device == "cuda" or name not in GPU_ONLY]
+    results = harness.contest("benchmarks.loss", options, names)
     print(harness.machine(options))
     for width in options.hidden:
         rows = []

@@ -147,18 +147,20 @@ def main():
     question = token_ids(given, tokenizer)[-options.max_length :] if given else data[0]["input_ids"][:16]
     before = answer(model, tokenizer, question)
 
+    # transformers 5.17 has only the older name.
+    switch = "activation" if hasattr(TrainingArguments, "activation_checkpointing") else "gradient"
     args = TrainingArguments(
         options.output_dir,
         max_steps=options.steps,
         per_device_train_batch_size=options.batch_size,
         learning_rate=options.learning_rate,
-        gradient_checkpointing=options.checkpointing,
         bf16=dtype == torch.bfloat16,
         fp16=dtype == torch.float16,
         use_cpu=not torch.cuda.is_available(),
         logging_steps=max(1, options.steps // 6),
         save_strategy="no",
         report_to="none",
+        **{f"{switch}_checkpointing": options.checkpointing},
     )
     trainer = LeanTrainer(model, args, DataCollatorForSeq2Seq(tokenizer), data, processing_class=tokenizer, lean=lean)
     trainer.train()

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from ..loss.rows import block_rows
 from ..precision import autocast_dtype
 from ..swap import fork_rng, has_class_forward, is_offloaded, own_forward, swap_forward, swap_item
 
@@ -91,22 +92,35 @@ class _FusedNorm:
         return _RmsNorm.apply(x, weight, self.formula, self.dtypes[key])
 
 
+def _blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """A few rows of each at a time, so that the fp32 copies stay small."""
+    rows = block_rows(tensors[0].shape[-1], tensors[0].device)
+    return zip(*(tensor.reshape(-1, tensor.shape[-1]).split(rows) for tensor in tensors), strict=True)
+
+
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, formula: Formula, dtype: torch.dtype) -> Tensor:
         epsilon, ctx.offset = formula
-        wide = x.to(torch.float32, copy=True)
-        inverse = wide.square().mean(-1, keepdim=True).add_(epsilon).rsqrt_()
+        output, inverse = x.new_empty(x.shape, dtype=dtype), x.new_empty(*x.shape[:-1], 1, dtype=torch.float32)
+        gain = weight.float() + ctx.offset
+        for rows, result, factor in _blocks(x, output, inverse):
+            wide = rows.to(torch.float32, copy=True)
+            torch.rsqrt(wide.square().mean(-1, keepdim=True).add_(epsilon), out=factor)
+            result.copy_(wide.mul_(factor).mul_(gain))
         ctx.save_for_backward(x, weight, inverse)
-        return wide.mul_(inverse).mul_(weight.float() + ctx.offset).to(dtype)
+        return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, inverse = ctx.saved_tensors
-        unit = x.to(torch.float32, copy=True).mul_(inverse)
-        gradient = gradient.to(torch.float32, copy=True)
-        d_weight = (gradient * unit).reshape(-1, len(weight)).sum(0) if ctx.needs_input_grad[1] else None
-        gradient.mul_(weight.float() + ctx.offset)
-        along = (gradient * unit).mean(-1, keepdim=True)
-        return gradient.addcmul_(unit, along, value=-1).mul_(inverse), d_weight, None, None
+        gain = weight.float() + ctx.offset
+        d_x, d_weight = x.new_empty(x.shape), torch.zeros_like(gain) if ctx.needs_input_grad[1] else None
+        for rows, upstream, factor, result in _blocks(x, gradient, inverse, d_x):
+            unit, upstream = rows.to(torch.float32, copy=True).mul_(factor), upstream.to(torch.float32, copy=True)
+            if d_weight is not None:
+                d_weight += (upstream * unit).sum(0)
+            along = (upstream.mul_(gain) * unit).mean(-1, keepdim=True)
+            result.copy_(upstream.addcmul_(unit, along, value=-1).mul_(factor))
+        return d_x, d_weight, None, None

@@ -29,6 +29,7 @@ from .rows import PACKING_KEYS, LeftPadding, Row, packed, padded
 
 _LENGTHS = (10, 7, 5)
 _PREFIX = 4
+_COLUMNS = 2048
 
 
 def logits_of(outputs: Any, has_loss: bool) -> Tensor:
@@ -39,6 +40,12 @@ def logits_of(outputs: Any, has_loss: bool) -> Tensor:
 
 def loss_of(outputs: Any) -> Tensor:
     return outputs["loss"] if isinstance(outputs, dict) else outputs[0]
+
+
+def _sample(outputs: Any, has_loss: bool = False) -> Tensor:
+    """Enough of the logits' columns to show any change, and few enough to keep for the whole run."""
+    logits = logits_of(outputs, has_loss)
+    return logits[..., :: max(1, logits.shape[-1] // _COLUMNS)].clone()
 
 
 class _CrossEntropies(TorchFunctionMode):
@@ -106,7 +113,7 @@ class Probe:
         outputs = self._run({key: value for key, value in inputs.items() if key != "labels"}, context)
         if outputs is None:
             return float("inf"), expected
-        logits = logits_of(outputs, False)[0, -len(expected) :]
+        logits = _sample(outputs)[0, -len(expected) :]
         return difference(logits, expected), logits
 
     def start(self) -> bool:
@@ -122,12 +129,12 @@ class Probe:
             return False
         loss, logits = loss_of(outputs), logits_of(outputs, True)
         self.vocab, self.has_prefix = logits.shape[-1], logits.shape[1] > max(_LENGTHS)
-        self.reference = logits[:, -max(_LENGTHS) :]
+        self.reference = _sample(outputs, True)[:, -max(_LENGTHS) :]
         by_count = {(c := Counting(a, b)).count(self.batch): c for a in (False, True) for b in (False, True)}
         value, count = spy.calls[0] if len(spy.calls) == 1 else (None, None)
         self.count_is_exact = count in by_count
         self.is_token_mean = self.count_is_exact and value is not None and float(value) == float(loss)
-        self.counting = by_count[count] if count in by_count else Counting(self._uses_first_label(float(loss)))
+        self.counting = by_count[count] if count in by_count else Counting(self._uses_first_label(float(loss), logits))
         return True
 
     def _note_dtype(self, head: nn.Module, args: Any, output: Any) -> None:
@@ -135,9 +142,9 @@ class Probe:
         dtypes += [dtype for module in self.model.modules() if (dtype := vars(module).get("compute_dtype"))]
         self.dtype = min((dtype for dtype in dtypes if dtype.is_floating_point), key=lambda dtype: dtype.itemsize)
 
-    def _uses_first_label(self, loss: float) -> bool:
+    def _uses_first_label(self, loss: float, logits: Tensor) -> bool:
         labels = self.batch["labels"].clone()
-        labels[:, 0] = self.reference[:, 0].argmin(-1).cpu()
+        labels[:, 0] = logits[:, -max(_LENGTHS)].argmin(-1).cpu()
         outputs = self._run(self.batch | {"labels": labels})
         return outputs is not None and abs(float(loss_of(outputs)) - loss) > 1e-4 * abs(loss)
 
@@ -190,10 +197,10 @@ class Probe:
         restart = keep = float("inf")
         same_shape, any_shape = tolerances(self.dtype)
         if outputs is not None and not self.has_prefix:
-            expected, other = logits_of(outputs, False)[:, -len(row) :]
+            expected, other = _sample(outputs)[:, -len(row) :]
             if difference(other, expected) <= same_shape:
                 restart = difference(self.reference[1, : len(row)], expected)
-                keep = keep if kept is None else difference(logits_of(kept, False)[0], expected)
+                keep = keep if kept is None else difference(_sample(kept)[0], expected)
         if all_agree(keep <= min(restart, any_shape), self.device):
             return "keep positions"
         return "restart positions" if all_agree(restart <= any_shape, self.device) else None
