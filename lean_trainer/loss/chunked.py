@@ -26,7 +26,7 @@ MIN_CHUNK_TOKENS = 32
 
 def default_chunk_tokens(vocab: int, dtype: torch.dtype, device: torch.device) -> int:
     """Rows per chunk, from the shapes alone: enough to run the matmuls at full rate, whatever memory is free."""
-    room, fewest, most = (48 << 20, 128, 1024) if device.type == "cpu" else (512 << 20, 512, 8192)
+    room, fewest, most = (40 << 20, 128, 1024) if device.type == "cpu" else (512 << 20, 512, 8192)
     return min(most, max(fewest, room // (vocab * dtype.itemsize) // 64 * 64))
 
 

@@ -117,3 +117,10 @@ def test_rms_norms_are_found_by_what_they_compute(model_type, count):
     assert len(find_norms(model)) == count
     (_, held), (_, stock_held) = step(model.bfloat16(), True), step(model, False)
     assert (held < stock_held) == bool(count)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma2", "qwen3"])
+def test_norms_match_across_their_blocks_of_rows(model_type, monkeypatch):
+    monkeypatch.setattr("lean_trainer.adapters.norms.block_rows", lambda width, device: 7)
+    model = tiny_model(model_type, num_hidden_layers=2)
+    assert_same(step(model, True)[0], step(model, False)[0])
