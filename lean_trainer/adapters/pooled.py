@@ -1,6 +1,7 @@
 """QA-LoRA's down projection, which reads its input averaged over each group.
 
-Averaging and then multiplying by P is multiplying by P with each column repeated and divided by the group size.
+The averages are scaled by the group size, so that it learns at the rates that suit ordinary LoRA.
+Multiplying those by P is multiplying the input by P with each column repeated.
 `weight` and a state dict give that full matrix, so PEFT saves, loads and merges an ordinary adapter.
 """
 
@@ -17,15 +18,15 @@ class PooledLinear(nn.Module):
         """Takes the place of `full`, from whose initial weights it draws its own."""
         super().__init__()
         self.in_features, self.out_features, self.group_size = full.in_features, full.out_features, group_size
-        initial = full.weight.detach()[:, ::group_size] * group_size**0.5  # the scale for the smaller fan-in
+        initial = full.weight.detach()[:, ::group_size]
         self.pooled = nn.Parameter(initial.contiguous(), requires_grad=full.weight.requires_grad)
 
     @property
     def weight(self) -> Tensor:
-        return (self.pooled / self.group_size).repeat_interleave(self.group_size, dim=1)
+        return self.pooled.repeat_interleave(self.group_size, dim=1)
 
     def forward(self, x: Tensor) -> Tensor:
-        return nn.functional.linear(x.unflatten(-1, (-1, self.group_size)).mean(-1), self.pooled)
+        return nn.functional.linear(x.unflatten(-1, (-1, self.group_size)).sum(-1), self.pooled)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, group_size={self.group_size}"
@@ -42,5 +43,5 @@ class PooledLinear(nn.Module):
                     f"{prefix}weight is not a QA-LoRA adapter with groups of {self.group_size}. Use the group size "
                     "that it was trained with, or load it as an ordinary adapter with PeftModel.from_pretrained."
                 )
-            state_dict[prefix + "pooled"] = first * self.group_size
+            state_dict[prefix + "pooled"] = first
         super()._load_from_state_dict(state_dict, prefix, *args)

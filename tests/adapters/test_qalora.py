@@ -43,7 +43,7 @@ def test_it_trains_saves_an_ordinary_adapter_and_resumes(name):
 
 def test_the_adapter_reads_group_averages():
     down, x = lora_layers(build("dense", group_size=4))[0].lora_A["default"], torch.randn(3, 64)
-    torch.testing.assert_close(down(x), x.view(3, 16, 4).mean(2) @ down.pooled.T)
+    torch.testing.assert_close(down(x), 4 * x.view(3, 16, 4).mean(2) @ down.pooled.T)
 
 
 def test_it_loads_without_this_package_and_merges_into_a_dense_base():
