@@ -163,18 +163,19 @@ class Memory:
         layers = f"{len(most.layers)} of {len(self.layers.all)} layers checkpointed"
         layers += " (use_reentrant=True was replaced)" if self.layers.options().get("use_reentrant") else ""
         idle = self.obstacle or (None if most.layers else "no layer is checkpointed")
+        unneeded = None if self.choices.requested else "the pieces fit without it"
         if most.offload and self.offloader:
             plan.on("offload", f"{self.destination.text}; {layers}")
         else:
-            small = "the activations are too small to be worth moving" if self.offloader else self.destination.text
-            plan.off("offload", idle or f"{small}; {layers}")
+            small = unneeded or "the activations are too small to be worth moving"
+            plan.off("offload", idle or f"{small if self.offloader else self.destination.text}; {layers}")
         on_disk = plan["offload"].enabled and self.destination.folder
         (plan.on if on_disk else plan.off)("offload_dir", on_disk or "nothing goes to disk")
         refused = self.tiler.verdicts and not any(self.tiler.verdicts.values())
         if most.tile and not refused:
             plan.on("tile_mlp", f"long pieces run in slices of {most.tile:,} tokens")
         else:
-            rows = "slicing would change the blocks' output" if refused else "the rows are short"
+            rows = "slicing would change the blocks' output" if refused else unneeded or "the rows are short"
             plan.off("tile_mlp", self._why_no_tiling() or idle or rows)
         if most.chunk and plan["fused_loss"].enabled:
             plan.on("loss_chunk_tokens", f"{most.chunk:,}")
