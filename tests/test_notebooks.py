@@ -40,5 +40,6 @@ def test_chat_qlora(tmp_path, monkeypatch):
 
 
 def test_long_context(tmp_path, monkeypatch):
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "131072")  # so that it measures live memory, which the plan bounds
     outputs = execute("3_long_context", "assert max(peaks) < allowance", tmp_path, monkeypatch)
     assert shown(outputs, "image/png") and any("layers checkpointed" in html for html in shown(outputs, "text/html"))
