@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 from datasets import Dataset, load_dataset
+from datasets.exceptions import DatasetGenerationError
 from peft import LoraConfig, get_peft_model
 from transformers import (
     AutoModelForCausalLM,
@@ -75,7 +76,14 @@ def load_rows(options):
         raise SystemExit(f"--dataset {path}: expected an existing file that ends in one of {', '.join(LOADERS)}.")
     kind = LOADERS[path.suffix.lower()]
     as_written = {"keep_default_na": False, "converters": dict.fromkeys(["prompt", "completion", "text"], str)}
-    return load_dataset(kind, data_files=str(path), split="train", **(as_written if kind == "csv" else {}))
+    try:
+        rows = load_dataset(kind, data_files=str(path), split="train", **(as_written if kind == "csv" else {}))
+    except (DatasetGenerationError, StopIteration, ValueError) as error:
+        cause = error.__cause__ or "it has no rows"
+        raise SystemExit(
+            f"--dataset {path}: expected {kind} in UTF-8, and nothing else in the file ({cause})."
+        ) from None
+    return rows.filter(lambda row: any(value not in ("", None) for value in row.values()))
 
 
 def split_row(row, tokenizer):
@@ -88,7 +96,10 @@ def split_row(row, tokenizer):
         return "", row["text"] + tokenizer.eos_token
     else:
         filled = [name for name, value in row.items() if value is not None]
-        raise SystemExit(f"A row has {filled}; each needs `prompt` and `completion`, `messages`, or `text`.")
+        raise SystemExit(
+            f"A row has {filled}; each needs `prompt` and `completion`, `messages`, or `text`, spelt exactly so. "
+            "In a CSV file they are the first line, separated by commas."
+        )
     if not isinstance(prompt, list):
         if not tokenizer.chat_template:
             return f"{prompt}\n", f"{prompt}\n{completion}{tokenizer.eos_token}"
