@@ -1,9 +1,13 @@
+import copy
+
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from lean_trainer import matmul
+from lean_trainer import fused_linear_cross_entropy, matmul
+from lean_trainer.adapters.lora import fused_lora, lora_layers
 
-from .helpers import Allocations
+from .helpers import Allocations, assert_same, gradients, llama, with_lora
 
 
 @pytest.fixture(params=[True, False], ids=["emulated", "native"])
@@ -42,3 +46,36 @@ def test_a_wide_sum_needs_no_temporary_of_its_size(emulated, dtype):
         matmul.add_product(total, left, right)
     assert made.peak < total.nbytes / 10
     torch.testing.assert_close(total - 1000, left.float() @ right.float(), rtol=torch.finfo(dtype).eps, atol=1e-3)
+
+
+class Matmuls(TorchDispatchMode):
+    """The dtypes in which matrix products run."""
+
+    def __init__(self):
+        super().__init__()
+        self.dtypes = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket.__name__ in ("mm", "addmm", "addmm_"):
+            self.dtypes.add(args[1].dtype)
+        return func(*args, **(kwargs or {}))
+
+
+def test_the_loss_and_fused_lora_avoid_emulation_and_keep_stocks_gradients(emulated):
+    def step(model, fused):
+        with fused_lora(lora_layers(model) if fused else []), Matmuls() as seen:
+            hidden = model.base_model.model.model.layers[0].mlp(x.to(model.dtype))
+            if fused:
+                loss = fused_linear_cross_entropy(hidden, model.lm_head.weight, labels)
+            else:
+                loss = torch.nn.functional.cross_entropy(model.lm_head(hidden), labels)
+            loss.backward()
+        return gradients(model), seen.dtypes
+
+    model = with_lora(llama()).bfloat16()
+    model.lm_head.requires_grad_()
+    x, labels = torch.randn(40, 32, generator=torch.Generator().manual_seed(0)).bfloat16(), torch.arange(40)
+    expected = step(copy.deepcopy(model).float(), False)[0]
+    got, dtypes = step(model, True)
+    assert dtypes == {torch.float32 if emulated else torch.bfloat16}
+    assert_same(got, expected, 4 * torch.finfo(torch.bfloat16).eps)

@@ -124,3 +124,11 @@ def test_norms_match_across_their_blocks_of_rows(model_type, monkeypatch):
     monkeypatch.setattr("lean_trainer.adapters.norms.block_rows", lambda width, device: 7)
     model = tiny_model(model_type, num_hidden_layers=2)
     assert_same(step(model, True)[0], step(model, False)[0])
+
+
+def test_a_norm_makes_no_whole_fp32_copy_of_a_long_row(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)  # blocks grow with the threads
+    norm, x = llama().bfloat16().model.norm, torch.ones(1, 200_000, 32, dtype=torch.bfloat16, requires_grad=True)
+    with fused_norms(find_norms(norm)), Allocations() as made:
+        norm(x).backward(x.detach())
+    assert made.peak < 4 * x.nbytes  # the output and its gradient are two, and one such copy is two more

@@ -260,6 +260,12 @@ def test_steps_schedules_callbacks_and_token_counts_are_stocks(data):
     assert_same(weights(ours), weights(stock))
 
 
+def test_the_probe_keeps_only_a_sample_of_a_wide_vocabulary():
+    model = llama(vocab_size=20_000)
+    kept = assert_step_matches(model)._run.windows.cutter.probe.reference
+    assert kept.untyped_storage().nbytes() < kept.shape[:-1].numel() * 20_000 * kept.itemsize / 5
+
+
 @pytest.mark.parametrize("shape", [(1, 16), (4, 4)])
 def test_the_default_piece_needs_no_more_memory_than_stocks_batch(shape):
     peaks, model = [], with_lora(llama(num_hidden_layers=4, vocab_size=2000))
