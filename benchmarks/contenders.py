@@ -137,7 +137,7 @@ def _prepare(options, contender, model, rows, folder):
     import transformers
 
     import lean_trainer
-    from lean_trainer.compat import checkpointing_flag
+    from lean_trainer.utils.compat import checkpointing_flag
 
     flag = checkpointing_flag(transformers.TrainingArguments)
     settings = {

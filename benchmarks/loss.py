@@ -62,7 +62,7 @@ def _matmuls():
     import torch
 
     from lean_trainer.loss.chunked import default_chunk_tokens
-    from lean_trainer.matmul import product, product_into
+    from lean_trainer.ops.matmul import product, product_into
 
     @torch.no_grad()
     def run(hidden, weight, labels):

@@ -57,7 +57,7 @@ def matmul_seconds(options):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    from lean_trainer.matmul import product
+    from lean_trainer.ops.matmul import product
 
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(options.model))

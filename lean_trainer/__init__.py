@@ -1,22 +1,31 @@
 """The gradients of transformers' `Trainer` in a fraction of the memory and time."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
+from .adapters.export import save_merged
 from .adapters.prepare import prepare_for_training
 from .adapters.qalora import get_qalora_model
 from .config import LeanConfig
 from .labels import LabelCheckCallback, NoSupervisedTokensError
+from .labels.chat import tokenize_chat
 from .loss.functional import fused_linear_cross_entropy
 from .memory.checkpointing import offloaded_checkpointing
 from .memory.estimate import estimate_memory
 from .trainer import LeanMixin, LeanTrainer
 
 if TYPE_CHECKING:
+    from .post_training import LeanDistillationTrainer as LeanDistillationTrainer
+    from .post_training import LeanDPOTrainer as LeanDPOTrainer
+    from .post_training import LeanGRPOTrainer as LeanGRPOTrainer
+    from .post_training import LeanKTOTrainer as LeanKTOTrainer
+    from .post_training import LeanRewardTrainer as LeanRewardTrainer
+    from .post_training import LeanRLOOTrainer as LeanRLOOTrainer
     from .sft import LeanSFTTrainer as LeanSFTTrainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
-# LeanSFTTrainer is public too. It is not listed, so that `import *` works without trl.
+# The trainers built on TRL's are public too. They are not listed, so that `import *` works without trl.
 __all__ = [
     "LabelCheckCallback",
     "LeanConfig",
@@ -28,12 +37,15 @@ __all__ = [
     "get_qalora_model",
     "offloaded_checkpointing",
     "prepare_for_training",
+    "save_merged",
+    "tokenize_chat",
 ]
+_NEED_TRL = {"LeanSFTTrainer": ".sft"} | {
+    f"Lean{name}Trainer": ".post_training" for name in ("DPO", "KTO", "GRPO", "RLOO", "Reward", "Distillation")
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name == "LeanSFTTrainer":
-        from .sft import LeanSFTTrainer
-
-        return LeanSFTTrainer
+    if name in _NEED_TRL:
+        return getattr(importlib.import_module(_NEED_TRL[name], __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

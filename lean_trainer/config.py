@@ -9,17 +9,17 @@ from typing import Any
 
 OFFLOAD_CHOICES = ("auto", "host", "disk", "off")
 _LABEL_CHECKS = ("error", "warn", "off")
-_SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\d+)?|\.\d+)\s*(?:([kmgt])(i?)b|b|)\s*", re.IGNORECASE)
+_SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\d+)?|\.\d+)\s*(?:([kmgt])(i?)b?|b|)\s*", re.IGNORECASE)
 
 
-def parse_bytes(size: object) -> int:
-    """Bytes from a number, or from text such as "14GB" (powers of 1000) or "14 GiB" (powers of 1024)."""
+def parse_bytes(size: object, name: str = "memory_budget") -> int:
+    """Bytes from a number, or from text such as "14GB" or "14G" (powers of 1000) or "14 GiB" (powers of 1024)."""
     value = size
     if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
         number, prefix, binary = match.groups()
         value = float(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0)
     if isinstance(value, bool) or not isinstance(value, int | float) or not 1 <= value < math.inf:
-        raise ValueError(f"memory_budget is {size!r}; use a size such as '14GB' or '14 GiB', or a number of bytes.")
+        raise ValueError(f"{name} is {size!r}; use a size such as '14GB' or '14 GiB', or a number of bytes.")
     return int(value)
 
 
@@ -42,9 +42,9 @@ class LeanConfig:
 
     fused_loss: bool = _option(True, "Never build the tokens x vocabulary logits.")
     loss_chunk_tokens: int | None = _option(None, "Rows of logits per chunk; by default derived from the shapes.")
-    regroup: bool = _option(True, "Re-cut each optimizer step's rows into pieces without padding.")
-    max_tokens_per_forward: int | None = _option(None, "Most tokens in a piece; a longer row goes alone.")
-    fused_lora: bool = _option(True, "One autograd node for a base layer and its adapter, and for each RMS norm.")
+    regroup: bool = _option(True, "Regroup each global batch into packs without padding.")
+    max_tokens_per_forward: int | None = _option(None, "Most tokens in a pack; a longer sequence goes alone.")
+    fused_lora: bool = _option(True, "Run a base layer and its LoRA adapter as one autograd node.")
     offload: str = _option("auto", "Where checkpointed activations wait.", choices=OFFLOAD_CHOICES)
     offload_dir: str | None = _option(None, "Folder for offload to disk; by default a temporary one.")
     tile_mlp: bool = _option(True, "Run position-wise blocks in slices of a long sequence.")
@@ -52,9 +52,14 @@ class LeanConfig:
     memory_budget: str | None | int = _option(None, "All that the run may hold, such as 14GB; by default the device.")
     label_check: str = _option("error", "What to do about data with nothing to learn.", choices=_LABEL_CHECKS)
     embedding_learning_rate: float | None = _option(None, "Learning rate for trainable embeddings and head.")
+    unpad: bool = _option(True, "Drop padding inside the model's call when batches cannot be regrouped.")
+    share_prefixes: bool = _option(True, "Compute once the tokens with which several sequences begin.")
+    fused_layers: bool | None = _option(None, "Fuse RMS norms and gated MLPs; by default as fused_lora.")
+    audit: bool = _option(True, "Compare with the stock way on real data during the run.")
 
     def __post_init__(self) -> None:
-        for name in ("fused_loss", "regroup", "fused_lora", "tile_mlp"):
+        self._require("fused_layers", isinstance(self.fused_layers, bool | None), "True, False or None")
+        for name in ("fused_loss", "regroup", "fused_lora", "tile_mlp", "unpad", "share_prefixes", "audit"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
         for name in ("loss_chunk_tokens", "max_tokens_per_forward"):
             value = getattr(self, name)

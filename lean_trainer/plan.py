@@ -1,16 +1,17 @@
-"""What is on, and why."""
+"""The plan: which savings ran, in counts, and why the others did not."""
 
 import html
 import logging
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 
 from .config import LeanConfig
 
 logger = logging.getLogger("lean_trainer")
 
+ROWS = (*(each.name for each in fields(LeanConfig)), "checkpointing")
 # Sizes and places, which the table leaves out while they are off.
 _DETAILS = ("loss_chunk_tokens", "max_tokens_per_forward", "offload_dir", "embedding_learning_rate")
 
@@ -22,51 +23,24 @@ class Decision:
 
 
 class Plan(Mapping[str, Decision]):
-    """A decision for each field of `LeanConfig`. It prints as a table, and follows what happens during the run."""
+    """A decision for each field of `LeanConfig`, and for checkpointing. It prints as a table.
 
-    def __init__(self) -> None:
-        self._decisions = {each.name: Decision(False, "decided when training starts") for each in fields(LeanConfig)}
-        self.restart()
+    It stores nothing: `status` derives the rows from what has run so far.
+    """
 
-    def restart(self) -> None:
-        """Another training run begins, which shows the plan and its warnings afresh."""
-        self._told: set[str] = set()
-        self.is_shown = False
+    def __init__(self, status: Callable[[], Mapping[str, Decision]]) -> None:
+        self._status = status
 
     def __getitem__(self, name: str) -> Decision:
-        return self._decisions[name]
+        if name not in ROWS:
+            raise KeyError(name)
+        return self._status().get(name, Decision(False, "decided when training starts"))
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._decisions)
+        return iter(ROWS)
 
     def __len__(self) -> int:
-        return len(self._decisions)
-
-    def on(self, name: str, reason: str) -> None:
-        self._decisions[name] = Decision(True, reason)
-
-    def off(self, name: str, reason: str) -> None:
-        self._decisions[name] = Decision(False, reason)
-
-    def fall_back(self, name: str, reason: str) -> None:
-        """Turn a saving off during the run, with one warning."""
-        self.off(name, reason)
-        self.warn_once(name, f"{name} fell back to the stock way: {reason}. The result is the same.")
-
-    def warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._told:
-            self._told.add(topic)
-            warnings.warn(message, stacklevel=2)
-
-    def show_once(self, silent: bool) -> None:
-        silent, self.is_shown = silent or self.is_shown, True
-        if silent:
-            return
-        ipython = sys.modules.get("IPython")
-        if ipython and hasattr(ipython.get_ipython(), "kernel"):
-            sys.modules["IPython.display"].display(self)
-        else:
-            logger.warning("\n%s", self)  # the lowest level that shows by default
+        return len(ROWS)
 
     def _rows(self) -> list[tuple[str, str, str]]:
         shown = [(name, each) for name, each in self.items() if each.enabled or name not in _DETAILS]
@@ -79,7 +53,32 @@ class Plan(Mapping[str, Decision]):
         return html_table([("lean_trainer plan", "", "why"), *self._rows()])
 
 
-def html_table(rows: list[tuple[str, ...]]) -> str:
+class Notices:
+    """Warnings, each of which a run gives once."""
+
+    def __init__(self) -> None:
+        self.told: set[str] = set()
+
+    def warn(self, topic: str, message: str) -> None:
+        if topic not in self.told:
+            self.told.add(topic)
+            warnings.warn(message, stacklevel=2)
+
+
+def show(table: object) -> None:
+    """Render in a notebook, and log anywhere else."""
+    ipython = sys.modules.get("IPython")
+    if ipython and hasattr(ipython.get_ipython(), "kernel"):
+        sys.modules["IPython.display"].display(table)
+    else:
+        logger.warning("\n%s", table)  # the lowest level that shows by default
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith(('ch', 'ss')) else 's'}"
+
+
+def html_table(rows: Sequence[Sequence[str]]) -> str:
     """The first row is the heading."""
     lines = [
         "".join(f'<{tag} style="text-align: left">{html.escape(cell)}</{tag}>' for cell in row)

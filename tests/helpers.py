@@ -17,7 +17,9 @@ from torch.utils._pytree import tree_leaves
 from transformers import TrainerCallback, TrainingArguments
 
 from lean_trainer import LeanTrainer
-from lean_trainer.compat import checkpointing_flag
+from lean_trainer.memory.checkpointing import Layers
+from lean_trainer.utils.compat import checkpointing_flag
+from lean_trainer.utils.model import find_backbone
 
 from .zoo import FIRST_TOKEN, VOCAB, tiny_model
 
@@ -58,6 +60,27 @@ def make_rows(lengths=LENGTHS, seed=0):
             labels[-2:] = -100
         rows.append({"input_ids": ids.tolist(), "labels": labels.tolist()})
     return rows
+
+
+def shared_rows():
+    """Two prompts, shuffled: nested prefixes, a duplicate, a prefix of another, and labels that differ where shared."""
+    first, second = list(range(10, 22)), list(range(40, 49))
+    sequences = [
+        first + [30, 31, 32],
+        second + [33, 34],
+        first + [30, 31, 35, 36, 37],
+        [70, 71, 72, 73, 74],
+        first + [30, 31, 32],
+        second + [38, 39, 60, 61],
+        first[:9],
+        first[:5] + [62, 63, 64, 65],
+    ]
+    masked = [12, 9, 3, 1, 7, 9, 2, 5]
+    return [{"input_ids": ids, "labels": [-100] * n + ids[n:]} for ids, n in zip(sequences, masked, strict=True)]
+
+
+def distinct(rows):
+    return len({tuple(row["input_ids"][: at + 1]) for row in rows for at in range(len(row["input_ids"]))})
 
 
 def collate(rows, pad=0, side="right"):
@@ -201,13 +224,38 @@ def _is_real(x):
     return type(x) in (torch.Tensor, torch.nn.Parameter) and not x.is_meta and x.layout == torch.strided
 
 
+def in_a_check():
+    """Whether the caller runs inside a probe, an audit or the measurement of the cost."""
+    frame, checks = sys._getframe(), (".capabilities", ".audit", ".cost")
+    while frame and not frame.f_globals.get("__name__", "").endswith(checks):
+        frame = frame.f_back
+    return frame is not None
+
+
+@contextmanager
+def positions(model):
+    """How many positions each call of the model's first layer computes, apart from checks and recomputes."""
+    seen, layer = [], Layers(find_backbone(model)).all[0]
+
+    def note(module, args, kwargs):
+        if not in_a_check() and torch._C._current_graph_task_id() == -1:
+            seen.append((*args, *kwargs.values())[0].shape[:2].numel())
+
+    with layer.register_forward_pre_hook(note, with_kwargs=True):
+        yield seen
+
+
+def moved(trainer):
+    return trainer._lean_engine.savings["checkpointing"].offloader.bytes_moved
+
+
 @contextmanager
 def training_forwards(model):
     """The `input_ids` of each forward pass that is followed by a backward, so without the probes."""
     seen = []
 
     def note(module, args, kwargs, output):
-        if torch.is_tensor(loss := output.get("loss")) and loss.requires_grad:
+        if torch.is_tensor(loss := output.get("loss")) and loss.requires_grad and not in_a_check():
             seen.append(kwargs["input_ids"])
 
     with model.register_forward_hook(note, with_kwargs=True):

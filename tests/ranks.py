@@ -10,7 +10,7 @@ import torch.distributed as dist
 from lean_trainer import LeanTrainer, NoSupervisedTokensError
 
 from .helpers import arguments, collate, llama, losses, make_rows, make_trainer, with_lora
-from .window.test_count import masked
+from .packing.test_count import masked
 from .zoo import tiny_model
 
 # Batches of two go to the ranks in turn: in the second window, rank 1 has no labels at all.

@@ -6,11 +6,15 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from lean_trainer.adapters.lora import fused_lora, lora_layers
-from lean_trainer.adapters.norms import find_norms, fused_norms
-from lean_trainer.loss.heads import LazyHead
-from lean_trainer.loss.source import LossOptions
-from lean_trainer.window.attention import RowAttention
+from lean_trainer.core import Record
+from lean_trainer.layers.gated_mlp import find_mlps, fused_mlps
+from lean_trainer.layers.lora import fused_lora
+from lean_trainer.layers.rms_norm import find_norms, fused_norms
+from lean_trainer.loss.head import LazyHead
+from lean_trainer.loss.head_call import LossOptions
+from lean_trainer.packing.attention import LayoutAttention
+from lean_trainer.packing.layout import lay_out
+from lean_trainer.utils.model import lora_layers
 
 from .helpers import arguments, assert_same, collate, llama, make_rows, make_trainer, reference, train, with_lora
 
@@ -59,7 +63,7 @@ def test_a_window_reads_the_device_once_whatever_its_pieces_layers_and_chunks(re
     with Reads() as mode:
         for batch in batches:
             trainer.training_step(trainer.model, batch, count)
-    assert mode.reads == ["cpu in lean_trainer.window.count"]
+    assert mode.reads == ["cpu in lean_trainer.utils.transfer"]
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -67,12 +71,20 @@ def test_a_window_reads_the_device_once_whatever_its_pieces_layers_and_chunks(re
 def test_a_piece_runs_on_a_device_that_has_no_values(dtype, implementation):
     """Any read, in forward or backward, fails on a meta tensor, as does mixing it with one on the host."""
     model = with_lora(llama(attn_implementation=implementation).to(dtype), modules_to_save=["lm_head"])
-    norms, attention, lengths = find_norms(model), RowAttention(model), (30, 20, 20)
+    norms, mlps, attention = find_norms(model), find_mlps(model), LayoutAttention(model)
+    layout, options = lay_out((30, 25, 20), (0, 5, 0)), LossOptions(8, 40)
     model.to("meta")
     ids = torch.zeros(1, 70, dtype=torch.long, device="meta")
-    head = LazyHead(model.get_output_embeddings().modules_to_save["default"], LossOptions(8, 40, on_dense=pytest.fail))
-    with fused_lora(lora_layers(model)), fused_norms(norms), head.installed(), attention.installed(lengths):
+    head = LazyHead(model.get_output_embeddings().modules_to_save["default"])
+    with (
+        fused_lora(lora_layers(model)),
+        fused_norms(norms),
+        fused_mlps(mlps),
+        head.installed(options),
+        attention.running(layout, Record()),
+    ):
         model(input_ids=ids, position_ids=ids, attention_mask=ids, labels=ids, use_cache=False).loss.backward()
+    assert not options.record.fallbacks
     assert all(p.grad.is_meta and p.grad.dtype == p.dtype for p in model.parameters() if p.requires_grad)
 
 

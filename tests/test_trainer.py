@@ -79,7 +79,7 @@ def test_a_custom_objective_reaches_stocks_weights(objective, above, targets):
     ours = type("Ours", (Custom, LeanTrainer) if above else (LeanMixin, Custom), {})
     trainer = assert_same_weights(lambda: with_lora(llama(), target_modules=targets), ours, Custom)
     assert "compute_loss" in trainer.plan["regroup"].reason
-    assert trainer.plan["fused_loss"].enabled == (objective is not distillation and "lm_head" not in targets)
+    assert trainer.plan["fused_loss"].enabled == ("lm_head" not in targets)
 
 
 @pytest.mark.parametrize("above", [True, False])
@@ -253,7 +253,7 @@ def test_the_plan_shows_once_and_the_logs_gain_two_fields(caplog):
     with caplog.at_level(logging.WARNING, "lean_trainer"):
         trainer = train(with_lora(llama()), args=arguments(2, 2, max_steps=2))
     assert caplog.text.count("lean_trainer plan") == 1 and "14 of 14 LoRA layers" in caplog.text
-    assert list(trainer.plan) == list(vars(LeanConfig())) and "<td" in trainer.plan._repr_html_()
+    assert list(trainer.plan) == [*vars(LeanConfig()), "checkpointing"] and "<td" in trainer.plan._repr_html_()
     assert not any("decided" in each.reason for each in trainer.plan.values())
     for entry in trainer.state.log_history:
         assert entry["peak_memory_mib"] > 100 and entry["supervised_tokens_per_second"] > 0

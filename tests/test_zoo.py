@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from .helpers import arguments, assert_same, collator_for, make_rows, reference, train
+from .helpers import arguments, assert_same, collator_for, make_rows, moved, reference, train
 from .zoo import BUILDABLE, tiny_model
 
 # Their loss changes with the padded width, so the window as one batch is the only one with the same answer.
@@ -31,11 +31,11 @@ def test_an_accumulated_step_matches(model_type, monkeypatch):
     assert model_type not in PACKS or "packed" in trainer.plan["regroup"].reason
     assert model_type not in WIDTH_DEPENDENT or not trainer.plan["regroup"].enabled
 
-    monkeypatch.setattr("lean_trainer.memory.manager.tile_tokens", lambda device: 8)
+    monkeypatch.setattr("lean_trainer.memory.planner.tile_tokens", lambda device: 8)
     args = arguments(*shape, learning_rate=0.0, checkpointing={})
     trainer = train(model, collator=collator, args=args, lean={"offload": "disk"})
     assert_same(trainer.kept.gradients, expected, 1e-4)
     if model.supports_gradient_checkpointing:
-        assert trainer.plan["offload"].enabled and trainer._run.memory.offloader.bytes_moved > 0
+        assert trainer.plan["offload"].enabled and moved(trainer) > 0
     else:
         assert "cannot checkpoint" in trainer.plan["offload"].reason

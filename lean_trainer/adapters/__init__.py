@@ -1,1 +1,1 @@
-"""Model preparation, fused LoRA, QA-LoRA and quantised weights."""
+"""Model preparation, QA-LoRA, and merging adapters for export."""

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..loss.heads import find_head
-from ..models import input_embeddings
-from ..precision import autocast_dtype
-from .quantised import is_quantised, keep_4bit_trainable
+from ..utils import compat
+from ..utils.model import find_head, input_embeddings
+from ..utils.precision import autocast_dtype
+from ..utils.quantised import is_quantised, keep_4bit_trainable
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -71,7 +71,9 @@ def _is_norm(module: nn.Module) -> bool:
 def _adapter_weights(model: nn.Module) -> set[nn.Parameter]:
     """PEFT's layers list the attributes that hold their adapters."""
     paths = [(m, path) for m in model.modules() for path in getattr(type(m), "adapter_layer_names", ())]
-    return _weights([model._modules.get("prompt_encoder"), *(attrgetter(path)(module) for module, path in paths)])
+    return _weights(
+        [compat.own_children(model).get("prompt_encoder"), *(attrgetter(path)(module) for module, path in paths)]
+    )
 
 
 def _freeze_base(model: Any) -> set[nn.Parameter]:
@@ -101,13 +103,17 @@ def _bridge_dtypes(model: nn.Module) -> None:
     """Let norms, embeddings, head and `modules_to_save` differ in dtype from the body, also outside autocast."""
     ends = [input_embeddings(model), find_head(model)]
     copies = [copy for name, m in model.named_modules() if name.endswith(".modules_to_save") for copy in m.children()]
-    parts = [*filter(_is_norm, model.modules()), *copies, *(m for m in ends if m is not None and not m._modules)]
+    parts = [
+        *filter(_is_norm, model.modules()),
+        *copies,
+        *(m for m in ends if m is not None and not compat.own_children(m)),
+    ]
     base = set(model.parameters()) - _adapter_weights(model)
     floats = [p for p in model.parameters() if p in base and p.ndim >= 2 and not is_quantised(p)]
     own = _weights(parts)
     body = next((p.dtype for p in floats if p not in own), floats[0].dtype if floats else None)
     for module in dict.fromkeys(parts):
-        for hooks in (module._forward_pre_hooks, module._forward_hooks):  # those of an earlier call
+        for hooks in compat.forward_hooks(module):  # those of an earlier call
             for key in [key for key, hook in hooks.items() if isinstance(hook, _Cast)]:
                 del hooks[key]
         weight = next(module.parameters(), None)

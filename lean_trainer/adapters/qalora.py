@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import quantised
-from .lora import lora_layers
+from ..utils import compat, quantised
+from ..utils.model import lora_layers
 from .pooled import PooledLinear
 
 _WITHOUT_GROUPS = 32  # the paper's choice
@@ -41,7 +41,7 @@ def get_qalora_model(model: nn.Module, lora_config: Any, *, group_size: int | No
     if hqq := next((module for module in model.modules() if quantised.is_hqq(module)), None):
         from .qalora_hqq import FoldingLoraLinear
 
-        config._register_custom_module({type(hqq): FoldingLoraLinear})
+        compat.register_lora_layer(config, type(hqq), FoldingLoraLinear)
 
     flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
     wrapped = get_peft_model(model, config)

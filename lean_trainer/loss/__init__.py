@@ -1,1 +1,1 @@
-"""The chunked loss, its row steps, and the lazy logits that lead a model to it."""
+"""The chunked loss, and the lazy logits that lead a model or an objective to it."""

@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
 
-from ..precision import autocast, wide_dtype
-from .kernels import row_step
+from ..ops.cross_entropy import RowResult, RowSpec, block_rows
+from ..ops.kernel_choice import row_step
+from ..utils.precision import autocast, wide_dtype
 from .projection import Projection, Weights
-from .rows import RowResult, RowSpec, block_rows
 
 MIN_CHUNK_TOKENS = 32
 
@@ -30,8 +30,8 @@ def default_chunk_tokens(vocab: int, dtype: torch.dtype, device: torch.device) -
     return min(most, max(fewest, room // (vocab * dtype.itemsize) // 64 * 64))
 
 
-@dataclass
-class Job:
+@dataclass(frozen=True)
+class LossInputs:
     """Which rows of the hidden states to score against which targets, and how."""
 
     projection: Projection
@@ -39,10 +39,9 @@ class Job:
     targets: Tensor
     spec: RowSpec = field(default_factory=RowSpec)
     chunk_tokens: int | None = None
-    valid: Tensor | None = None  # False where a row is there only to keep the shapes known to the host
+    counts: Tensor | None = None  # how often each row counts; 0 if it only keeps the shapes known to the host
     columns: slice = field(default_factory=lambda: slice(None))
-    by_confidence: bool = False  # weigh each token by its own detached probability
-    result: RowResult | None = None  # filled by the forward pass
+    dft_weighting: bool = False  # weigh each token by its own detached probability
 
     def chunks(self) -> list[slice]:
         """Equal parts, so that no last chunk of a few rows pays for reading the whole head."""
@@ -52,29 +51,37 @@ class Job:
         return [slice(start, start + size) for start in range(0, len(self.rows), max(size, 1))]
 
 
-def chunked_loss(job: Job, hidden: Tensor, weights: Weights, per_token: bool, anchor: Any = None) -> Tensor:
-    """The sum of the job's losses, or each of them. `anchor` is a pair: a tensor, and the gradient to send it."""
+def chunked_loss(
+    inputs: LossInputs, hidden: Tensor, weights: Weights, per_token: bool, anchor: Any = None
+) -> tuple[Tensor, RowResult]:
+    """The sum of the losses or each of them, and the rows' statistics.
+
+    `anchor` is a pair: a tensor, and the gradient to send it.
+    """
     tensor, gradient = anchor or (None, None)
     eager = torch.is_grad_enabled() and not per_token
-    return _ChunkedLoss.apply(job, per_token, eager, gradient, tensor, hidden, *weights)
+    loss, *statistics = _ChunkedLoss.apply(inputs, per_token, eager, gradient, tensor, hidden, *weights)
+    return loss, RowResult(loss, *statistics)
 
 
 class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, job: Job, per_token: bool, eager: bool, anchor_gradient: Any, anchor: Any, *operands: Any
-    ) -> Tensor:
-        ctx.job, ctx.anchor_gradient = job, anchor_gradient
+        ctx: Any, inputs: LossInputs, per_token: bool, eager: bool, anchor_gradient: Any, anchor: Any, *operands: Any
+    ) -> tuple[Any, ...]:
+        ctx.inputs, ctx.anchor_gradient = inputs, anchor_gradient
         ctx.save_for_backward(*operands)
         needs = [eager and need for need in ctx.needs_input_grad[5:]]
-        job.result, gradients, gain = _sweep(job, operands, needs, None)
+        result, gradients, gain = _sweep(inputs, operands, needs, None)
         ctx.ready = (gradients, gain) if eager else None
-        return job.result.loss.clone() if per_token else job.result.loss.sum()
+        ctx.mark_non_differentiable(result.entropy, result.argmax)
+        return result.loss if per_token else result.loss.sum(), result.entropy, result.argmax
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        job, operands = ctx.job, ctx.saved_tensors
+    def backward(ctx: Any, upstream: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
+        inputs, operands = ctx.inputs, ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return None, None, None, None, ctx.anchor_gradient, *_differentiable_gradients(inputs, operands, upstream)
         if ctx.ready is not None:  # scaled in place, so a second backward computes them again
             (gradients, gain), ctx.ready = ctx.ready, None
         else:
@@ -82,12 +89,28 @@ class _ChunkedLoss(torch.autograd.Function):
             if upstream.ndim and len(upstream):
                 largest = upstream.abs().max().clamp(min=torch.finfo(upstream.dtype).tiny)
                 per_row, upstream = upstream / largest, largest
-            _, gradients, gain = _sweep(job, operands, ctx.needs_input_grad[5:], per_row)
-        factor = upstream.sum() * (job.spec.slope / gain)
+            _, gradients, gain = _sweep(inputs, operands, ctx.needs_input_grad[5:], per_row)
+        factor = upstream.sum() * (inputs.spec.slope / gain)
         scaled = (
             None if g is None else _scale_(g, factor).to(x.dtype) for g, x in zip(gradients, operands, strict=True)
         )
         return None, None, None, None, ctx.anchor_gradient, *scaled
+
+
+def _differentiable_gradients(inputs: LossInputs, operands: Any, upstream: Tensor) -> list[Tensor | None]:
+    """For `create_graph=True`: the same gradients by ordinary operations, which hold all the targets' logits."""
+    aliases, spec = [None if tensor is None else tensor.view_as(tensor) for tensor in operands], inputs.spec
+    logits = inputs.projection.dense(aliases[0][inputs.rows], aliases[1:])[:, inputs.columns]  # type: ignore[index]
+    logits = logits.to(wide_dtype(logits.dtype)) * spec.scale
+    logits = logits if spec.cap is None else logits.tanh() * spec.cap
+    losses = F.cross_entropy(
+        logits, inputs.targets, spec.class_weight, reduction="none", label_smoothing=spec.smoothing
+    )
+    weights = _own_weights(inputs, slice(None), losses.detach())
+    wanted = [tensor for tensor in aliases if tensor is not None and tensor.requires_grad]
+    each = upstream.expand_as(losses) * (1 if weights is None else weights)
+    parts = iter(torch.autograd.grad(losses, wanted, each, create_graph=True, allow_unused=True))
+    return [next(parts) if tensor is not None and tensor.requires_grad else None for tensor in aliases]
 
 
 def _scale_(tensor: Tensor, factor: Tensor) -> Tensor:
@@ -99,39 +122,43 @@ def _scale_(tensor: Tensor, factor: Tensor) -> Tensor:
     return tensor
 
 
-def _sweep(job: Job, operands: Any, needs: Any, per_row: Tensor | None) -> tuple[RowResult, list[Tensor | None], float]:
+def _sweep(
+    inputs: LossInputs, operands: Any, needs: Any, per_row: Tensor | None
+) -> tuple[RowResult, list[Tensor | None], float]:
     """One pass over the chunks. Returns the losses, the operands' gradients, and the gain that those carry."""
     hidden, *weights = operands
-    chunks, differentiable = job.chunks(), any(needs)
-    head = job.projection.start(weights, needs[1:], len(job.rows[chunks[0]]) if chunks else 0)
-    gain = head.gain if job.spec.class_weight is None else 1.0
+    chunks, differentiable = inputs.chunks(), any(needs)
+    head = inputs.projection.start(weights, needs[1:], len(inputs.rows[chunks[0]]) if chunks else 0)
+    gain = head.gain if inputs.spec.class_weight is None else 1.0
     hidden_gradient = torch.zeros_like(hidden) if needs[0] else None
-    loss, entropy = hidden.new_zeros((2, len(job.rows)), dtype=wide_dtype(job.projection.dtype))
-    argmax = torch.zeros_like(job.targets)
+    loss, entropy = (hidden.new_zeros(len(inputs.rows), dtype=wide_dtype(inputs.projection.dtype)) for _ in range(2))
+    argmax = torch.zeros_like(inputs.targets)
     with autocast(hidden.device, None):
         for chunk in chunks:
-            logits = head.logits(hidden.index_select(0, job.rows[chunk]), differentiable)
-            result = row_step(logits[:, job.columns], job.targets[chunk], job.spec, gain if differentiable else None)
-            own = _own_weights(job, chunk, result.loss)
+            logits = head.logits(hidden.index_select(0, inputs.rows[chunk]), differentiable)
+            result = row_step(
+                logits[:, inputs.columns], inputs.targets[chunk], inputs.spec, gain if differentiable else None
+            )
+            own = _own_weights(inputs, chunk, result.loss)
             loss[chunk] = result.loss if own is None else result.loss * own
             if result.entropy is not None and result.argmax is not None:
                 entropy[chunk], argmax[chunk] = result.entropy, result.argmax
-            if not differentiable:
-                continue
             if per_row is not None:
                 own = per_row[chunk] if own is None else own * per_row[chunk]
-            _zero_outside_(logits, job.columns)
-            part = head.backward(logits, None if own is None else own[:, None], needs[0])
-            if hidden_gradient is not None and part is not None:
-                hidden_gradient.index_add_(0, job.rows[chunk], part.to(hidden.dtype))
+            if differentiable:
+                _zero_outside_(logits, inputs.columns)
+                part = head.backward(logits, None if own is None else own[:, None], needs[0])
+                if hidden_gradient is not None and part is not None:
+                    hidden_gradient.index_add_(0, inputs.rows[chunk], part.to(hidden.dtype))
+            del logits  # or two chunks would be held at once where each is a new tensor
     return RowResult(loss, entropy, argmax), [hidden_gradient, *head.sums], gain
 
 
-def _own_weights(job: Job, chunk: slice, loss: Tensor) -> Tensor | None:
-    weights = loss.neg().exp() if job.by_confidence else None
-    if job.valid is None:
+def _own_weights(inputs: LossInputs, chunk: slice, loss: Tensor) -> Tensor | None:
+    weights = loss.neg().exp() if inputs.dft_weighting else None
+    if inputs.counts is None:
         return weights
-    return job.valid[chunk].to(loss.dtype) if weights is None else weights * job.valid[chunk]
+    return inputs.counts[chunk].to(loss.dtype) if weights is None else weights * inputs.counts[chunk]
 
 
 def _zero_outside_(gradient: Tensor, columns: slice) -> None:
@@ -141,13 +168,13 @@ def _zero_outside_(gradient: Tensor, columns: slice) -> None:
         gradient[:, stop:] = 0
 
 
-def chunked_argmax(job: Job, hidden: Tensor, weights: Weights) -> Tensor:
-    """The best column for each of the job's rows. The job's targets are not used."""
-    chunks = job.chunks()
-    best = torch.empty_like(job.rows)
+def chunked_argmax(inputs: LossInputs, hidden: Tensor, weights: Weights) -> Tensor:
+    """The best column for each of the inputs' rows. The inputs' targets are not used."""
+    chunks = inputs.chunks()
+    best = torch.empty_like(inputs.rows)
     with torch.no_grad(), autocast(hidden.device, None):
-        head = job.projection.start(weights, [False] * len(weights), len(job.rows[chunks[0]]) if chunks else 0)
+        head = inputs.projection.start(weights, [False] * len(weights), len(inputs.rows[chunks[0]]) if chunks else 0)
         for chunk in chunks:
-            logits = head.logits(hidden.index_select(0, job.rows[chunk]), False)
-            best[chunk] = job.spec.transform_(logits[:, job.columns]).argmax(1)
+            logits = head.logits(hidden.index_select(0, inputs.rows[chunk]), False)
+            best[chunk] = inputs.spec.transform_(logits[:, inputs.columns]).argmax(1)
     return best

@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from ..precision import compute_dtype
-from .chunked import Job, chunked_loss
+from ..ops.cross_entropy import RowSpec
+from ..utils.precision import compute_dtype
+from .chunked import LossInputs, chunked_loss
 from .projection import Projection
-from .rows import RowSpec
 from .targets import supervised
 
 
@@ -56,14 +56,14 @@ def fused_linear_cross_entropy(
     if shift:
         labels[..., :1] = ignore_index
     positions, _ = supervised(labels, len(weight), ignore_index, None)
-    job = Job(
+    inputs = LossInputs(
         Projection(len(weight), compute_dtype(hidden.device, weight.dtype)),
         rows=positions - 1 if shift else positions,
         targets=labels.flatten()[positions],
         spec=RowSpec(logit_scale / (softcap or 1.0), softcap, label_smoothing),
         chunk_tokens=chunk_tokens,
     )
-    loss = chunked_loss(job, hidden.reshape(-1, hidden.shape[-1]), (weight, bias), per_token=reduction == "none")
+    loss, _ = chunked_loss(inputs, hidden.reshape(-1, hidden.shape[-1]), (weight, bias), per_token=reduction == "none")
     if reduction == "none":
         losses = loss.new_zeros(labels.numel()).index_copy(0, positions, loss).view(labels.shape)
         return losses[..., 1:].contiguous() if shift else losses

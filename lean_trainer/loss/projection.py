@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..matmul import add_product, product, product_into
-from ..precision import autocast, wide_dtype
+from ..ops.matmul import add_product, prefers_onednn, product, product_into, sum_of_products
+from ..utils.precision import autocast, wide_dtype
 
 Weights = Sequence[Tensor | None]
 Replay = Callable[[Tensor, Weights], Tensor]
@@ -69,14 +69,16 @@ class LinearPass:
     def __init__(self, weights: Weights, sums: list[Tensor | None], dtype: torch.dtype, rows: int) -> None:
         weight, bias = weights
         assert weight is not None
-        self.weight = weight.to(dtype)
+        self.weight = weight.detach().to(dtype)
         self.bias = None if bias is None else bias.to(dtype)
         self.sums = sums
-        self.buffer = self.weight.new_empty(rows, len(weight))
+        self.buffer = None if prefers_onednn(self.weight) else self.weight.new_empty(rows, len(weight))
         self.gain = _FP16_GAIN if dtype == torch.float16 else 1.0
 
     def logits(self, hidden: Tensor, differentiable: bool) -> Tensor:
         self.hidden = hidden.to(self.weight.dtype)
+        if self.buffer is None:
+            return sum_of_products(self.hidden, self.weight.T, self.bias)
         return product_into(self.buffer[: len(hidden)], self.hidden, self.weight.T, self.bias)
 
     def backward(self, gradient: Tensor, row_weights: Tensor | None, want_hidden: bool) -> Tensor | None:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from ..utils import compat
+
 IGNORE = -100
 
 
@@ -18,17 +20,18 @@ def check_labels(labels: Tensor, vocab: int, ignore_index: int = IGNORE) -> None
         )
 
 
-def supervised(labels: Tensor, vocab: int, ignore_index: int, at_most: int | None) -> tuple[Tensor, Tensor | None]:
+def supervised(labels: Tensor, vocab: int, ignore_index: int, num_targets: int | None) -> tuple[Tensor, Tensor | None]:
     """The flat positions to score, and which of them really have a label (None: all).
 
-    Without `at_most` this waits for the device once. With it nothing waits: the caller has counted and checked
+    Without `num_targets` this waits for the device once. With it nothing waits: the caller has counted and checked
     the labels on the host, and exactly that many positions come back.
     """
-    if at_most is None:
+    if num_targets is None:
         host = labels.cpu()
         check_labels(host, vocab, ignore_index)
         return (host.flatten() != ignore_index).nonzero()[:, 0].to(labels.device), None
     ignored = labels.flatten() == ignore_index
-    torch._assert_async((~ignored).sum() <= at_most, "The model's loss has more targets than the batch has labels.")
-    positions = ignored.to(torch.uint8).argsort(stable=True)[:at_most]
+    problem = "The model's loss has more targets than the batch has labels."
+    compat.assert_without_waiting((~ignored).sum() <= num_targets, problem)
+    positions = ignored.to(torch.uint8).argsort(stable=True)[:num_targets]
     return positions, ~ignored[positions]

@@ -1,6 +1,6 @@
-"""Choosing, for each piece, the fastest way that fits.
+"""Choosing, for each pack, the fastest way that fits.
 
-The remedies come cheapest first: smaller pieces, checkpointing as few layers as will do, offload, tiling.
+The remedies come cheapest first: smaller packs, checkpointing as few layers as will do, offload, tiling.
 The loss's chunk shrinks a little before each of them, and far only when all are in use.
 """
 
@@ -9,13 +9,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from ..config import format_bytes
+from ..core import MemoryPolicy, Shape
 from ..loss.chunked import MIN_CHUNK_TOKENS
-from .cost import Cost, Shape, Strategy
+from .cost import Cost
 from .footprint import Footprint
-from .offload import SMALLEST_WORTH_MOVING
+from .offload.hooks import SMALLEST_WORTH_MOVING
 
 HEADROOM = 1.1  # for what an allocator cannot reuse, and what a kernel allocates for itself
 _AFTER_FAILURE = 0.6
+_SAFE_SHARE = 0.5  # of the room, which a pack may take where it would otherwise be no larger than a micro-batch
 
 
 @dataclass(frozen=True)
@@ -29,11 +31,11 @@ class Choices:
     chunk: int | None
     chunk_is_fixed: bool = False
 
-    def usual(self, shape: Shape, cost: Cost) -> Strategy:
-        """The way a piece runs when memory is not short."""
+    def usual(self, shape: Shape, cost: Cost) -> MemoryPolicy:
+        """The way a pack runs when memory is not short."""
         moved = max((cost.layers[index].boundary for index in self.requested), default=0) * shape.tokens
         offload = self.offload == "always" or (self.offload == "auto" and moved >= SMALLEST_WORTH_MOVING)
-        return Strategy(self.requested, offload, self._tile(shape) if self.requested else None, self.chunk)
+        return MemoryPolicy(self.requested, offload, self._tile(shape) if self.requested else None, self.chunk)
 
     def _tile(self, shape: Shape) -> int | None:
         return self.tile if self.tile and max(shape.tokens / 2, shape.longest) >= 2 * self.tile else None
@@ -43,8 +45,8 @@ class Choices:
         others = sorted(set(range(self.layers)) - set(self.requested))
         return tuple(sorted((*self.requested, *others)[:count]))
 
-    def ladder(self, shape: Shape, cost: Cost) -> Iterator[Strategy]:
-        """Ways to run a piece, from the fastest to the leanest."""
+    def ladder(self, shape: Shape, cost: Cost) -> Iterator[MemoryPolicy]:
+        """Ways to run a pack, from the fastest to the leanest."""
         usual = self.usual(shape, cost)
         rungs = [replace(usual, layers=self.first_layers(n)) for n in range(len(self.requested), self.layers + 1)]
         rung = rungs[-1]
@@ -58,61 +60,77 @@ class Choices:
         yield replace(rung, chunk=chunks[-1])
 
 
-class Planner:
-    """`cost` comes from a few tokens, and `measure(n)` gives a better one from a row of about n."""
+class Budget:
+    """`cost` comes from a few tokens, and `measure(n)` gives a better one from a sequence of about n."""
 
     def __init__(
-        self, budget: int, fixed: Footprint, choices: Choices, cost: Cost, measure: Callable[[int], Cost]
+        self, total: int, fixed: Footprint, choices: Choices, cost: Cost, measure: Callable[[int], Cost]
     ) -> None:
-        self.budget, self.fixed, self.choices = budget, fixed, choices
-        self.room = (budget - fixed.total) / HEADROOM
+        self.total, self.fixed, self.choices = total, fixed, choices
+        self.room = (total - fixed.total) / HEADROOM
         self._measure, self._is_rough = measure, True
+        self.may_measure = True  # False while a forward is under way
         self.cost = cost
 
-    def fits(self, shape: Shape, strategy: Strategy) -> bool:
-        if self._is_rough and self.cost.peak(shape, strategy) > self.room:
+    def fits(self, shape: Shape, policy: MemoryPolicy, room: float | None = None) -> bool:
+        room = self.room if room is None else room
+        if self.may_measure and self.cost.peak(shape, policy) > room:
             # A few tokens overstate a model that pads inside, so look closer before paying for a remedy.
-            self.cost, self._is_rough = self._measure(shape.longest), False
-        return self.cost.peak(shape, strategy) <= self.room
+            self.look_closer(shape.longest)
+        return self.cost.peak(shape, policy) <= room
 
-    def leanest(self, shape: Shape) -> Strategy:
+    def look_closer(self, tokens: int) -> None:
+        if self._is_rough:
+            self._is_rough = False
+            self.cost = self._measure(tokens)
+
+    def leanest(self, shape: Shape) -> MemoryPolicy:
         return list(self.choices.ladder(shape, self.cost))[-1]
 
-    def choose(self, shape: Shape) -> Strategy:
-        if self.fits(shape, usual := self.choices.usual(shape, self.cost)):
+    def choose(self, shape: Shape, room: float | None = None) -> MemoryPolicy:
+        if self.fits(shape, usual := self.choices.usual(shape, self.cost), room):
             return usual
-        fitting = (each for each in self.choices.ladder(shape, self.cost) if self.fits(shape, each))
+        fitting = (each for each in self.choices.ladder(shape, self.cost) if self.fits(shape, each, room))
         return next(fitting, None) or self.leanest(shape)
 
-    def piece_limit(self, most: int, longest: int, stock: Shape | None) -> int:
-        """The largest piece up to `most` tokens that needs no remedy, and no more memory than stock's batch would."""
-        ceiling = float("inf") if stock is None else self.cost.peak(stock, Strategy(self.choices.requested))
+    def pack_limit(self, most: int, longest: int, stock: Shape | None, grows: bool = False) -> int:
+        """The largest pack up to `most` tokens that needs no remedy.
+
+        It needs no more memory than the micro-batch `stock` would under Trainer, unless it `grows` into a safe share
+        of the room, as it does on an accelerator, which small packs leave idle.
+        """
+        ceiling = float("inf") if stock is None else self.cost.peak(stock, MemoryPolicy(self.choices.requested))
+        ceiling = max(ceiling, _SAFE_SHARE * self.room * grows)
 
         def too_large(tokens: int) -> bool:
             shape = Shape(tokens, tokens * min(tokens, longest), min(tokens, longest))
             usual = self.choices.usual(shape, self.cost)
-            over_stock = (
-                stock is not None and tokens > stock.tokens and self.cost.peak(shape, usual) * HEADROOM > ceiling
-            )
-            return over_stock or not self.fits(shape, usual)
+            is_past_stock = stock is not None and tokens > stock.tokens
+            return (is_past_stock and self.cost.peak(shape, usual) * HEADROOM > ceiling) or not self.fits(shape, usual)
 
         return most if not too_large(most) else max(1, bisect_left(range(1, most + 1), True, key=too_large))
 
-    def tighten(self, shape: Shape, strategy: Strategy, divisible: bool) -> bool:
-        """Plan for less than this piece was thought to need. False if it already ran in the leanest way."""
-        if not divisible and strategy == self.leanest(shape):
+    def key_weight(self) -> float:
+        """The memory of a gathered key, as a fraction of a token's."""
+        shapes = Shape(4096, 0, 1), Shape(8192, 0, 1), Shape(4096, 0, 1, gathered_keys=1 << 30)
+        base, doubled, gathered = (self.cost.peak(each, self.choices.usual(shapes[0], self.cost)) for each in shapes)
+        return min(1.0, (gathered - base) / (1 << 30) / max((doubled - base) / 4096, 1))
+
+    def tighten(self, shape: Shape, policy: MemoryPolicy, divisible: bool) -> bool:
+        """Plan for less than this pack was thought to need. False if it already ran in the leanest way."""
+        if not divisible and policy == self.leanest(shape):
             return False
         self._is_rough = False
-        self.room = min(self.room, self.cost.peak(shape, strategy) * _AFTER_FAILURE)
+        self.room = min(self.room, self.cost.peak(shape, policy) * _AFTER_FAILURE)
         return True
 
     def shortfall(self, shape: Shape) -> str | None:
-        """What to tell the user if the piece cannot fit in any way."""
+        """What to tell the user if the pack cannot fit in any way."""
         if self.fits(shape, self.leanest(shape)):
             return None
         activations, loss = (part * HEADROOM for part in self.cost.parts(shape, self.leanest(shape)))
         return (
-            f"memory_budget is {format_bytes(self.budget)}, but a row of {shape.longest:,} tokens needs at least "
+            f"memory_budget is {format_bytes(self.total)}, but a sequence of {shape.longest:,} tokens needs at least "
             f"{format_bytes(self.fixed.total + activations + loss)}: {self.fixed}, activations "
             f"{format_bytes(activations)}, loss {format_bytes(loss)}. Raise the budget, or {self.remedies(shape)}."
         )
@@ -120,11 +138,11 @@ class Planner:
     def remedies(self, shape: Shape) -> str:
         choices, fixed = self.choices, self.fixed
         advice = {
-            "shorten the rows": True,
+            "shorten the sequences": True,
             "lower the batch size": shape.tokens > shape.longest,
             "allow offload": bool(choices.layers) and choices.offload == "off",
             "allow tile_mlp": bool(choices.layers) and choices.tile is None,
-            "allow fused_loss": choices.chunk is None,
+            "allow fused_loss, with a loss that needs no full logits": choices.chunk is None,
             "train LoRA adapters or use an 8-bit optimizer": fixed.gradients + fixed.optimizer > fixed.weights / 2,
             "load the model in 4 bits or choose a smaller one": True,
         }

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,10 +19,11 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..config import OFFLOAD_CHOICES, check_choice
-from ..models import feeds_prefix_through_cache, without_peft
-from ..swap import swap
-from .offload import SMALLEST_WORTH_MOVING, Offloader, choose_store
-from .system import HeapWatch
+from ..utils import compat
+from ..utils.model import feeds_prefix_through_cache, without_peft
+from ..utils.patch import swap
+from ..utils.system import HeapWatch
+from .offload.hooks import SMALLEST_WORTH_MOVING, Offloader, choose_store
 
 
 def refuses_checkpointing(model: nn.Module) -> bool:
@@ -48,14 +50,21 @@ class Layers:
 
     def options(self) -> dict[str, Any]:
         """The arguments for `checkpoint` that it was switched on with."""
-        functions = (getattr(layer, "_gradient_checkpointing_func", None) for layer in self.all)
+        functions = (getattr(layer, compat.CHECKPOINT_FUNCTION, None) for layer in self.all)
         return dict(getattr(next(functions, None), "keywords", {}))
 
     @contextmanager
     def checkpointed(
-        self, indices: Collection[int], offloader: Offloader | None = None, ceiling: float = math.inf
+        self,
+        indices: Collection[int],
+        offloader: Offloader | None = None,
+        ceiling: float = math.inf,
+        around: Callable[[int], Any] = nullcontext,
     ) -> Iterator[None]:
-        """Checkpoint exactly these layers. `ceiling` is the most resident memory that a run on a CPU may hold."""
+        """Checkpoint exactly these layers, each of whose runs is inside the context `around(index)`.
+
+        `ceiling` is the most resident memory that a run on a CPU may hold.
+        """
         options = self.options() | {"use_reentrant": False}
         watch = HeapWatch(ceiling) if indices else None
         with ExitStack() as stack:
@@ -64,14 +73,14 @@ class Layers:
             for index, layer in enumerate(self.all):
                 last = index == len(self.all) - 1  # its backward comes at once
                 stack.enter_context(swap(layer, "gradient_checkpointing", index in indices))
-                function = _Checkpoint(options, None if last else offloader, watch)
-                stack.enter_context(swap(layer, "_gradient_checkpointing_func", function))
+                function = _Checkpoint(options, None if last else offloader, watch, partial(around, index))
+                stack.enter_context(swap(layer, compat.CHECKPOINT_FUNCTION, function))
                 if watch is not None and ceiling < math.inf and index not in indices:
                     stack.enter_context(layer.register_forward_hook(watch))
             for module in self.flagged if indices else ():
                 if not isinstance(module, GradientCheckpointingLayer):  # they turn the key-value cache off
                     stack.enter_context(swap(module, "gradient_checkpointing", True))
-                    stack.enter_context(swap(module, "_gradient_checkpointing_func", _Checkpoint(options, None, watch)))
+                    stack.enter_context(swap(module, compat.CHECKPOINT_FUNCTION, _Checkpoint(options, None, watch)))
             yield
 
 
@@ -80,21 +89,25 @@ class _Checkpoint:
     keywords: dict[str, Any]
     offloader: Offloader | None
     watch: HeapWatch | None
+    around: Callable[[], Any] = nullcontext
 
     def __call__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
-        versions = [tensor._version for tensor in tensors] if self.offloader else None
+        versions = [compat.version(tensor) for tensor in tensors] if self.offloader else None
         watch = self.watch if tensors and tensors[0].is_cpu else None
 
         def run(*args: Any, **kwargs: Any) -> Any:
             if watch is not None:
                 watch()
-            return function(*args, **kwargs)
+            with self.around():
+                return function(*args, **kwargs)
 
         offloading = self.offloader is not None and torch.is_grad_enabled()
         with self.offloader.hooks(args) if self.offloader and offloading else nullcontext():
             output = checkpoint(run, *args, **self.keywords, **kwargs)
-        if offloading and versions != [tensor._version for tensor in tensors]:  # hooks bypass autograd's own check
+        if offloading and versions != [
+            compat.version(tensor) for tensor in tensors
+        ]:  # hooks bypass autograd's own check
             raise RuntimeError("A checkpointed layer changed its input in place. Train it without checkpointing.")
         return output
 

@@ -1,4 +1,4 @@
-"""What a piece costs in memory: measured on a few tokens, then scaled. The planner and the estimate share this.
+"""What a pack costs in memory: measured on a few tokens, then scaled. The planner and the estimate share this.
 
 One forward pass runs under saved-tensor hooks that count each storage and keep none. Its length is a prime, so a
 tensor's size shows whether it grows with the tokens, with their square, or not at all.
@@ -9,33 +9,18 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from ..core import MemoryPolicy, Shape
+from ..utils import compat
+
 _MASK_BYTES = 3  # a pair: the shared boolean mask, and its copy in half precision
 _ROW_STEP_BYTES = 2 << 20
 _PRIMES = (17, 19, 23, 29, 31, 37, 61, 67, 113, 127, 239, 241, 251, 257)
-
-
-class Shape(NamedTuple):
-    tokens: int
-    area: int  # the sum of the rows' squared lengths
-    longest: int
-
-    @staticmethod
-    def of(rows: int, width: int) -> "Shape":
-        return Shape(rows * width, rows * width * width, width)
-
-
-@dataclass(frozen=True)
-class Strategy:
-    layers: tuple[int, ...] = ()  # checkpointed
-    offload: bool = False
-    tile: int | None = None  # tokens in a slice
-    chunk: int | None = None  # tokens in a chunk of the loss; None builds the full logits
 
 
 @dataclass
@@ -45,7 +30,7 @@ class Bytes:
     per_pair: float = 0
 
     def at(self, shape: Shape) -> float:
-        return self.fixed + self.per_token * shape.tokens + self.per_pair * shape.area
+        return self.fixed + self.per_token * shape.tokens + self.per_pair * shape.attention_pairs
 
 
 @dataclass
@@ -58,14 +43,15 @@ class LayerCost:
     window: float = math.inf  # past a sliding window, attention saves a mask that a short trial does not show
 
     def held(self, shape: Shape) -> float:
-        return self.saved.at(shape) + (_MASK_BYTES * shape.area if shape.longest > self.window else 0)
+        return self.saved.at(shape) + (_MASK_BYTES * shape.attention_pairs if shape.longest > self.window else 0)
 
     def working(self, shape: Shape, tile: int | None) -> tuple[float, float]:
         """What it holds once recomputed, and the gradients and temporaries that its backward adds."""
         whole = shape.tokens if tile is None or shape.tokens < 2 * tile or not self.in_blocks else tile
         held = self.held(shape) - self.in_blocks * (shape.tokens - whole)
-        wide = max(2 * self.widest.per_token * whole, 2 * self.widest.per_pair * shape.area)
-        return held, max(wide, 4 * self.boundary * shape.tokens) + 2 * self.boundary * shape.tokens
+        wide = max(3 * self.widest.per_token * whole, 2 * self.widest.per_pair * shape.attention_pairs)
+        keys = 4 * self.boundary * shape.gathered_keys  # keys, values and their gradients
+        return held, max(wide, 4 * self.boundary * shape.tokens + keys) + 2 * self.boundary * shape.tokens
 
 
 @dataclass
@@ -85,29 +71,29 @@ class Cost:
     def loss(self, shape: Shape, chunk: int | None) -> float:
         head = self.head
         if chunk is None:  # the logits in fp32, their log-softmax and its gradient
-            return 12 * head.vocab * shape.tokens
+            return 12 * head.vocab * max(shape.tokens, shape.logits)
         logits = min(chunk, shape.tokens) * head.vocab
         return head.extra + min(4 * logits, _ROW_STEP_BYTES) + head.itemsize * (logits + 2 * shape.tokens * head.width)
 
-    def parts(self, shape: Shape, strategy: Strategy) -> tuple[float, float]:
+    def parts(self, shape: Shape, policy: MemoryPolicy) -> tuple[float, float]:
         """Activations and loss, at whichever moment their sum is highest."""
-        chosen = set(strategy.layers)
+        chosen = set(policy.layers)
         waiting = [self.layers[index].boundary * shape.tokens for index in chosen]
-        kept = self.outside.at(shape) + sum(sorted(waiting)[-2:] if strategy.offload else waiting)
+        kept = self.outside.at(shape) + sum(sorted(waiting)[-2:] if policy.offload else waiting)
         plain = sum(layer.held(shape) for index, layer in enumerate(self.layers) if index not in chosen)
-        moments = [(kept + plain, self.loss(shape, strategy.chunk))]
+        moments = [(kept + plain, self.loss(shape, policy.chunk))]
         below = 0.0
         for index, layer in enumerate(self.layers):
-            held, temporary = layer.working(shape, strategy.tile if index in chosen else None)
+            held, temporary = layer.working(shape, policy.tile if index in chosen else None)
             moments.append((kept + below + held + temporary, 0))
             below += 0 if index in chosen else held
         return max(moments, key=sum)
 
-    def peak(self, shape: Shape, strategy: Strategy) -> float:
-        return sum(self.parts(shape, strategy))
+    def peak(self, shape: Shape, policy: MemoryPolicy) -> float:
+        return sum(self.parts(shape, policy))
 
-    def offloaded(self, shape: Shape, strategy: Strategy) -> float:
-        return sum(self.layers[index].boundary for index in strategy.layers) * shape.tokens * strategy.offload
+    def offloaded(self, shape: Shape, policy: MemoryPolicy) -> float:
+        return sum(self.layers[index].boundary for index in policy.layers) * shape.tokens * policy.offload
 
 
 def guess(layers: int, head: Head) -> Cost:
@@ -126,13 +112,13 @@ def trial_length(model: nn.Module, about: int) -> int:
 
 def measure(
     model: nn.Module,
-    forward: Callable[[], Any],
+    forward: Callable[[int], Any],
     tokens: int,
     layers: Sequence[nn.Module],
     blocks: Sequence[Sequence[nn.Module]],
     head: Head,
 ) -> Cost:
-    """Count what `forward`, a pass over one row of `tokens` with no layer checkpointed, saves for backward."""
+    """Count what `forward(tokens)`, a pass over one sequence with no layer checkpointed, saves for backward."""
     meter = _Meter(model, tokens, Cost([LayerCost() for _ in layers], Bytes(), head))
     with ExitStack() as stack:
         for layer, cost, own in zip(layers, meter.cost.layers, blocks, strict=True):
@@ -143,7 +129,7 @@ def measure(
                 stack.enter_context(block.register_forward_pre_hook(partial(meter.note_block, True)))
                 stack.enter_context(block.register_forward_hook(partial(meter.note_block, False)))
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(meter.pack, lambda nothing: nothing):
-            forward()
+            forward(tokens)
     return meter.cost
 
 
@@ -176,9 +162,7 @@ class _Meter:
         self.in_block = inside
 
     def pack(self, tensor: Tensor) -> Any:
-        if isinstance(tensor._base if tensor._is_view() else tensor, nn.Parameter) or hasattr(
-            tensor, "__tensor_flatten__"
-        ):
+        if isinstance(compat.base_of(tensor), nn.Parameter) or hasattr(tensor, "__tensor_flatten__"):
             return None
         storage = tensor.untyped_storage()
         if (reference := StorageWeakRef(storage)) in self.seen:

@@ -1,6 +1,7 @@
 """Will it fit? The planner's arithmetic on a model made of fake tensors, so no weight is loaded or allocated."""
 
 import copy
+import math
 import os
 from bisect import bisect_left
 from contextlib import ExitStack
@@ -10,20 +11,22 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
-from ..adapters.lora import fused_lora, lora_layers
-from ..adapters.norms import find_norms, fused_norms
 from ..config import check_choice, format_bytes, parse_bytes
+from ..core import MemoryPolicy, Shape
+from ..layers.gated_mlp import find_mlps, fused_mlps
+from ..layers.lora import fused_lora
+from ..layers.rms_norm import find_norms, fused_norms
 from ..loss.chunked import default_chunk_tokens
-from ..loss.heads import find_head
-from ..models import without_peft
 from ..plan import html_table
-from ..swap import own_forward, swap_forward
+from ..utils import compat
+from ..utils.model import find_head, lora_layers, text_config, without_peft
+from ..utils.patch import own_forward, swap_forward
 from .budget import HEADROOM, Choices
 from .checkpointing import Layers
-from .cost import Cost, Shape, Strategy, measure, trial_length
+from .cost import Cost, measure, trial_length
 from .footprint import DEVICE_RESERVE, Footprint, footprint, head_cost
 from .tiling import Tiler, tile_tokens
 
@@ -61,7 +64,7 @@ class MemoryEstimate:
         return self._sides[0].need(self.lean) <= parse_bytes(memory)
 
     def longest_row(self, memory: int | str, *, stock: bool = False) -> int:
-        """The most tokens in one row that fit a device of this size, whatever the model's own context length."""
+        """The most tokens in one sequence that fit a device of this size, whatever the model's own context length."""
         side, budget = self._sides[stock], parse_bytes(memory)
         return bisect_left(range(1, _LONGEST), True, key=lambda n: side.need(side.usage(Shape.of(1, n))) > budget)
 
@@ -86,11 +89,11 @@ class _Side:
     is_lean: bool
 
     def usage(self, shape: Shape) -> Usage:
-        if self.is_lean:  # regrouping can send each row alone
+        if self.is_lean:  # regrouping can send each sequence alone
             shape = Shape.of(1, shape.longest)
-        strategy = self.choices.usual(shape, self.cost) if self.is_lean else Strategy(self.choices.requested)
-        activations, loss = self.cost.parts(shape, strategy)
-        fixed, host = self.fixed, self.cost.offloaded(shape, strategy)
+        policy = self.choices.usual(shape, self.cost) if self.is_lean else MemoryPolicy(self.choices.requested)
+        activations, loss = self.cost.parts(shape, policy)
+        fixed, host = self.fixed, self.cost.offloaded(shape, policy)
         return Usage(fixed.weights, fixed.gradients, fixed.optimizer, int(activations), int(loss), int(host))
 
     def need(self, usage: Usage) -> float:
@@ -108,6 +111,7 @@ def estimate_memory(
     optim: str = "adamw_torch",
     checkpointing: bool = True,
     device: str = "cuda",
+    compute_capability: tuple[int, int] | None = None,
 ) -> MemoryEstimate:
     """Estimate a training step's peak memory under `LeanTrainer` and under `Trainer`, from a config alone.
 
@@ -120,6 +124,7 @@ def estimate_memory(
         optim: as in `TrainingArguments`.
         checkpointing: whether every layer is checkpointed, and under `LeanTrainer` offloaded and tiled.
         device: the kind of device to plan for. It need not be present.
+        compute_capability: of the card, such as (7, 5) for a T4. By default that of this machine's card, or (8, 0).
     """
     check_choice("method", method, ("full", "lora", "qlora"))
     for name, value in {"seq_len": seq_len, "batch_size": batch_size, "lora_rank": lora_rank}.items():
@@ -130,7 +135,11 @@ def estimate_memory(
         model = _skeleton(_config(model_or_id), method, lora_rank, dtype)
     layers = Layers(model)
     count = 0 if layers.obstacle else len(layers.all)
-    stock, lean = _costs(model, layers, dtype)
+    if compute_capability is None:
+        is_present = target.type == "cuda" and torch.cuda.is_available()
+        compute_capability = torch.cuda.get_device_capability(target) if is_present else (8, 0)
+    lacks_flash = target.type == "cuda" and (compute_capability[0] < 8 or dtype.itemsize > 2)
+    stock, lean = _costs(model, layers, dtype, lacks_flash and batch_size == 1)
     fixed = replace(footprint(model, optim), other=0 if target.type == "cpu" else DEVICE_RESERVE)
     if method == "qlora":
         packed = sum(layer.get_base_layer().weight.numel() for layer in lora_layers(model))
@@ -163,12 +172,17 @@ def _skeleton(config: Any, method: str, rank: int, dtype: torch.dtype) -> nn.Mod
     return model.train()
 
 
-def _costs(model: nn.Module, layers: Layers, dtype: torch.dtype) -> tuple[Cost, Cost]:
-    """Stock's and ours. Fake CPU tensors, unlike meta ones, choose the attention kernel that a real run would."""
-    norms, head = find_norms(model), head_cost(find_head(model), dtype)
+def _costs(model: nn.Module, layers: Layers, dtype: torch.dtype, lacks_kernel: bool) -> tuple[Cost, Cost]:
+    """Trainer's and ours. Fake CPU tensors, unlike meta ones, choose an attention kernel that is linear in memory.
+
+    With `lacks_kernel`, Trainer gives SDPA grouped keys and no mask on a card where only the quadratic kernel takes them.
+    """
+    config = text_config(model)
+    is_grouped = (getattr(config, "num_key_value_heads", None) or math.inf) < getattr(config, "num_attention_heads", 0)
+    norms, mlps, head = find_norms(model), find_mlps(model), head_cost(find_head(model), dtype)
     tokens, blocks = trial_length(model, 251), Tiler(layers.all).blocks
     costs = []
-    with FakeTensorMode(allow_non_fake_inputs=True):
+    with compat.fake_tensors():
         _make_fake(model)
         ids = torch.zeros(1, tokens, dtype=torch.long)
         for fused in (False, True):
@@ -177,9 +191,12 @@ def _costs(model: nn.Module, layers: Layers, dtype: torch.dtype) -> tuple[Cost, 
                 if fused:
                     stack.enter_context(fused_lora(lora_layers(model)))
                     stack.enter_context(fused_norms(norms))
+                    stack.enter_context(fused_mlps(mlps))
+                elif lacks_kernel and is_grouped:
+                    stack.enter_context(sdpa_kernel(SDPBackend.MATH))
                 firsts = _run_each_kind_once(layers.all, stack)
                 # With a cache, the model does not search fake positions for packed rows and build a mask for them.
-                forward = partial(without_peft(model), input_ids=ids, use_cache=True)
+                forward = lambda _: without_peft(model)(input_ids=ids, use_cache=True)  # noqa: E731
                 cost = measure(model, forward, tokens, layers.all, blocks, head)
             costs.append(replace(cost, layers=[cost.layers[first] for first in firsts]))
     return costs[0], costs[1]
@@ -191,7 +208,9 @@ def _make_fake(model: nn.Module) -> None:
     for tensor in originals:
         fake = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
         twins[id(tensor)] = nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake
-    for table in (table for module in model.modules() for table in (module._parameters, module._buffers)):
+    for table in (
+        table for module in model.modules() for table in (compat.own_parameters(module), compat.own_buffers(module))
+    ):
         table.update({name: twins.get(id(tensor), tensor) for name, tensor in table.items()})
 
 

@@ -18,10 +18,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..checks import difference, tolerances, trial
-from ..swap import has_hooks, own_forward, swap_forward
+from ..core import Record
+from ..utils import compat
+from ..utils.patch import has_hooks, own_forward, swap_forward
+from ..utils.probing import difference, switch_off_dropout, tolerances, trial
 
-_MIXERS = (nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase)
+_MIXERS = (compat.Convolution, compat.BatchNorm)
 _TRIAL_TOKENS = 12
 
 
@@ -50,15 +52,16 @@ class Tiler:
         self.verdicts: dict[nn.Module, bool] = {}
 
     @contextmanager
-    def installed(self, layers: Sequence[int], tokens: int) -> Iterator[None]:
+    def installed(self, layers: Sequence[int], tokens: int, record: Record | None = None) -> Iterator[None]:
         """Tile the blocks of these layers. To stay entered until backward is over."""
         with ExitStack() as stack:
             for block in (block for index in layers for block in self.blocks[index]):
                 if not any(has_hooks(inner) for inner in block.modules() if inner is not block):
-                    stack.enter_context(swap_forward(block, partial(self._call, block, own_forward(block), tokens)))
+                    forward = partial(self._call, block, own_forward(block), tokens, record or Record())
+                    stack.enter_context(swap_forward(block, forward))
             yield
 
-    def _call(self, block: nn.Module, forward: Any, tokens: int, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, block: nn.Module, forward: Any, tokens: int, record: Record, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if len(args) == 1 and not kwargs else None
         long = isinstance(x, Tensor) and x.ndim in (2, 3) and x.shape[:-1].numel() >= 2 * tokens
         if x is None or not long or not torch.is_grad_enabled():
@@ -67,6 +70,7 @@ class Tiler:
             self.verdicts[block] = _is_position_wise(block, forward, x)
         if not self.verdicts[block]:
             return forward(x)
+        record.note("tile", tokens)
         return _tiled(forward, x, -(-x.shape[:-1].numel() // tokens))
 
 
@@ -75,14 +79,15 @@ def _is_position_wise(block: nn.Module, forward: Any, x: Tensor) -> bool:
     shape = (*[1] * (x.ndim - 2), _TRIAL_TOKENS, x.shape[-1])
     one, other = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0), device="cpu").to(x)
     half = _TRIAL_TOKENS // 2
-    with trial(block, x.device):
+    with trial(block, x.device, training=True):
+        switch_off_dropout(block)
         whole = forward(one)
         if not isinstance(whole, Tensor) or whole.shape[:-1] != one.shape[:-1]:
             return False
         sliced = torch.cat([forward(part.contiguous()) for part in one.split([5, _TRIAL_TOKENS - 5], dim=-2)], dim=-2)
         # The second half comes first, and other tokens follow it.
         moved = forward(torch.cat([one[..., half:, :], other[..., half:, :]], dim=-2))
-    same_shape, any_shape = tolerances(min(whole.dtype, x.dtype, key=lambda dtype: dtype.itemsize))
+    same_shape, any_shape = tolerances(min(whole.dtype, x.dtype, key=lambda dtype: dtype.itemsize), x.device)
     whole, sliced, moved = whole.flatten(0, -2), sliced.flatten(0, -2), moved.flatten(0, -2)
     return difference(sliced, whole) <= any_shape and difference(moved[:half], whole[half:]) <= same_shape
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from lean_trainer import prepare_for_training
-from lean_trainer.adapters.lora import fused_lora, lora_layers
+from lean_trainer.layers.lora import fused_lora, lora_layers
 
 from ..helpers import (
     Allocations,

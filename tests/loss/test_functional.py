@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from lean_trainer import fused_linear_cross_entropy as fused
-from lean_trainer.loss.chunked import Job, default_chunk_tokens
+from lean_trainer.loss.chunked import LossInputs, default_chunk_tokens
 from lean_trainer.loss.projection import Projection
 
 from ..helpers import Allocations, assert_same
@@ -186,7 +186,7 @@ def test_no_grad_makes_no_gradient_buffers():
 def test_chunks_stay_bounded_for_a_million_tokens(device):
     size = default_chunk_tokens(262_144, torch.bfloat16, torch.device(device))
     rows = torch.empty(1_000_000, dtype=torch.long, device="meta")
-    chunks = Job(Projection(262_144, torch.bfloat16), rows, rows, chunk_tokens=size).chunks()
+    chunks = LossInputs(Projection(262_144, torch.bfloat16), rows, rows, chunk_tokens=size).chunks()
     assert size >= 128 and size * 262_144 * 2 <= 512 << 20
     assert sum(len(rows[chunk]) for chunk in chunks) == len(rows)
     assert max(len(rows[chunk]) for chunk in chunks) <= size

@@ -30,7 +30,7 @@ def measured(config, method, length, kind, checkpointing):
         model = AutoModelForCausalLM.from_config(config)
         if method == "lora":
             model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear"))
-        rows = [dict.fromkeys(["input_ids", "labels"], list(range(length)))] * 4
+        rows = [dict.fromkeys(["input_ids", "labels"], list(range(start, start + length))) for start in range(4)]
         args = arguments(1, 2, max_steps=2, optim="adamw_torch_fused", checkpointing={} if checkpointing else None)
         options = {"lean": {"max_tokens_per_forward": length}} if kind is LeanTrainer else {}
         kind(model, args, collate, rows, **options).train()

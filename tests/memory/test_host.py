@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from lean_trainer.memory.checkpointing import Layers
-from lean_trainer.memory.disk import DiskStore
-from lean_trainer.memory.host import HostStore, Streams
-from lean_trainer.memory.offload import Offloader
+from lean_trainer.memory.offload.disk import DiskStore
+from lean_trainer.memory.offload.hooks import Offloader
+from lean_trainer.memory.offload.host import HostStore, Streams
 
 from ..helpers import assert_same, collate, gradients, llama, make_rows, reference
 from .fake_streams import FakeStreams

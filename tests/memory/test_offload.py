@@ -12,8 +12,9 @@ import torch
 from transformers import TrainerCallback
 
 from lean_trainer import offloaded_checkpointing
-from lean_trainer.memory import disk, system
 from lean_trainer.memory.checkpointing import Layers
+from lean_trainer.memory.offload import disk
+from lean_trainer.utils import system
 
 from ..helpers import (
     ROOT,
@@ -26,6 +27,7 @@ from ..helpers import (
     llama,
     make_rows,
     make_trainer,
+    moved,
     reference,
     train,
     with_lora,
@@ -38,10 +40,6 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def open_files(folder):
     links = (f"/proc/self/fd/{name}" for name in os.listdir("/proc/self/fd"))
     return [link for link in links if os.path.exists(link) and os.readlink(link).startswith(str(folder))]
-
-
-def moved(trainer):
-    return trainer._run.memory.offloader.bytes_moved
 
 
 @pytest.mark.parametrize("when", ["before", "after", "arguments"])
@@ -61,7 +59,7 @@ def test_every_n_layers_is_obeyed():
     args = arguments(checkpointing={"every_n_layers": 2})
     trainer = assert_step_matches(llama(num_hidden_layers=4), args=args, lean={"offload": "disk"})
     assert "2 of 4 layers" in trainer.plan["offload"].reason
-    assert moved(trainer) == 2 * trainer._run.windows.run * 32 * 4
+    assert moved(trainer) == 2 * trainer._lean_engine.savings.record.counts["computed positions"] * 32 * 4
 
 
 def test_layers_that_share_state():
@@ -145,7 +143,7 @@ def full_disk():
 
 @linux_only
 @pytest.mark.parametrize("trouble", ["full", "read-only", "in RAM"])
-def test_a_useless_disk_gives_one_warning_and_the_right_gradient(trouble, capsys):
+def test_a_useless_disk_gives_one_warning_and_the_right_gradient(trouble, capsys, monkeypatch):
     model = llama(num_hidden_layers=4)
     expected = reference(model, collate(make_rows()))[1]
     folder = {"full": ".", "read-only": "/proc", "in RAM": "/dev/shm"}[trouble]
@@ -154,7 +152,7 @@ def test_a_useless_disk_gives_one_warning_and_the_right_gradient(trouble, capsys
         trainer = make_trainer(model, args=arguments(checkpointing={}), lean={"offload": "disk", "offload_dir": folder})
         with full_disk() if trouble == "full" else nullcontext(), capsys.disabled():
             trainer.log = lambda *args: None
-            trainer.plan.show_once = lambda silent: None
+            monkeypatch.setattr("lean_trainer.trainer.show", lambda plan: None)
             trainer.train()
     assert_same(trainer.kept.gradients, expected)
     assert sum("offload_dir" in str(each.message) for each in caught) == 1
@@ -180,7 +178,7 @@ def test_the_write_queue_is_bounded(tmp_path):
 @linux_only
 def test_a_killed_process_leaves_no_files(tmp_path):
     script = (
-        "import torch, time; from lean_trainer.memory.disk import DiskStore;"
+        "import torch, time; from lean_trainer.memory.offload.disk import DiskStore;"
         f"store = DiskStore({str(tmp_path)!r}, print); parcel = store.put(torch.ones(999, dtype=torch.uint8));"
         "store.settle(); print('written', flush=True); time.sleep(99)"
     )

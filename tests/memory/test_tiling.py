@@ -86,7 +86,7 @@ class Smeared(torch.nn.Module):
     ],
 )
 def test_a_block_that_sees_other_positions_is_not_tiled(mix, monkeypatch):
-    monkeypatch.setattr("lean_trainer.memory.manager.tile_tokens", lambda device: 8)
+    monkeypatch.setattr("lean_trainer.memory.planner.tile_tokens", lambda device: 8)
     model = llama()
     for layer in model.model.layers:
         layer.mlp = Smeared(layer.mlp, mix)

@@ -1,0 +1,138 @@
+"""A model's tensors with the adapters merged in, one layer at a time, leaving the live model as it is.
+
+Each adapted layer is copied in fp32, with the dequantised weight that training saw in place of a quantised one, and
+PEFT's own `merge` runs on the copy. A linear layer's result is then checked against the copy's output before merging.
+"""
+
+import copy
+import sys
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from accelerate.utils import align_module_device
+from torch import Tensor, nn
+
+from ..utils import compat
+from ..utils.patch import is_offloaded
+from ..utils.quantised import dense_weight, is_quantised
+
+
+def merged_tensors(module: nn.Module, dtype: torch.dtype, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    """The state dict of the plain model, on the host. Merged and dequantised weights come in `dtype`.
+
+    With sharded weights, all ranks must consume this together.
+    """
+    module = _without_wrapper(module)
+    is_rebuilt = _is_adapted(module) or _is_quantised_layer(module, prefix)
+    if is_rebuilt:
+        module = _merged(module, prefix.rstrip("."))
+    for name, tensor in _own_tensors(module).items():
+        if name not in compat.unsaved_buffers(module):
+            yield prefix + name, tensor.to(dtype) if is_rebuilt and tensor.is_floating_point() else tensor
+    for name, child in compat.own_children(module).items():
+        if child is not None:
+            yield from merged_tensors(child, dtype, f"{prefix}{name}.")
+
+
+def _is_adapted(module: nn.Module) -> bool:
+    tuners = sys.modules.get("peft.tuners.tuners_utils")
+    return tuners is not None and isinstance(module, tuners.BaseTunerLayer)
+
+
+def _is_quantised_layer(module: nn.Module, name: str) -> bool:
+    if not any(map(is_quantised, module.parameters(recurse=False))) and not hasattr(module, "qweight"):
+        return False
+    if dense_weight(module) is None:
+        raise ValueError(
+            f"{name.rstrip('.')} is a {type(module).__name__}, whose weights cannot be dequantised here. Merge the adapter into the dense base model with PEFT instead."
+        )
+    return True
+
+
+def _without_wrapper(module: Any) -> nn.Module:
+    """The module that really runs, where PEFT keeps a trainable copy or trainable token rows."""
+    if not hasattr(module, "original_module"):
+        return module
+    if module.disable_adapters:
+        return module.original_module
+    if hasattr(module, "token_adapter"):
+        return module.token_adapter
+    copies = module.modules_to_save
+    return next((copies[name] for name in module.active_adapters if name in copies), module.original_module)
+
+
+def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    with align_module_device(module, "cpu") if is_offloaded(module) else nullcontext():
+        tensors = {**compat.own_parameters(module), **compat.own_buffers(module)}
+        return {name: _whole(tensor) for name, tensor in tensors.items() if tensor is not None}
+
+
+def _whole(tensor: Any) -> Tensor:
+    if hasattr(tensor, "ds_id"):
+        with sys.modules["deepspeed"].zero.GatheredParameters([tensor]):
+            return tensor.detach().to("cpu", copy=True)
+    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().cpu()
+
+
+def _dense_copy(module: Any, name: str) -> Any:
+    """An independent copy on the host, in fp32 and eval mode, without hooks."""
+    if _is_quantised_layer(module, name):
+        weight: Any = dense_weight(module)()  # type: ignore[misc]
+        twin = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+        twin.weight = nn.Parameter(weight.to("cpu", torch.float32), False)
+        twin.bias = (
+            None if module.bias is None else nn.Parameter(module.bias.to("cpu", torch.float32, copy=True), False)
+        )  # type: ignore[assignment]
+        return twin
+    twin = object.__new__(next(kind for kind in type(module).__mro__ if not kind.__name__.startswith("FSDP")))
+    skipped = ("forward", compat.HOOKED_FORWARD, compat.DEVICE_HOOK)
+    vars(twin).update(
+        {
+            key: copy.copy(value) if type(value) in (list, dict, set) else value
+            for key, value in vars(module).items()
+            if key not in skipped
+        }
+    )
+    vars(twin).update(vars(nn.Module()), training=False)
+    compat.unsaved_buffers(twin).update(compat.unsaved_buffers(module))
+    compat.own_parameters(twin).update(dict.fromkeys(compat.own_parameters(module)))
+    for key, tensor in _own_tensors(module).items():
+        tensor = tensor.to(torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True)
+        if key in compat.own_parameters(module):
+            compat.own_parameters(twin)[key] = nn.Parameter(tensor, False)
+        else:
+            compat.own_buffers(twin)[key] = tensor
+    for key, child in compat.own_children(module).items():
+        compat.own_children(twin)[key] = None if child is None else _dense_copy(child, f"{name}.{key}")
+    if hasattr(twin, "lora_A") and dense_weight(module.get_base_layer()) is not None:  # the format's own LoRA class
+        twin.__class__ = sys.modules["peft.tuners.lora.layer"].Linear
+        vars(twin).update(fan_in_fan_out=False, is_target_conv_1d_layer=False)
+    return twin
+
+
+@torch.no_grad()
+def _merged(module: nn.Module, name: str) -> nn.Module:
+    layer = _dense_copy(module, name)
+    if not _is_adapted(layer):
+        return layer
+    base, kind = layer.get_base_layer(), f"{type(module).__module__}.{type(module).__name__}"
+    x = (
+        torch.randn(1, 4, base.in_features, generator=torch.Generator().manual_seed(0))
+        if type(base) is nn.Linear
+        else None
+    )
+    try:
+        expected = None if x is None else layer(x)
+        while _is_adapted(layer):  # several of an expert layer's weights each have their own wrapper
+            if not layer.disable_adapters and set(layer.active_adapters) - set(layer.merged_adapters):
+                layer.merge()
+            layer = layer.base_layer
+    except (NotImplementedError, RuntimeError, ValueError, TypeError) as error:
+        raise ValueError(f"{name} ({kind}) cannot be merged: {error} Save the adapter with save_pretrained.") from error
+    if expected is not None and not (layer(x) - expected).norm() <= 1e-3 * expected.norm():
+        raise ValueError(
+            f"{name} ({kind}) cannot be merged: no plain linear layer computes what its adapter does. Save the adapter with save_pretrained."
+        )
+    return layer

@@ -1,0 +1,241 @@
+"""The engine: the savings of each model, what is known about the policy, the batcher, the planner and the objective."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..core import Capabilities, Pack, PackLimits, Record, RunContext, Shape, switched_off
+from ..memory.planner import Planner, pack_tokens
+from ..packing.batcher import Batcher, GlobalBatch
+from ..packing.loss_probe import LossProbe
+from ..packing.sequences import Batch, TokenSequence, has_token_labels, to_host
+from ..plan import Decision, Notices, counted
+from ..utils.distributed import gather, sharding_of, world_size
+from ..utils.fallback import Fallback
+from ..utils.origin import read_origin
+from ..utils.precision import autocast
+from ..utils.probing import trial_ids
+from .objectives import ModelLoss
+from .savings import ModelSavings
+from .watchers import ModelWatcher
+
+
+class Engine:
+    """`wrapped` is the model as the trainer calls it. Making an engine runs nothing; `setup` does."""
+
+    def __init__(self, model: nn.Module, wrapped: nn.Module, objective: ModelLoss, context: RunContext) -> None:
+        self.model, self.objective, self.context = model, objective, context
+        self.called = wrapped if context.sharding else model
+        self.savings, self.watcher, self.notices = ModelSavings(model, context), ModelWatcher(model), Notices()
+        self.others: dict[str, ModelSavings] = {}
+        self.capabilities = Capabilities()
+        self.probe: LossProbe | None = None  # None while the objective is the user's
+        self.planner: Planner | None = None
+        self.extra_terms: str | None = None  # found during the run
+        self.unlike_trainer: str | None = None
+        self.steps = self.audits = 0
+        self.is_unaudited = self.is_trial = False
+
+    def call(self, **inputs: Any) -> Any:
+        """Run the model for a check."""
+        eagerly = torch.compiler.set_stance("force_eager") if self.context.compiled else nullcontext()
+        with eagerly, autocast(self.context.device, self.context.autocast):
+            return self.called(**inputs)
+
+    def hold(self, models: Mapping[str, nn.Module]) -> None:
+        """Give the trainer's other models their own savings. One that runs foreign code is looked at afresh."""
+        self.others = {name: each for name, each in self.others.items() if models.get(name) is each.model}
+        for name, model in models.items():
+            if name not in self.others or self.others[name]["unpad"].origin.foreign:
+                context = replace(self.context, sharding=sharding_of(model), users_objective="it is not the policy")
+                self.others.setdefault(name, ModelSavings(model, context)).setup(
+                    context, Capabilities(read_origin(model))
+                )
+
+    def setup(self) -> None:
+        """Probe the model if it is new, has changed or runs foreign code. All ranks call this together."""
+        watcher = self.watcher
+        differs = watcher.has_changed()
+        # A new hook is taken to only look until it is seen to act, unless a step could not be repeated then.
+        changed = differs and (watcher.origin != self.capabilities.origin or not self.context.may_repeat_step)
+        foreign = bool(watcher.origin.foreign) and self.context.config.audit
+        changed, foreign = map(any, gather([changed, foreign], self.context.device))
+        if changed or foreign:
+            with watcher.noticing_hooks():
+                self._probe()
+        if changed or foreign or differs:
+            self.capabilities = replace(self.capabilities, origin=watcher.origin)
+            self._refresh()
+        self.is_unaudited |= changed
+
+    def _probe(self) -> None:
+        context, origin = self.context, self.watcher.origin
+        self.probe, self.capabilities = None, Capabilities(origin, stateful=origin.needs_stock_batches)
+        if context.users_objective:
+            return
+        probe = LossProbe(self.model, self.call, context.device, origin, together=True)
+        if (found := probe.run()) is None:
+            why = probe.failure or "no loss and logits came back"
+            self._leave_objective(f"the model cannot be probed on token ids ({why}), so Trainer counts the tokens")
+            return
+        if world_size() > 1:
+            probe.settle()
+        self.probe, self.capabilities = probe, self.objective.adjust(found, self.model)
+        if self.objective.is_the_models and context.accumulates and not self.steps:
+            if not (context.trainer_passes_count and probe.honours_count()):
+                self.unlike_trainer = "it would not weight this model's micro-batches by their targets"
+            elif found.extra_terms:
+                self.unlike_trainer = "it would add the loss's extra term once for each micro-batch"
+        if self.objective.is_the_models and context.trainer_passes_count and not self.unlike_trainer:
+            differs = context.trainer_counts_first_label != found.counting.first
+            self.unlike_trainer = "it would miscount a label at position 0" if differs else None
+
+    def _refresh(self) -> None:
+        """Bring the savings up to date with what is known."""
+        found = self.capabilities = replace(
+            self.capabilities, extra_terms=self.extra_terms or self.capabilities.extra_terms
+        )
+        if self.probe and self.objective.is_the_models and found.extra_terms and self.watcher.origin.owns_loss:
+            self._leave_objective("this model's own loss is not a mean over tokens, so Trainer scales it")
+        self.savings.setup(self.context, self.capabilities)
+        reason = found.stateful or found.extra_terms or found.no_splitting
+        is_news = self.savings.record.counts["packs"] or self.watcher.origin.foreign  # or else the plan says it
+        if self.probe and self.context.config.regroup and reason and is_news:
+            self.warn_of("regroup", reason)
+
+    def _leave_objective(self, reason: str) -> None:
+        self.context = replace(self.context, users_objective=reason)
+        self.probe = self.unlike_trainer = None
+        self.warn_of("regroup", reason)
+
+    def warn_of(self, name: str, reason: str) -> None:
+        self.notices.warn(name, f"{name} fell back to the stock way: {reason}. The result is the same.")
+
+    def fall_back(self, fallback: Fallback, affected_step: int | None = None) -> None:
+        """Switch savings off for the rest of the run, with one warning."""
+        if fallback.savings == ("token mean",):
+            self.extra_terms = fallback.reason
+            names = "regroup"
+        else:
+            for savings in (self.savings, *self.others.values()):
+                savings.switch_off(fallback.savings, fallback.reason)
+            names = " and ".join(fallback.savings)
+        if affected_step is not None:
+            self.notices.warn(
+                names,
+                f"{names} fell back to the stock way: {fallback.reason}. Step {affected_step} could not be repeated, "
+                "so its gradient was not exact. Later steps are.",
+            )
+        self.warn_of(names, fallback.reason)
+        self._refresh()
+
+    def plan_memory(self) -> Planner:
+        """Measure the model the first time, and tell the planner what is on now. All ranks call this together."""
+        if self.planner is None:
+            models = [self.model, *(each.model for each in self.others.values())]
+            self.planner = Planner(models, self.savings["checkpointing"], self._run_tokens, self.context, self.notices)
+        record = self.savings.record
+        never_calls_head = record.counts["TRL head calls"] or self.context.masks_padding
+        builds_logits = "fused_loss" in record.fallbacks or bool(
+            self.savings.why_off("fused_loss") and not never_calls_head
+        )
+        self.planner.refresh(self.context, builds_logits)
+        return self.planner
+
+    def _run_tokens(self, count: int) -> None:
+        ids = trial_ids(self.model, count).numpy()
+        if self.probe is not None and not self.savings.why_off("regroup"):
+            pack = self.batcher().laid_out([TokenSequence(ids, ids)])
+        else:
+            pack = Pack({"input_ids": torch.from_numpy(ids)[None].to(self.context.device)}, Shape.of(1, count))
+        with self.savings.apply(replace(pack, loss_weight=1.0)), self.savings["unpad"].opened():
+            self.call(**{key: value for key, value in pack.inputs.items() if key != "labels"})
+
+    def counts_targets(self, batches: Sequence[Any]) -> bool:
+        """Whether the loss on these batches is a mean over tokens, which this package normalises."""
+        return self.probe is not None and all(map(has_token_labels, batches))
+
+    def batcher(self) -> Batcher:
+        assert self.probe is not None
+        no_sharing = self.savings.why_off("share_prefixes") or self.capabilities.no_sharing
+        return Batcher(self.probe, self.capabilities, self.context, self.savings.why_off("regroup"), no_sharing)
+
+    def split(self, batches: Sequence[Batch], training: bool = True) -> GlobalBatch:
+        stock = max(map(batch_shape, batches))
+        limits: Callable[[int], PackLimits]
+        if training:
+            limits = partial(self.plan_memory().limits, stock=stock)
+        else:
+            most = self.context.config.max_tokens_per_forward
+            usual = PackLimits(most or min(stock.tokens, pack_tokens(self.context.device)), most or stock.tokens)
+            limits = lambda longest: usual  # noqa: E731
+        return self.batcher().split(batches, to_host(batches), limits)
+
+    @contextmanager
+    def apply(self, pack: Pack) -> Iterator[None]:
+        """Everything that one pack needs, from its forward to the end of its backward."""
+        if self.watcher.origin.owns_loss:
+            pack = replace(pack, exact_targets=False)
+        with ExitStack() as stack:
+            if self.planner is not None:
+                stack.enter_context(self.planner.pricing(pack))
+            stack.enter_context(self.savings.apply(pack))
+            stack.enter_context(self.watcher.noticing_hooks())
+            for savings in self.others.values() if pack.is_micro_batch else ():
+                record = Record() if pack.policy is None else savings.record
+                stack.enter_context(
+                    savings.apply(
+                        Pack(
+                            pack.inputs,
+                            pack.shape,
+                            needs_logits=pack.needs_logits,
+                            reads_padding=pack.reads_padding,
+                            record=record,
+                        )
+                    )
+                )
+            yield
+
+    def unpadders(self) -> list[Any]:
+        return [savings["unpad"] for savings in (self.savings, *self.others.values()) if savings["unpad"].is_on]
+
+    def padding_took_gradient(self) -> bool:
+        return sum(unpad.padding_took_gradient() for unpad in self.unpadders()) > 0
+
+    def keep(self, records: Sequence[Record]) -> None:
+        """Add what has trained to the plan, and warn once about what could not be used."""
+        for record in records:
+            for name, reason in record.fallbacks.items():
+                if name != "regroup" or self.savings.record.counts["packs"]:  # from the start, the plan says it
+                    self.warn_of(name, reason)
+        for record in records:
+            self.savings.record.add(record)
+
+    def status(self) -> dict[str, Decision]:
+        rows = self.savings.status() | (self.planner.status(self.savings.record) if self.planner else {})
+        for name, savings in self.others.items():
+            for row, decision in savings.status().items() if savings.record.counts else ():
+                if decision.enabled and row in ("unpad", "fused_layers", "fused_loss"):
+                    rows[row] = replace(rows[row], reason=f"{rows[row].reason}; for {name}, {decision.reason}")
+        if self.unlike_trainer:
+            note = f". Trainer's gradient differs from this one, as {self.unlike_trainer}"
+            rows["regroup"] = replace(rows["regroup"], reason=rows["regroup"].reason + note)
+        again = "; foreign code is probed at every step" if self.watcher.origin.foreign else ""
+        done = f"{counted(self.audits, 'comparison')} with the stock way on real sequences{again}"
+        if not self.context.config.audit:
+            rows["audit"] = Decision(False, switched_off("audit"))
+        elif self.steps:
+            rows["audit"] = Decision(bool(self.audits), done if self.audits else "the model cannot run on token ids")
+        return rows
+
+
+def batch_shape(batch: Any) -> Shape:
+    keys = ("input_ids", "labels", "attention_mask", "inputs_embeds")
+    tensors = (batch.get(key) for key in keys) if isinstance(batch, Mapping) else ()
+    tensor = next((each for each in tensors if isinstance(each, Tensor) and each.ndim >= 2), None)
+    return Shape.of(1, 1) if tensor is None else Shape.of(*tensor.shape[:2])

@@ -1,0 +1,134 @@
+"""Around Trainer's own optimizer: a group for the embeddings, a fallback, and checks that say what is wrong."""
+
+import copy
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..config import format_bytes
+from ..memory.footprint import optimizer_bytes
+from ..plan import Decision
+from ..utils.model import find_head, input_embeddings
+from ..utils.patch import swap
+from ..utils.state import borrowed_randomness
+
+FALLBACK = "adamw_torch"
+# Optimizers that come from another library and stand for AdamW or a like rule with smaller or faster state.
+_REPLACEABLE = ("8bit", "4bit", "paged", "32bit", "apex", "npu", "xla", "adamw_torch_fused")
+
+
+def create(trainer: Any, stock: Callable[[], Any]) -> tuple[Any, Decision]:
+    """What `stock` makes from arguments that can run here, and whether the embeddings got a rate of their own."""
+    model, args, rate = trainer.model, trainer.args, trainer.lean.embedding_learning_rate
+    if trainer.optimizer_cls_and_kwargs is None:
+        args = _usable_arguments(args, model, trainer.get_optimizer_cls_and_kwargs)
+    with swap(trainer, "args", args):
+        created = stock()
+    if rate is not None and _split_off_embeddings(created, model, rate):
+        decision = Decision(True, f"{rate:g}")
+    else:
+        decision = Decision(False, "not set" if rate is None else "neither embeddings nor head train")
+    if not trainer.is_deepspeed_enabled:  # it keeps fp32 master weights of its own
+        _warn_if_updates_round_away(created)
+    return created, decision
+
+
+def _try_a_step(kind: Any, options: dict[str, Any], device: torch.device) -> None:
+    """On a scratch weight that is large enough to be paged and quantised."""
+    with borrowed_randomness(device):
+        weight = nn.Parameter(torch.ones(512, 256, device=device))
+        weight.grad = torch.ones_like(weight)
+        kind([weight], **options).step()
+
+
+def _usable_arguments(args: Any, model: nn.Module, choose: Callable[[Any, Any], tuple[Any, Any]]) -> Any:
+    """`args`, or a copy that names AdamW if its optimizer is not installed or cannot run on this device."""
+    name = getattr(args.optim, "value", args.optim)
+    if not any(word in name for word in _REPLACEABLE) or "galore" in name:
+        return args
+    try:
+        _try_a_step(*choose(args, model), args.device)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # missing libraries and missing kernels fail in many ways
+        trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        warnings.warn(
+            f"optim={name!r} cannot run here ({type(error).__name__}: {str(error).strip().partition(chr(10))[0]}). "
+            f"AdamW is used instead; its state takes {format_bytes(optimizer_bytes(FALLBACK, trainable))}, against "
+            f"{format_bytes(optimizer_bytes(name, trainable))}.",
+            stacklevel=2,
+        )
+        args = copy.copy(args)
+        args.optim = type(args.optim)(FALLBACK)
+    return args
+
+
+def _split_off_embeddings(optimizer: Any, model: nn.Module, rate: float) -> int:
+    """Move the trainable embeddings and head to groups of their own, which keep their decay. Returns their number."""
+    modules = [module for module in (input_embeddings(model), find_head(model)) if isinstance(module, nn.Module)]
+    wanted = {id(p) for module in modules for p in module.parameters() if p.requires_grad}
+    count = 0
+    for group in list(optimizer.param_groups):
+        moved = [p for p in group["params"] if id(p) in wanted]
+        if moved:
+            group["params"] = [p for p in group["params"] if id(p) not in wanted]
+            optimizer.add_param_group(group | {"params": moved, "lr": rate})
+            count += len(moved)
+    return count
+
+
+@torch.no_grad()
+def _warn_if_updates_round_away(optimizer: Any) -> None:
+    """An Adam step is about one learning rate long, and is lost on a bf16 weight over 512 times that."""
+    kind = type(optimizer).__name__.lower()
+    compensated = getattr(optimizer, "bf16_stochastic_round", False) or any(
+        "kahan" in key for key in optimizer.defaults
+    )
+    if compensated or not ("adam" in kind or "lion" in kind):
+        return
+    samples: list[Tensor] = []
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            if (
+                weight.dtype == torch.bfloat16
+                and type(weight) is nn.Parameter
+                and not weight.is_meta
+                and group["lr"] > 0
+            ):
+                samples.append((weight.flatten()[::997].abs() > 512 * float(group["lr"])).cpu())
+    lost = torch.cat(samples).float().mean().item() if samples else 0.0
+    if lost > 0.5:
+        warnings.warn(
+            f"The trainable weights are pure bf16, and at this learning rate about {lost:.0%} of their updates round "
+            "away. Keep fp32 master weights with prepare_for_training(model, trainable_dtype=torch.float32), or use "
+            "stochastic rounding: torchao's AdamW with bf16_stochastic_round=True.",
+            stacklevel=2,
+        )
+
+
+def check_saved_state(optimizer: Any, checkpoint: str) -> None:
+    """Refuse a checkpoint from another kind of optimizer or other groups, which would fail later or in silence."""
+    path = os.path.join(checkpoint, "optimizer.pt")
+    if not os.path.isfile(path):
+        return
+    saved = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
+    optimizer = getattr(optimizer, "optimizer", optimizer)
+    theirs, ours = (
+        [len(group["params"]) for group in groups] for groups in (saved["param_groups"], optimizer.param_groups)
+    )
+    problem = f"has parameter groups of sizes {theirs}, and this run has {ours}" if theirs != ours else None
+    names = set(next(iter(saved["state"].values()), ())) - {"step"}
+    library = type(optimizer).__module__.partition(".")[0]
+    needed = {key for key in optimizer.defaults if key in ("betas", "momentum", "alpha", "eps")}
+    from_bnb = any("bnb" in name or name == "state1" for name in names)
+    if not problem and ((names and from_bnb != (library == "bitsandbytes")) or needed - set(saved["param_groups"][0])):
+        problem = f"was written by another kind of optimizer than this run's {type(optimizer).__name__} from {library}"
+    if problem:
+        raise ValueError(
+            f"The optimizer state in {checkpoint} {problem}. Resume with the same `optim`, embedding_learning_rate "
+            "and trainable weights, on a machine where that optimizer runs; or load only the weights and start anew."
+        )

@@ -1,0 +1,82 @@
+"""The checks that cost nothing, and so run at every step: what made the loss, and whether the model has changed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..loss.head_call import TOKEN_MEAN
+from ..loss.lazy import is_wrapper
+from ..utils import compat
+from ..utils.origin import Origin, foreign_hooks, read_origin
+
+_PASS_THROUGH = ("ToCopyBackward", "ViewBackward", "CloneBackward", "AliasBackward", "SqueezeBackward")
+
+
+def targets_of_token_mean(loss: Tensor) -> Tensor | int | None:
+    """How many targets `loss` averages, if it is one unweighted cross-entropy and nothing else.
+
+    This reads the autograd graph, so it waits for no device, and it sees a term even while that term's value is zero.
+    """
+    node: Any = loss.grad_fn
+    while node is not None:
+        if TOKEN_MEAN in node.metadata:
+            return node.metadata[TOKEN_MEAN]
+        if node.name().startswith("NllLoss"):
+            return compat.targets_of_mean(node)
+        sources = [source for source, _ in node.next_functions if source is not None]
+        if len(sources) != 1 or not (node.name().startswith(_PASS_THROUGH) or is_wrapper(compat.function_of(node))):
+            return None
+        node = sources[0]
+    return None
+
+
+class ModelWatcher:
+    """Notices when a callback has changed the model, and when a user's forward hook does more than look."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.origin, self.hooks_act = model, Origin(), False
+        self.modules: list[nn.Module] = []
+        self.outline: list[Any] | None = None
+
+    def has_changed(self) -> bool:
+        """Bring `origin` up to date, and say whether it was not."""
+        if self.outline == self._outline():
+            return False
+        self.modules = list(self.model.modules())
+        before, self.origin, self.outline = self.origin, read_origin(self.model, self.hooks_act), self._outline()
+        return before != self.origin or before.hooked != self.origin.hooked
+
+    def _outline(self) -> list[Any]:
+        """Enough to see a new module, forward, hook or vocabulary, in about a microsecond for each module."""
+        outline: list[Any] = [self.hooks_act]
+        for module in self.modules:
+            attributes = vars(module)
+            outline += type(module), len(attributes), id(attributes.get("forward")), attributes.get("num_embeddings")
+            outline += compat.own_children(module).values()
+            for table in (*compat.forward_hooks(module), *compat.backward_hooks(module)):
+                outline += table
+        return outline
+
+    @contextmanager
+    def noticing_hooks(self) -> Iterator[None]:
+        hooks = [(table, key, table[key]) for module in self.origin.hooked for table, key in foreign_hooks(module)]
+        for table, key, hook in hooks:
+            table[key] = partial(self._call_hook, hook)
+        try:
+            yield
+        finally:
+            for table, key, hook in hooks:
+                if key in table:  # or else it has removed itself
+                    table[key] = hook
+
+    def _call_hook(self, hook: Any, module: nn.Module, *args: Any) -> Any:
+        def state() -> list[tuple[int, int]]:
+            tensors = [each for each in compat.tree_leaves(args) if type(each) is Tensor and not each.is_inference()]
+            return [(id(tensor), compat.version(tensor)) for tensor in tensors]
+
+        before, result = state(), hook(module, *args)
+        self.hooks_act |= result is not None or state() != before
+        return result

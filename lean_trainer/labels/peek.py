@@ -1,0 +1,184 @@
+"""Looking at what a training dataloader will produce, without changing what it then produces."""
+
+import copy
+import itertools
+import random
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset
+
+from ..utils import compat
+from ..utils.patch import swap
+from ..utils.state import borrowed_randomness
+from .traps import CollatorSpy
+
+PEEKED_LOADER = "_lean_peeked_loader"  # where a trainer keeps a stream, and the loader that has read from it
+
+
+def is_stream(loader: Any) -> bool:
+    return isinstance(getattr(loader, "dataset", None), IterableDataset)
+
+
+def is_indexed(loader: Any) -> bool:
+    dataset = getattr(loader, "dataset", None)
+    return not is_stream(loader) and hasattr(dataset, "__len__") and getattr(loader, "batch_sampler", None) is not None
+
+
+def _scratch(collator: Any) -> Any:
+    """A copy whose own random generators may advance. Trainer keeps the user's collator in `data_collator`."""
+    twin = copy.copy(collator)
+    for name, value in getattr(twin, "__dict__", {}).items() if twin is not collator else ():
+        if isinstance(value, torch.Generator | random.Random | np.random.Generator | np.random.RandomState):
+            vars(twin)[name] = copy.deepcopy(value)
+        elif name == "data_collator":
+            vars(twin)[name] = _scratch(value)
+    return twin
+
+
+def collate(loader: Any, indices: Sequence[int], collator: Any = None) -> Any:
+    dataset = loader.dataset
+    with borrowed_randomness():
+        fetch = getattr(dataset, "__getitems__", None)
+        rows = fetch(list(indices)) if fetch else [dataset[index] for index in indices]
+        return (collator or _scratch(loader.collate_fn))([copy.copy(row) for row in rows])
+
+
+def sample_batches(
+    loader: Any, rows: int, batch_size: int, wrap: Callable[[Any], Any] | None = None
+) -> Iterator[tuple[list[int], Any]]:
+    """Batches of rows drawn from the whole dataset, with their indices. The same on every rank and in every run."""
+    indices = random.Random(0).sample(range(len(loader.dataset)), min(rows, len(loader.dataset)))
+    collator = None if wrap is None else wrap(_scratch(loader.collate_fn))
+    for start in range(0, len(indices), batch_size):
+        chosen = sorted(indices[start : start + batch_size])
+        yield chosen, collate(loader, chosen, collator)
+
+
+def longest_sequence(loader: Any) -> Any:
+    """The dataset's longest sequence as a batch, where it can be found without running the user's code on every row."""
+    dataset = loader.dataset if is_indexed(loader) else None
+    if isinstance(dataset, list) and all(isinstance(row, dict) and "input_ids" in row for row in dataset):
+        lengths = [len(row["input_ids"]) for row in dataset]
+    elif hasattr(dataset, "with_format") and dataset is not None and dataset.format["type"] != "custom":
+        import pyarrow.compute
+
+        if "input_ids" not in dataset.column_names:
+            return None
+        column = dataset.select_columns("input_ids").with_format("arrow")
+        parts = (pyarrow.compute.list_value_length(table["input_ids"]) for table in column.iter(10_000))
+        lengths = [length or 0 for part in parts for length in part.to_pylist()]
+    else:
+        return None
+    return collate(loader, [int(np.argmax(lengths))]) if lengths else None
+
+
+class Tap:
+    """Shows `look` the batches of a stream's first pass, reading ahead for as long as `look` returns True.
+
+    What is read ahead is handed on in order, so a stream that can be read only once loses nothing.
+    """
+
+    def __init__(
+        self, loader: Any, look: Callable[[Any], bool], wrap: Callable[[Any], Any] = lambda collator: collator
+    ) -> None:
+        self.loader, self.look, self.wrap = getattr(loader, "base_dataloader", loader), look, wrap
+        self.waiting: deque[Any] = deque()
+        self.start, self.undo = getattr(self.loader, compat.LOADER_START), ExitStack()
+        self.undo.enter_context(swap(self.loader, compat.LOADER_START, self._start))
+
+    def remove(self) -> None:
+        self.undo.close()
+
+    def _start(self) -> "Tap":
+        self.undo.close()
+        with swap(self.loader, "collate_fn", self.wrap(self.loader.collate_fn)):  # a pass keeps the one it began with
+            self.batches = self.start()
+        for batch in self.batches:
+            self.waiting.append(batch)
+            if not self.look(batch):
+                break
+        return self
+
+    def __iter__(self) -> "Tap":
+        return self
+
+    def __next__(self) -> Any:
+        if self.waiting:
+            return self.waiting.popleft()
+        batch = next(self.batches)
+        self.look(batch)
+        return batch
+
+    def _reset(self, *args: Any, **kwargs: Any) -> None:
+        """How a loader with persistent workers begins another pass."""
+        self.waiting.clear()
+        compat.restart_loader(self.batches, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("batches"), name)
+
+
+class _Rewind(Tap):
+    """Keeps what is read while peeking. Every later pass begins with that, up to the first that is not a peek."""
+
+    def __init__(self, loader: Any, wrap: Callable[[Any], Any]) -> None:
+        super().__init__(loader, self._keep, wrap)
+        self.seen: list[Any] = []
+        self.is_peeking = True
+
+    def _keep(self, batch: Any) -> bool:
+        self.seen += [batch] * self.is_peeking
+        return False
+
+    def _start(self) -> "Tap":
+        self.waiting = deque(self.seen)
+        if "batches" not in vars(self):
+            with swap(self.loader, "collate_fn", self.wrap(self.loader.collate_fn)):
+                self.batches = self.start()
+        elif not self.is_peeking:  # a loader draws its workers' seed when a pass begins
+            torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator)
+        if not self.is_peeking:
+            self.remove()
+            self.seen = []
+        return self
+
+
+@contextmanager
+def loader_of(trainer: Any) -> Iterator[Any]:
+    """The training dataloader, to look at. A stream's is kept for training, so that nothing read from it is lost."""
+    prepared = compat.prepared_loaders(trainer.accelerator)
+    before = len(prepared)
+    with borrowed_randomness():
+        loader = trainer.get_train_dataloader()
+        if is_stream(loader):
+            vars(trainer)[PEEKED_LOADER] = trainer.train_dataset, loader
+        else:
+            del prepared[before:]
+        yield loader
+
+
+def first_batches(loader: Any, count: int, check_labels: bool) -> list[Any]:
+    """The first batches that this rank will train on. All ranks call this together."""
+    base = getattr(loader, "base_dataloader", loader)
+    with ExitStack() as stack:
+        stack.enter_context(swap(base, "persistent_workers", False))
+        if is_stream(loader):
+            rewind = getattr(vars(base).get(compat.LOADER_START), "__self__", None)
+            rewind = (
+                rewind
+                if isinstance(rewind, _Rewind)
+                else _Rewind(loader, CollatorSpy if check_labels else lambda collator: collator)
+            )
+            rewind.is_peeking = True
+            stack.callback(setattr, rewind, "is_peeking", False)
+        else:
+            stack.enter_context(swap(base, "collate_fn", _scratch(base.collate_fn)))
+        batches = list(itertools.islice(loader, count))
+    if hasattr(loader, "end") and loader.gradient_state.active_dataloader is loader:
+        loader.end()  # accelerate does this only at the end of a pass
+    return batches

@@ -1,0 +1,120 @@
+"""What the model will learn from: collated sequences with the learnt tokens marked."""
+
+import html
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..loss.targets import IGNORE
+from ..packing.sequences import has_token_labels
+from ..plan import counted
+from ..utils.model import is_causal_lm
+from .peek import collate, first_batches, is_indexed, loader_of, sample_batches
+from .report import printable
+
+_COUNTED_ROWS, _COUNTED_STREAM_ROWS = 512, 64
+Runs = tuple[tuple[str, bool], ...]  # stretches of text, and whether each is learnt
+
+
+@dataclass(frozen=True, repr=False)
+class Preview:
+    """Some sequences, and counts over a sample of the training data. It prints as text and renders in a notebook."""
+
+    shown: tuple[Runs, ...]
+    sequences: int
+    tokens: int
+    targets: int
+    padding: int
+    at_limit: int
+    limit: int
+
+    def _summary(self) -> str:
+        return (
+            f"In {counted(self.sequences, 'sequence')}, {self.targets:,} of {self.tokens:,} tokens are targets, "
+            f"{self.padding:,} more positions are padding, and {self.at_limit:,} reach the length limit of {self.limit:,}."
+        )
+
+    def __repr__(self) -> str:
+        lines = [
+            "".join(f"⟦{printable(text)}⟧" if learnt else printable(text) for text, learnt in runs)
+            for runs in self.shown
+        ]
+        return "\n".join(
+            ["Learnt tokens are ⟦marked⟧.", *(f"{at + 1}: {line}" for at, line in enumerate(lines)), self._summary()]
+        )
+
+    def _repr_html_(self) -> str:
+        def stretch(text: str, learnt: bool) -> str:
+            text = html.escape(printable(text)).replace("\\n", "\\n\n")
+            return f"<mark>{text}</mark>" if learnt else text
+
+        blocks = ("".join(stretch(*run) for run in runs) for runs in self.shown)
+        body = "".join(f'<pre style="white-space: pre-wrap">{block}</pre><hr>' for block in blocks)
+        return f"<p>Learnt tokens are <mark>marked</mark>.</p>{body}<p>{self._summary()}</p>"
+
+
+def preview(trainer: Any, count: int) -> Preview:
+    if type(count) is not int or count < 1:
+        raise ValueError(f"count is {count!r}; use a positive integer.")
+    size, shifts = max(trainer.args.train_batch_size, 1), is_causal_lm(trainer.model)
+    with loader_of(trainer) as loader:
+        if is_indexed(loader):
+            batches = [batch for _, batch in sample_batches(loader, _COUNTED_ROWS, size)]
+            rows = range(min(count, len(loader.dataset)))
+            first = [collate(loader, rows[at : at + size]) for at in range(0, len(rows), size)]
+        else:
+            first = batches = first_batches(
+                loader, -(-max(count, _COUNTED_STREAM_ROWS) // size), trainer.lean.label_check != "off"
+            )
+    if not batches:
+        raise ValueError("The training dataset is empty, so there is nothing to preview.")
+    sequences = [each for batch in batches for each in _sequences(batch, shifts)]
+    lengths = [len(ids) for ids, _ in sequences]
+    processor = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
+    tokenizer = getattr(processor, "tokenizer", processor)
+    limit = getattr(trainer.args, "max_length", None) or max(lengths)  # without a setting, truncation shows as a pile
+    shown = itertools.islice((each for batch in first for each in _sequences(batch, shifts)), count)
+    return Preview(
+        tuple(_runs(ids, learnt, tokenizer) for ids, learnt in shown),
+        len(sequences),
+        sum(lengths),
+        sum(int(learnt.sum()) for _, learnt in sequences),
+        sum(batch["input_ids"].numel() for batch in batches) - sum(lengths),
+        sum(length >= limit for length in lengths),
+        limit,
+    )
+
+
+def _sequences(batch: Any, shifts: bool) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each sequence's real tokens, and which of them are learnt."""
+    ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
+    if not isinstance(ids, Tensor) or ids.ndim != 2:
+        raise ValueError("This trainer's batches have no `input_ids`, so there are no labelled tokens to show.")
+    if "shift_labels" in batch:
+        learnt = (batch["shift_labels"] != IGNORE).roll(1, 1)
+    elif has_token_labels(batch) and batch["labels"].shape == ids.shape:
+        learnt = batch["labels"] != IGNORE
+    else:
+        learnt = batch.get("completion_mask", torch.zeros_like(ids)) != 0
+    learnt[:, 0] &= not shifts  # nothing predicts the first position
+    mask, positions = batch.get("attention_mask"), batch.get("position_ids")
+    real = mask != 0 if getattr(mask, "shape", None) == ids.shape else torch.ones_like(learnt)
+    for row in range(len(ids)):
+        kept = real[row] | learnt[row]
+        is_flat = getattr(positions, "shape", None) == ids.shape
+        cuts = ((positions[row][kept].diff() < 0).nonzero()[:, 0] + 1).tolist() if is_flat else []
+        yield from zip(*(each[row][kept].cpu().tensor_split(cuts) for each in (ids, learnt)), strict=True)
+
+
+def _runs(ids: Tensor, learnt: Tensor, tokenizer: Any) -> Runs:
+    runs = []
+    for is_learnt, run in itertools.groupby(zip(ids.tolist(), learnt.tolist(), strict=True), key=lambda pair: pair[1]):
+        tokens = [token for token, _ in run]
+        runs.append(
+            (tokenizer.decode(tokens) if hasattr(tokenizer, "decode") else " ".join(map(str, tokens)), is_learnt)
+        )
+    return tuple(runs)

@@ -1,0 +1,1 @@
+"""Layers that run as one autograd node and save less for backward."""

@@ -1,0 +1,181 @@
+"""A gated MLP, `down(activation(gate(x)) * up(x))`, as one autograd node.
+
+It saves the outputs of gate and up, and recomputes the activation and the product in backward: two tensors of the wide
+size, where autograd keeps four. An MLP is recognised by what it computes, with small stand-ins for its projections.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..core import Record
+from ..utils import compat
+from ..utils.fallback import first_order
+from ..utils.patch import has_class_forward, has_hooks, own_forward, swap, swap_forward
+from ..utils.probing import settings_of, trial
+from .inputs import keep_input
+from .linear import OPERANDS, SAVED, LinearCall, Operands, base_operands, is_untouched
+from .lora import FusedLayer
+
+
+class Activation(NamedTuple):
+    forward: Callable[[Tensor], Tensor]
+    backward: Callable[[Tensor, Tensor], Tensor]  # from the output's gradient and the input
+
+
+_ACTIVATIONS = (
+    Activation(F.silu, torch.ops.aten.silu_backward),
+    Activation(partial(F.gelu, approximate="tanh"), partial(torch.ops.aten.gelu_backward, approximate="tanh")),
+    Activation(F.gelu, torch.ops.aten.gelu_backward),
+)
+_HOST, _WIDTH = torch.device("cpu"), 12
+
+
+@dataclass(frozen=True)
+class Form:
+    """The names of the gate, up and down projections. With two names, the first makes gate and up side by side."""
+
+    names: tuple[str, ...]
+    activation: Activation
+
+    def halves(self, wide: Sequence[Tensor]) -> Sequence[Tensor]:
+        return wide if len(wide) == 2 else wide[0].chunk(2, -1)
+
+
+Mlps = list[tuple[nn.Module, Form]]
+
+
+def _is_projection(module: nn.Module) -> bool:
+    return hasattr(module, "in_features") and hasattr(module, "out_features")
+
+
+def find_mlps(model: nn.Module) -> Mlps:
+    known: dict[Any, Form | None] = {}
+    mlps = []
+    for module in model.modules():
+        children = compat.own_children(module)
+        if not 2 <= len(children) <= 5 or compat.own_parameters(module) or compat.own_buffers(module):
+            continue
+        names = tuple(name for name, child in children.items() if _is_projection(child))
+        others = [child for name, child in children.items() if name not in names and child is not None]
+        has_weights = any(True for child in others for _ in child.parameters())
+        if len(names) not in (2, 3) or has_weights or not has_class_forward(module):
+            continue
+        key = type(module), names, settings_of(module), tuple((type(child), settings_of(child)) for child in others)
+        if key not in known:
+            known[key] = _form(module, names)
+        if (form := known[key]) is not None:
+            mlps.append((module, form))
+    return mlps
+
+
+def _form(module: nn.Module, names: tuple[str, ...]) -> Form | None:
+    generator = torch.Generator().manual_seed(0)
+    with _HOST, torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        scales = torch.tensor([0.1, 0.5, 1.0, 2.0, 30.0, 1e4])[:, None]  # large enough for a clamp to show
+        x = (torch.randn(2, 6, _WIDTH, generator=generator) * scales).requires_grad_()
+        upstream = torch.randn(x.shape, generator=generator)
+
+        def results(output: Tensor) -> Tensor:
+            return torch.stack([output, *torch.autograd.grad(output, x, upstream)])
+
+        for order in itertools.permutations(names):
+            sizes = [_WIDTH] * 3 if len(order) == 3 else [2 * _WIDTH, _WIDTH]
+            layers = [partial(F.linear, weight=torch.randn(size, _WIDTH, generator=generator) / 3) for size in sizes]
+            try:
+                expected = [results(_run_on(module, order, layers, x, training)) for training in (False, True)]
+            except (RuntimeError, TypeError, ValueError, AttributeError, IndexError):  # it is something else
+                continue
+            for form in (Form(order, activation) for activation in _ACTIVATIONS):
+                gate, up = form.halves([layer(x) for layer in layers[:-1]])
+                got = results(layers[-1](form.activation.forward(gate) * up))
+                if all(((got - each).norm(dim=-1) <= 1e-5 * each.norm(dim=-1)).all() for each in expected):
+                    return form
+    return None
+
+
+def _run_on(module: nn.Module, names: Sequence[str], layers: Sequence[Any], x: Tensor, training: bool) -> Tensor:
+    """The module's own forward, with these functions in place of its projections."""
+    with trial(module, _HOST, training), ExitStack() as stack:
+        for name, layer in zip(names, layers, strict=True):
+            stack.enter_context(swap(module, name, layer))
+        return type(module).forward(module, x)
+
+
+@contextmanager
+def fused_mlps(mlps: Mlps, record: Record | None = None) -> Iterator[None]:
+    """Enter this inside `fused_lora`: an MLP is fused only if its adapted projections are."""
+    with ExitStack() as stack:
+        for module, form in mlps:
+            layers = [getattr(module, name) for name in form.names]
+            usable = all(isinstance(own_forward(layer), FusedLayer) or is_untouched(layer) for layer in layers)
+            if usable and has_class_forward(module) and not any(map(has_hooks, module.children())):
+                stack.enter_context(swap_forward(module, _FusedMlp(module, form, layers, record or Record())))
+        yield
+
+
+class _FusedMlp:
+    def __init__(self, module: nn.Module, form: Form, layers: list[nn.Module], record: Record) -> None:
+        self.module, self.form, self.layers, self.record = module, form, layers, record
+        self.stock = own_forward(module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        if len(args) != 1 or kwargs:
+            return self.stock(*args, **kwargs)
+        prepared = [each for layer in self.layers if (each := _prepare(layer, args[0])) is not None]
+        if len(prepared) < len(self.layers) or len({call.dtype for call, _ in prepared}) > 1:
+            return self.stock(*args)
+        calls, operands = zip(*prepared, strict=True)
+        self.record.note("fused MLP", id(self.module))
+        return _GatedMlp.apply(self.form, calls, args[0], *itertools.chain(*operands)).to(calls[-1].output_dtype)
+
+
+def _prepare(layer: nn.Module, x: Tensor) -> tuple[LinearCall, Operands] | None:
+    if isinstance(forward := own_forward(layer), FusedLayer):
+        return forward.prepare(x)
+    return None if (call := LinearCall.of(layer, x)) is None else (call, base_operands(layer))
+
+
+def _groups(values: Sequence[Any], size: int, count: int) -> list[Sequence[Any]]:
+    return [values[index * size : (index + 1) * size] for index in range(count)]
+
+
+class _GatedMlp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, form: Form, calls: Sequence[LinearCall], x: Tensor, *flat: Tensor | None) -> Tensor:
+        *operands, last = _groups(flat, OPERANDS, len(calls))
+        needs = _groups(ctx.needs_input_grad[3:], OPERANDS, len(calls))
+        rows, kept, ctx.restore = keep_input(x, calls[0].dtype, any(map(LinearCall.reads_input, needs[:-1])))
+        wide, saved = zip(*(call.forward(rows, own) for call, own in zip(calls, operands, strict=False)), strict=True)
+        gate, up = form.halves(wide)
+        output, saved_last = calls[-1].forward(form.activation.forward(gate).mul_(up), last)
+        ctx.form, ctx.calls, ctx.needs, ctx.shape = form, calls, needs, x.shape
+        ctx.save_for_backward(*itertools.chain(*saved), *saved_last, gate, up, *kept)
+        return output.view(*x.shape[:-1], -1).detach()
+
+    @staticmethod
+    @first_order("fused_lora", "fused_layers")
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        tensors, calls, needs, activation = ctx.saved_tensors, ctx.calls, ctx.needs, ctx.form.activation
+        saved, (gate, up, *kept) = _groups(tensors, SAVED, len(calls)), tensors[SAVED * len(calls) :]
+        active = activation.forward(gate)
+        product = active * up if LinearCall.reads_input(needs[-1]) else None
+        d_product, last = calls[-1].backward(gradient.reshape(len(gate), -1), product, saved[-1], needs[-1], True)
+        del product
+        d_up = active.mul_(d_product)
+        d_wide = [activation.backward(d_product.mul_(up), gate), d_up]
+        del d_product
+        d_wide = d_wide if len(calls) == 3 else [torch.cat(d_wide, -1)]
+        rows, want_input, d_x, parts = ctx.restore(kept), ctx.needs_input_grad[2], None, []
+        for call, upstream, own, wanted in zip(calls, d_wide, saved, needs, strict=False):
+            part, gradients = call.backward(upstream, rows, own, wanted, want_input)
+            d_x = part if d_x is None else d_x.add_(part)
+            parts += gradients
+        return None, None, None if d_x is None else d_x.view(ctx.shape), *parts, *last

@@ -1,0 +1,122 @@
+"""A linear layer, dense or quantised, with at most one LoRA adapter, computed by hand for the fused nodes.
+
+PEFT casts the input to the adapter's fp32, keeps that copy, and makes three more tensors of the output's size. Here the
+two products are summed in place, and a quantised weight is dequantised again in backward rather than kept.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..ops.matmul import product, sum_of_products
+from ..utils.patch import has_class_forward, has_hooks, is_offloaded
+from ..utils.precision import autocast_dtype, compute_dtype, wide_dtype
+from ..utils.quantised import dequantiser, is_4bit, is_quantised
+
+Tensors = Sequence[Tensor | None]
+
+
+class Operands(NamedTuple):
+    """The tensors of a layer that may train, in the order in which a node takes them."""
+
+    weight: Tensor | None  # None if it is quantised
+    bias: Tensor | None
+    down: Tensor | None = None
+    up: Tensor | None = None
+    up_bias: Tensor | None = None
+
+
+OPERANDS, SAVED = len(Operands._fields), 5
+
+
+def is_transposed(base: nn.Module) -> bool:
+    return (type(base).__module__, type(base).__name__) == ("transformers.pytorch_utils", "Conv1D")
+
+
+def is_dense(base: Any) -> bool:
+    linear = is_transposed(base) or type(base) is nn.Linear
+    return linear and not is_quantised(base.weight) and not hasattr(base.weight, "__tensor_flatten__")
+
+
+def is_untouched(module: nn.Module) -> bool:
+    """Whether the module's call can be skipped without anyone noticing."""
+    return has_class_forward(module) and not has_hooks(module) and not is_offloaded(module)
+
+
+@dataclass(frozen=True)
+class LinearCall:
+    """One call of a layer. Autograd casts each gradient to its operand's dtype, so fp32 master weights get fp32."""
+
+    dtype: torch.dtype
+    output_dtype: torch.dtype
+    dequantise: Callable[[], Tensor] | None
+    transposed: bool
+    scale: float = 1.0
+    dropout: float = 0.0
+
+    @staticmethod
+    def of(base: Any, x: Tensor, scale: float = 1.0, dropout: float = 0.0) -> "LinearCall | None":
+        """None if the layer's own code has to run on this input."""
+        dequantise = None if is_dense(base) else dequantiser(base)
+        dtype = compute_dtype(x.device, vars(base).get("compute_dtype") or x.dtype)
+        # Without autocast there is no loss scale, and an adapter's gradients would vanish in fp16.
+        unscaled = dtype == torch.float16 and autocast_dtype(x.device) is None
+        elsewhere = next(base.parameters(), x).device != x.device
+        if unscaled or elsewhere or not x.numel() or (dequantise is None and not is_dense(base)):
+            return None
+        return LinearCall(dtype, x.dtype if is_4bit(base) else dtype, dequantise, is_transposed(base), scale, dropout)
+
+    @staticmethod
+    def reads_input(needs: Sequence[bool]) -> bool:
+        """Whether backward needs the input, given which operands want a gradient."""
+        return needs[0] or needs[2]
+
+    def _weight(self, dense: Any) -> Tensor:
+        weight = dense if self.dequantise is None else self.dequantise()
+        return (weight.T if self.transposed else weight).to(self.dtype)
+
+    def forward(self, rows: Tensor, operands: Tensors) -> tuple[Tensor, Tensors]:
+        """The output, and the `SAVED` tensors that backward wants."""
+        weight, bias, down, up, up_bias = operands
+        if up_bias is not None:
+            bias = up_bias * self.scale if bias is None else bias + up_bias * self.scale
+        bias = None if bias is None else bias.to(self.dtype)
+        if down is None or up is None:
+            return sum_of_products(rows, self._weight(weight).T, bias), (weight, None, None, None, None)
+        dropped, kept = _dropout(rows, self.dropout)
+        down, up = down.to(self.dtype), up.to(self.dtype)
+        narrow = product(dropped, down.T)
+        output = sum_of_products(rows, self._weight(weight).T, bias, (narrow, up.T, self.scale))
+        return output, (weight, kept, narrow, down, up)
+
+    def backward(
+        self, gradient: Tensor, rows: Any, saved: Sequence[Any], needs: Sequence[bool], want_input: bool
+    ) -> tuple[Any, Tensors]:
+        """The gradients of the input and of the operands. `rows` is the input, if `reads_input`."""
+        weight, kept, narrow, down, up = saved
+        d_weight = d_down = d_up = d_x = None
+        if needs[0]:
+            d_weight = product(rows.T, gradient) if self.transposed else product(gradient.T, rows)
+        small = None
+        if narrow is not None:
+            d_narrow = product(gradient, up, self.scale / (1 - self.dropout))
+            d_up = product(gradient.T, narrow, self.scale) if needs[3] else None
+            d_down = product(d_narrow.T, rows if kept is None else rows * kept) if needs[2] else None
+            small = d_narrow, down, 1.0
+        if want_input and small is not None and kept is not None:
+            d_x = sum_of_products(gradient, self._weight(weight), product(*small).mul_(kept))
+        elif want_input:
+            d_x = sum_of_products(gradient, self._weight(weight), None, small)
+        total: Any = gradient.sum(0, dtype=wide_dtype(self.dtype)) if needs[1] or needs[4] else None
+        return d_x, (d_weight, total if needs[1] else None, d_down, d_up, total * self.scale if needs[4] else None)
+
+
+def _dropout(rows: Tensor, rate: float) -> tuple[Tensor, Tensor | None]:
+    return torch.native_dropout(rows, rate, True) if rate else (rows, None)
+
+
+def base_operands(base: Any) -> Operands:
+    return Operands(base.weight if is_dense(base) else None, base.bias)

@@ -1,0 +1,102 @@
+"""Finding a model's RMS norms, and running them through the one that saves only its input.
+
+Each modelling file has its own class for this. One is recognised by what it computes: a trial compares its output and
+gradients with the formula's.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..core import Record
+from ..ops.rms_norm import Formula, rms_norm
+from ..utils import compat
+from ..utils.patch import has_class_forward, is_offloaded, own_forward, swap_forward, swap_item
+from ..utils.precision import autocast_dtype
+from ..utils.probing import settings_of, trial
+from .inputs import mark_recomputable
+
+Norms = list[tuple[nn.Module, Formula]]
+_HOST = torch.device("cpu")
+
+
+def find_norms(model: nn.Module) -> Norms:
+    known: dict[Any, Formula | None] = {}
+    norms = []
+    for module in model.modules():
+        weights = {name: weight for name, weight in compat.own_parameters(module).items() if weight is not None}
+        weight = weights.pop("weight", None)
+        simple = weight is None or (type(weight) is nn.Parameter and weight.ndim == 1 and weight.itemsize <= 4)
+        if weights or not simple or compat.own_children(module) or compat.own_buffers(module):
+            continue
+        epsilons = [value for value in vars(module).values() if type(value) is float and 0 < value < 0.01]
+        if not epsilons or not has_class_forward(module) or is_offloaded(module):
+            continue
+        key = type(module), None if weight is None else weight.shape, settings_of(module)
+        if key not in known:
+            known[key] = _formula(module, weight, epsilons)
+        if (formula := known[key]) is not None:
+            norms.append((module, formula))
+    return norms
+
+
+def _formula(module: nn.Module, own_weight: Tensor | None, epsilons: list[float]) -> Formula | None:
+    generator, width = torch.Generator().manual_seed(0), 24 if own_weight is None else len(own_weight)
+    with _HOST, torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        scales = torch.tensor([1e-4, 1e-2, 1.0, 1e3])[:, None]  # small enough for epsilon to show
+        x = (torch.randn(2, 4, width, generator=generator).add_(0.5) * scales).requires_grad_()
+        weight = None if own_weight is None else torch.randn(width, generator=generator).requires_grad_()
+        upstream = torch.randn(x.shape, generator=generator)
+
+        def results(output: Tensor) -> Tensor:
+            d_x, *d_weight = torch.autograd.grad(output, [x] if weight is None else [x, weight], upstream)
+            return torch.cat([part.flatten() for part in (output, d_x * scales, *d_weight)])
+
+        expected = []
+        for training in (False, True):
+            try:
+                with trial(module, _HOST, training), swap_item(compat.own_parameters(module), "weight", weight):
+                    expected.append(results(own_forward(module)(x)))
+            except (RuntimeError, TypeError, ValueError, AttributeError, IndexError):  # it is something else
+                return None
+        for formula in (Formula(epsilon, offset) for epsilon in epsilons for offset in (0.0, 1.0)):
+            got = results(rms_norm(x, weight, formula))
+            if all(torch.allclose(got, each, rtol=1e-4, atol=1e-4) for each in expected):
+                return formula
+    return None
+
+
+@contextmanager
+def fused_norms(norms: Norms, record: Record | None = None) -> Iterator[None]:
+    dtypes: dict[Any, torch.dtype] = {}
+    with ExitStack() as stack:
+        for module, formula in norms:
+            if has_class_forward(module):  # or else it has been given a kernel
+                stack.enter_context(swap_forward(module, _FusedNorm(module, formula, dtypes, record or Record())))
+        yield
+
+
+class _FusedNorm:
+    def __init__(self, module: nn.Module, formula: Formula, dtypes: dict[Any, torch.dtype], record: Record) -> None:
+        self.module, self.formula, self.dtypes, self.record = module, formula, dtypes, record
+        self.stock = own_forward(module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        weight = compat.own_parameters(self.module).get("weight")
+        x = args[0] if len(args) == 1 and not kwargs else None
+        if x is None or x.itemsize > 4 or not x.numel() or (weight is not None and x.shape[-1] != len(weight)):
+            return self.stock(*args, **kwargs)
+        key = type(self.module), x.dtype, None if weight is None else weight.dtype, autocast_dtype(x.device)
+        if key not in self.dtypes:  # the classes differ in the dtype that they return
+            with torch.no_grad():
+                self.dtypes[key] = self.stock(x[(slice(1),) * (x.ndim - 1)]).dtype
+        formula = self.formula._replace(dtype=self.dtypes[key])
+        output = rms_norm(x, weight, formula)
+        if torch.is_grad_enabled():
+            mark_recomputable(output, partial(rms_norm, formula=formula), x, weight)
+        self.record.note("fused norm", id(self.module))
+        return output

@@ -1,0 +1,194 @@
+"""Making a model's output head return lazy logits.
+
+The head is called once, by the model: only its innermost forward is swapped, so every hook around it still runs
+and its weights are there. A plain linear head, or a quantised one after one dequantisation, gets the fast path.
+Any other is replayed chunk by chunk.
+"""
+
+import sys
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..core import Capabilities, Pack, Record, RunContext, Saving, switched_off
+from ..plan import Decision, counted
+from ..utils import compat
+from ..utils.model import find_head
+from ..utils.patch import has_class_forward, own_forward, swap_forward, swap_item
+from ..utils.precision import autocast, autocast_dtype, compute_dtype
+from ..utils.quantised import dequantiser
+from ..utils.state import borrowed_randomness
+from .head_call import HeadCall, LossOptions
+from .lazy_logits import lazy_logits
+from .projection import Projection, Weights
+
+
+def is_linear(head: nn.Module) -> bool:
+    """Whether the head is nothing but `F.linear`. FSDP2 gives a module a subclass that adds no forward."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    kind = type(head).__bases__[-1] if fsdp and isinstance(head, fsdp.FSDPModule) else type(head)
+    return kind is nn.Linear and has_class_forward(head)
+
+
+class FusedLoss(Saving):
+    name = "fused_loss"
+
+    def setup(self, model: nn.Module, context: RunContext, capabilities: Capabilities) -> None:
+        head, self.context = find_head(model), context
+        self.obstacle = context.unsupported if context.config.fused_loss else switched_off(self.name)
+        if head is None:
+            self.obstacle = self.obstacle or "the model has no language-model head"
+            return
+        if context.sharding == "ZeRO-3" and not is_linear(head):
+            self.obstacle = self.obstacle or "a head that is not plainly linear cannot be replayed under ZeRO-3"
+        if getattr(vars(self).get("lazy"), "head", None) is not head:
+            self.lazy = LazyHead(head, copy=context.sharding == "FSDP")
+
+    def apply(self, pack: Pack) -> AbstractContextManager[None]:
+        if pack.needs_logits:
+            return nullcontext()
+        chunk = (pack.policy and pack.policy.chunk) or self.context.config.loss_chunk_tokens
+        known = max(pack.targets, 1) if pack.exact_targets else None
+        # A user's loss may change the head before it reads the logits, as `disable_adapter()` does.
+        return self.lazy.installed(LossOptions(chunk, known, pack.repeats, pack.loss_weight is not None, pack.record))
+
+    def status(self, record: Record) -> dict[str, Decision]:
+        calls, rows = record.counts["fused loss calls"], record.counts["rows of logits"]
+        if calls:
+            text = f"{counted(calls, 'call')} made {counted(rows, 'row')} of logits, a chunk at a time"
+            return {self.name: Decision(True, text)}
+        if record.counts:
+            return {self.name: Decision(False, "never used: this objective does not read the model's logits")}
+        return {self.name: Decision(True, "the logits will be made a chunk at a time")}
+
+
+class LazyHead:
+    """The forward that stands in for the head's.
+
+    With `copy`, the weights' memory may be freed once the head has run, as under FSDP.
+    """
+
+    def __init__(self, head: nn.Module, *, copy: bool = False) -> None:
+        self.head, self.copy = head, copy
+        self.calls: weakref.WeakSet[HeadCall] | None = None  # None unless it is installed
+        self.stand_in = torch.compiler.disable(self._call)  # one object, or torch.compile's guards would fail
+
+    @contextmanager
+    def installed(self, options: LossOptions) -> Iterator[None]:
+        """Swap the head's forward, unless that is done already."""
+        if self.calls is not None:
+            yield
+            return
+        self.forward, self.linear, self.options = own_forward(self.head), is_linear(self.head), options
+        self.calls = calls = weakref.WeakSet()
+        try:
+            with swap_forward(self.head, self.stand_in):
+                yield
+        finally:
+            self.calls = None
+        _outlive_the_weights(calls)
+
+    def _call(self, *args: Any, **kwargs: Any) -> Any:
+        hidden = args[0] if len(args) == 1 and not kwargs else None
+        if type(hidden) is not Tensor or hidden.ndim < 2 or not hidden.numel():
+            return self._dense("the head takes more than plain hidden states", args, kwargs)
+        if torch.is_inference_mode_enabled() or (hidden.shape[-2] == 1 and not torch.is_grad_enabled()):
+            return self.forward(hidden)  # generation
+        if (weights := self._linear_weights()) is not None:
+            return self._lazy(hidden, weights, Projection(len(weights[0]), compute_dtype(hidden.device, hidden.dtype)))
+        if not self.options.replay:
+            return self._dense("the head is not plainly linear, and a custom loss bars a replay", args, kwargs)
+        replay = _Replay(self.head, self.forward, hidden.device)
+        if (sample := replay.sample(hidden)) is None:
+            return self._dense("the head does not treat each position alone", args, kwargs)
+        return self._lazy(hidden, replay.weights(), Projection(sample.shape[-1], sample.dtype, replay))
+
+    def _lazy(self, hidden: Tensor, weights: Weights, projection: Projection) -> Tensor:
+        logits = lazy_logits(hidden, weights, projection, self.options, self.copy)
+        if self.calls is not None:
+            self.calls.add(logits.call)
+        return logits
+
+    def _linear_weights(self) -> Any:
+        head: Any = self.head
+        if self.linear and type(head.weight) in (nn.Parameter, Tensor):
+            return head.weight, head.bias
+        dense = dequantiser(head, self.forward)
+        return None if dense is None else (dense(), head.bias)
+
+    def _dense(self, reason: str, args: Any, kwargs: Any) -> Any:
+        self.options.note_dense(reason)
+        return self.forward(*args, **kwargs)
+
+
+def _outlive_the_weights(calls: Iterable[HeadCall]) -> None:
+    """Give the lazy logits that someone has kept a copy of the weights, which the optimizer is about to change."""
+    copies: dict[int, Tensor] = {}
+    for call in calls:
+        if any((logits := reference()) is not None and not logits.is_built() for reference in call.living):
+            for weight in (each for each in call.weights if each is not None):
+                if weight.data_ptr() not in copies:
+                    copies[weight.data_ptr()] = weight.detach().clone()
+                weight.data = copies[weight.data_ptr()]
+
+
+class _Replay:
+    """The head's own forward on a chunk, with the weights and the autocast state of the model's call."""
+
+    def __init__(self, head: nn.Module, forward: Any, device: torch.device) -> None:
+        self.forward, self.device = forward, device
+        self.autocast = autocast_dtype(device)
+        self.slots = [
+            (compat.own_parameters(module), name)
+            for module in head.modules()
+            for name, weight in compat.own_parameters(module).items()
+            if type(weight) is nn.Parameter and weight.is_floating_point() and not weight.is_meta
+        ]
+        self.dense = [(inner, dense()) for inner in head.modules() if (dense := dequantiser(inner)) is not None]
+
+    def weights(self) -> Weights:
+        return [table[name] for table, name in self.slots]
+
+    def __call__(self, hidden: Tensor, weights: Weights) -> Tensor:
+        with ExitStack() as stack:
+            stack.enter_context(autocast(self.device, self.autocast))
+            for (table, name), weight in zip(self.slots, weights, strict=True):
+                stack.enter_context(swap_item(table, name, weight))
+            for inner, weight in self.dense:
+                stack.enter_context(swap_forward(inner, _DenseForward(inner, weight)))
+            logits = self.forward(hidden.reshape(1, -1, hidden.shape[-1]))
+        return logits.view(*hidden.shape[:-1], -1) if _is_logits(logits, hidden) else logits
+
+    @torch.no_grad()
+    def sample(self, hidden: Tensor) -> Tensor | None:
+        """The logits of two positions, if each one's do not depend on the other."""
+        pair = hidden.detach().flatten(0, -2)[:1].repeat(2, 1)
+        results = []
+        for changed in (None, 0, 1):
+            rows = pair.clone()
+            if changed is not None:
+                rows[changed] = rows[changed].flip(0) + 1
+            with borrowed_randomness(self.device):
+                results.append(self(rows, self.weights()))
+        if not all(type(result) is Tensor and result.ndim == 2 and len(result) == 2 for result in results):
+            return None
+        base, first_changed, second_changed = results
+        alone = torch.equal(base, torch.stack([second_changed[0], first_changed[1]]))
+        return base if alone else None
+
+
+def _is_logits(output: Any, hidden: Tensor) -> bool:
+    return isinstance(output, Tensor) and output.shape[:-1] == (1, hidden.shape[:-1].numel())
+
+
+class _DenseForward:
+    def __init__(self, module: Any, weight: Tensor) -> None:
+        self.module, self.weight = module, weight
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        bias = None if self.module.bias is None else self.module.bias.to(self.weight.dtype)
+        return nn.functional.linear(hidden.to(self.weight.dtype), self.weight, bias).to(hidden.dtype)

@@ -1,0 +1,273 @@
+"""Tensors derived from lazy logits, such as their log-softmax, which stay lazy until a row is reduced to a number.
+
+Elementwise operations, softmax and indexing of the rows are recorded. A gather, a sum or another reduction over the
+vocabulary runs the record in chunks. Any other operation builds the whole tensor, with the same values and gradients.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..utils import compat
+from ..utils.fallback import first_order
+from ..utils.precision import autocast_dtype
+from .head_call import mark_token_mean
+from .lazy import LazyTensor, Reveal
+from .rowwise import Apply, Node, Operand, Select, Sweep, evaluate, heads_of, inputs_of
+from .view import LogitsView
+
+_ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "pow")
+_ELEMENTWISE = frozenset(
+    {pattern.format(name) for name in _ARITHMETIC for pattern in ("{}", "__{}__", "__r{}__")}
+    | {"neg", "__neg__", "exp", "log", "log1p", "square", "sqrt", "abs", "tanh", "sigmoid", "nan_to_num", "isinf"}
+    | {"clamp", "clamp_min", "clamp_max", "minimum", "maximum", "where", "masked_fill", "logaddexp", "xlogy"}
+    | {"special_entr", "special_xlogy", "float", "bfloat16", "half", "detach", "contiguous", "clone"}
+)
+_SHAPING = frozenset({"view", "reshape", "flatten", "__getitem__"})
+_REDUCTIONS = frozenset({"sum", "mean", "logsumexp", "amax", "argmax"})
+
+
+class LazyRows(LazyTensor):
+    """Shaped (..., vocabulary). A `stacked` one is several of those along a first dimension, as `torch.stack` made."""
+
+    node: Node
+    stacked: tuple[Tensor, ...] = ()
+    viewed: tuple["LazyRows", Callable[[Tensor], Tensor]] | None = None  # the tensor that it aliases, and how
+    own_value: Tensor | None = None
+
+    def as_node(self) -> Node | None:
+        return None if self.is_built() or self.is_foreign() else self.node
+
+    def is_built(self) -> bool:
+        return self.own_value is not None or (self.viewed is not None and self.viewed[0].is_built())
+
+    def is_foreign(self) -> bool:
+        """Whether someone's own `autograd.Function` has returned this tensor, so that its backward has to run."""
+        return self.grad_fn is not None and compat.function_of(self.grad_fn) is not _Derive
+
+    def lazily(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return derive(self, func, name, args, kwargs)
+
+    def detached(self) -> "LazyRows":
+        alias = LazyRows.empty_like(self)
+        vars(alias).update(vars(self), node=Apply(Tensor.detach, ((self.node,), {}), False, None))
+        alias.own_value = None if self.own_value is None else self.own_value.detach()
+        return alias
+
+    def built(self, reason: str) -> Tensor:
+        if self.own_value is None:
+            with torch.set_grad_enabled(self.requires_grad):
+                build = partial(self._build, reason)
+                self.own_value = Reveal.apply(self, build) if self.is_foreign() else build()
+        return self.own_value
+
+    def _build(self, reason: str) -> Tensor:
+        if self.viewed is not None:
+            return self.viewed[1](self.viewed[0].built(reason))
+        heads_of(self.node)[0].call.options.note_dense(f"{reason} needs the full logits")
+        return evaluate(self.node, self.shape[:-1].numel(), self.device).view(self.shape).clone()
+
+
+class _Derive(torch.autograd.Function):
+    """Makes a lazy result a real autograd output. A gradient arrives here only from someone's own function."""
+
+    @staticmethod
+    def forward(ctx: Any, result: LazyRows, *inputs: Tensor) -> LazyRows:
+        ctx.node, ctx.inputs = result.node, inputs
+        return LazyRows.empty_like(result)
+
+    @staticmethod
+    @first_order("fused_loss")
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *Sweep(ctx.node, gradient.device).backward(gradient.flatten(0, -2), ctx.inputs)
+
+
+def _lazy(node: Node, shape: Any, like: Tensor, dtype: torch.dtype, tracks: bool) -> LazyRows:
+    result = compat.storageless(LazyRows, shape, dtype=dtype, device=like.device)
+    result.node = node
+    if tracks and torch.is_grad_enabled() and dtype.is_floating_point:
+        result = _Derive.apply(result, *inputs_of(node))
+        result.node = node
+    return result
+
+
+def _operand(tensor: Tensor, shape: torch.Size) -> Node | None:
+    if isinstance(tensor, LazyTensor):
+        return tensor.as_node() if tensor.shape == shape else None
+    tensor = tensor.clone()  # the caller may change it before the expression runs
+    if tensor.shape[:-1].numel() == 1:
+        return Operand(tensor.reshape(tensor.shape[-1:]), None)
+    rows = torch.arange(tensor.shape[:-1].numel(), device=tensor.device).view(tensor.shape[:-1])
+    return Operand(tensor, rows.expand(shape[:-1]).flatten())
+
+
+def _record(function: Callable[..., Tensor], like: Tensor, *args: Any, **kwargs: Any) -> Node | None:
+    """The node for a call that treats each row alone, or None if an argument does not fit the rows of `like`."""
+    tensors = [each for each in compat.tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+    leading = torch.broadcast_shapes(*(tensor.shape[:-1] for tensor in tensors))
+    nodes = {id(tensor): _operand(tensor, like.shape) for tensor in tensors} if leading == like.shape[:-1] else {}
+    if not nodes or None in nodes.values():
+        return None
+    arguments = compat.tree_map_only(Tensor, lambda tensor: nodes[id(tensor)], (args, kwargs))
+    return Apply(function, arguments, torch.is_grad_enabled(), autocast_dtype(like.device))
+
+
+def _map(function: Callable[..., Tensor], like: Tensor, *args: Any, **kwargs: Any) -> LazyRows | None:
+    """A lazy result with the shape of `like`. One element of each argument shows its dtype."""
+    if (node := _record(function, like, *args, **kwargs)) is None:
+        return None
+
+    def sample(tensor: Tensor) -> Tensor:
+        shape = (1, 1) if tensor.ndim else ()
+        return torch.ones(shape, dtype=tensor.dtype, device=tensor.device, requires_grad=tensor.requires_grad)
+
+    small_args, small_kwargs = compat.tree_map_only(Tensor, sample, (args, kwargs))
+    result = function(*small_args, **small_kwargs)
+    return _lazy(node, like.shape, like, result.dtype, result.requires_grad)
+
+
+def _reduce(function: Callable[..., Tensor], like: Tensor, *args: Any) -> Tensor | None:
+    """The real result, shaped (..., few), of a function that keeps a few numbers of each row."""
+    if (node := _record(function, like, *args)) is None:
+        return None
+    tracks = any(isinstance(each, Tensor) and each.requires_grad for each in args)
+    with torch.set_grad_enabled(torch.is_grad_enabled() and tracks):
+        return evaluate(node, like.shape[:-1].numel(), like.device).view(*like.shape[:-1], -1).clone()
+
+
+def derive(like: LazyTensor, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The result of a call with the lazy tensor `like` among its arguments, or None if it needs real values."""
+    if "out" in kwargs or like.ndim < 2 or not like.numel():
+        return None
+    if name in _ELEMENTWISE or (
+        name == "to" and all(isinstance(x, torch.dtype) for x in (*args[1:], *kwargs.values()))
+    ):
+        return _map(func, like, *args, **kwargs)
+    if name in _SHAPING and isinstance(like, LazyRows) and args[0] is like:
+        return _shape(like, func, name, args[1:], kwargs)
+    if name in _REDUCTIONS:
+        return _reduction(name, *args, **kwargs)
+    rule = _RULES.get(name)
+    return None if rule is None else rule(func, like, *args, **kwargs)
+
+
+def _is_last(tensor: Tensor, dim: Any) -> bool:
+    return type(dim) is int and dim in (-1, tensor.ndim - 1)
+
+
+def _shape(x: LazyRows, func: Any, name: str, args: Any, kwargs: Any) -> LazyRows | None:
+    rows = torch.arange(x.shape[:-1].numel(), device=x.device).view(*x.shape[:-1], 1)
+    view = LogitsView(rows, range(x.shape[-1]), x.ndim - 1, x.dtype, x.device).after(name, args, kwargs)
+    if (node := x.as_node()) is None or view is None or view.shape[-1] != x.shape[-1]:
+        return None
+    if not torch.is_grad_enabled():
+        node = Apply(Tensor.detach, ((node,), {}), False, None)
+    result = _lazy(Select(node, view.rows.flatten()), view.shape, x, x.dtype, x.requires_grad)
+    result.viewed = x, lambda value: func(value, *args, **kwargs)
+    return result
+
+
+def _reduction(name: str, x: Tensor, dim: Any = None, keepdim: bool = False, **other: Any) -> Tensor | None:
+    dim, function = other.pop("axis", dim), partial(getattr(torch, name), **other)
+    if isinstance(x, LazyRows) and x.stacked and x.as_node() and dim == 0 and not keepdim:
+        return _map(lambda *parts: function(torch.stack(parts), 0), x.stacked[0], *x.stacked)
+    if dim is None and name in ("sum", "mean"):
+        rows = _reduction(name, x, -1, **other)
+        return None if rows is None else function(rows)
+    result = _reduce(partial(function, dim=-1, keepdim=True), x, x) if _is_last(x, dim) else None
+    return result if result is None or keepdim else result.squeeze(-1)
+
+
+def _softmax(func: Any, like: Tensor, x: Tensor, dim: Any = None, *args: Any, **kwargs: Any) -> Tensor | None:
+    return _map(lambda rows: func(rows, -1, *args, **kwargs), x, x) if _is_last(x, dim) else None
+
+
+def _gather(func: Any, like: Tensor, x: Tensor, dim: Any, index: Tensor, sparse_grad: bool = False) -> Tensor | None:
+    if x is not like or not _is_last(x, dim) or index.ndim != x.ndim:
+        return None
+    if index.shape[:-1] != x.shape[:-1]:  # gather reads only as many rows as the index has
+        fits = all(size <= most for size, most in zip(index.shape[:-1], x.shape, strict=False))
+        return x[tuple(map(slice, index.shape[:-1]))].gather(-1, index) if fits else None
+    return _reduce(lambda rows, columns: rows.gather(-1, columns.expand(len(rows), -1)), x, x, index)
+
+
+def _take_along_dim(func: Any, like: Tensor, x: Tensor, indices: Tensor, dim: Any = None) -> Tensor | None:
+    return _gather(func, like, x, dim, indices) if indices.shape[:-1] == x.shape[:-1] else None
+
+
+def _max(func: Any, like: Tensor, x: Tensor, dim: Any = None, keepdim: bool = False, **other: Any) -> Any:
+    if other or not _is_last(x, dim):
+        return None
+    indices = x.argmax(-1, keepdim=True)
+    pair = x.gather(-1, indices), indices
+    return torch.return_types.max(pair if keepdim else [each.squeeze(-1) for each in pair])
+
+
+def _kl_div(func: Any, like: Tensor, x: Tensor, target: Tensor, reduction: str = "mean", **other: Any) -> Tensor | None:
+    terms = _map(partial(func, reduction="none", **other), like, x, target)
+    if terms is None or reduction == "none" or (other.get("size_average"), other.get("reduce")) != (None, None):
+        return terms if reduction == "none" else None
+    return terms.sum() / {"sum": 1, "batchmean": len(x), "mean": like.numel()}[reduction]
+
+
+def _class_loss(func: Any, like: Tensor, x: Tensor, target: Tensor, reduction: str = "mean", **other: Any) -> Any:
+    """`F.nll_loss` and `F.cross_entropy` on (rows, classes)."""
+    if x.ndim != 2 or any(other.get(name) is not None for name in ("weight", "size_average", "reduce")):
+        return None
+    is_soft, each = target.is_floating_point(), partial(func, reduction="none", **other)
+    if is_soft:
+        losses = _reduce(lambda rows, wanted: each(rows, wanted.expand_as(rows))[:, None], like, x, target)
+    else:
+        losses = _reduce(lambda rows, wanted: each(rows, wanted.view(-1))[:, None], like, x, target[:, None])
+    if losses is None or reduction != "mean":
+        return None if losses is None else losses.sum() if reduction == "sum" else losses[:, 0]
+    if is_soft:
+        return losses.mean()
+    count = (target != other.get("ignore_index", -100)).sum()
+    mark_token_mean(mean := losses.sum() / count, count)
+    return mean
+
+
+def _stack(func: Any, like: Tensor, tensors: Any, dim: int = 0) -> LazyRows | None:
+    parts: Any = [_map(Tensor.clone, like, each) if each.shape == like.shape else None for each in tensors]
+    if dim != 0 or any(part is None for part in parts) or len({each.dtype for each in tensors}) > 1:
+        return None
+    count = like.shape[:-1].numel()
+    rows = torch.arange(len(parts) * count, device=like.device)
+    arguments = Operand(rows[:, None] // count, rows), *(Select(part.node, rows % count) for part in parts)
+    tracks = any(part.requires_grad for part in parts)
+    result = _lazy(Apply(_pick, (arguments, {}), True, None), (len(parts), *like.shape), like, like.dtype, tracks)
+    result.stacked = tuple(parts)
+    return result
+
+
+def _pick(which: Tensor, *parts: Tensor) -> Tensor:
+    return torch.stack(parts, 1)[torch.arange(len(which), device=which.device), which[:, 0]]
+
+
+def _unbind(func: Any, like: Tensor, x: Tensor, dim: int = 0) -> tuple[Tensor, ...] | None:
+    return tuple(x[index] for index in range(len(x))) if dim == 0 and x.ndim > 2 else None
+
+
+def _split(func: Any, like: Tensor, x: Tensor, size: Any = None, dim: int = 0, **other: Any) -> Any:
+    if dim != 0 or other or type(size) is not int:
+        return None
+    size = -(-len(x) // size) if func.__name__ == "chunk" else size
+    return tuple(x[start : start + size] for start in range(0, len(x), size))
+
+
+_RULES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(["softmax", "log_softmax"], _softmax),
+    **dict.fromkeys([F.nll_loss.__name__, F.cross_entropy.__name__], _class_loss),
+    **dict.fromkeys(["split", "chunk"], _split),
+    "gather": _gather,
+    "take_along_dim": _take_along_dim,
+    "max": _max,
+    "kl_div": _kl_div,
+    "stack": _stack,
+    "unbind": _unbind,
+}

@@ -1,0 +1,254 @@
+"""One run's memory: measures the real model, gives each forward its policy, and holds the peak against the budget."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..config import format_bytes, parse_bytes
+from ..core import MemoryPolicy, Pack, PackLimits, Record, RunContext, Shape
+from ..loss.chunked import default_chunk_tokens
+from ..packing.attention import running_layout
+from ..packing.layout import shape_of
+from ..plan import Decision, Notices
+from ..utils import system
+from ..utils.distributed import gather
+from ..utils.model import find_backbone, find_head, input_embeddings
+from ..utils.patch import own_forward, swap, swap_forward
+from ..utils.probing import trial
+from .budget import Budget, Choices
+from .cost import Cost, guess, measure, trial_length
+from .footprint import DEVICE_RESERVE, Footprint, footprint, head_cost
+from .policy import Checkpointing
+from .tiling import tile_tokens
+
+_GRAIN = 32 << 20  # what is held besides the model is rounded up to this, so that the same run gets the same plan
+
+
+def pack_tokens(device: torch.device) -> int:
+    """Tokens at which a forward pass is as efficient as it gets."""
+    return 768 if device.type == "cpu" else 8192
+
+
+class Planner:
+    """`run_tokens(n)` makes a training forward over one sequence of n tokens, with the savings that are on."""
+
+    def __init__(
+        self,
+        models: Sequence[nn.Module],
+        checkpointing: Checkpointing,
+        run_tokens: Callable[[int], Any],
+        context: RunContext,
+        notices: Notices,
+    ) -> None:
+        self.model, self.checkpointing, self.run_tokens = models[0], checkpointing, run_tokens
+        self.context, self.notices, self.backbone = context, notices, find_backbone(models[0])
+        weight = getattr(input_embeddings(self.model), "weight", None)
+        self.dtype = context.autocast or (torch.float32 if weight is None else weight.dtype)
+        self.head = head_cost(find_head(self.model), self.dtype)
+        self.asked = checkpointing.layers.enabled()
+        self.guessed: str | None = None  # why the cost could not be measured
+        self.attempt: tuple[Pack, MemoryPolicy] | None = None  # the latest forward to start
+        self.forwards = 1  # the most that an objective has made before one backward
+        self.has_stepped = self.builds_logits = False
+        self.peak = system.peak_bytes(context.device)
+
+        cost, given = self._measure(0), context.config.memory_budget
+        devices = {p.device for p in self.model.parameters() if p.device.type == context.device.type}
+        total = sum(map(system.capacity, devices or {context.device})) if given is None else parse_bytes(given)
+        self.budget = Budget(total, self._footprint(models, devices), self._choices(), cost, self._measure)
+        why = checkpointing.why_no_offload()
+        if why and context.config.offload != "off" and (self.asked or context.config.offload != "auto"):
+            notices.warn("offload", f"Activations are not offloaded: {why}.")
+
+    def refresh(self, context: RunContext, builds_logits: bool) -> None:
+        """Before each step: a saving that has fallen back changes the cost."""
+        self.context, self.builds_logits = context, builds_logits
+        self.budget.choices = self._choices()
+
+    def _choices(self) -> Choices:
+        context, config, saving = self.context, self.context.config, self.checkpointing
+        count = 0 if saving.obstacle else len(saving.layers.all)
+        asked = self.asked or (tuple(range(count)) if context.wants_offload else ())
+        # A budget replaces the checkpointing that was asked for only if the whole step can be priced.
+        is_replaced = config.memory_budget is not None and not self._why_unpriced() and not saving.stateful
+        offload = "always" if config.offload != "auto" or context.wants_offload else "auto"
+        chunk = config.loss_chunk_tokens or default_chunk_tokens(self.head.vocab or 1, self.dtype, context.device)
+        return Choices(
+            layers=0 if saving.stateful and not asked else count,  # a recompute would move that state
+            requested=asked if count and not is_replaced else (),
+            offload="off" if saving.why_no_offload() else offload,
+            tile=None if saving.why_no_tiling() else tile_tokens(context.device),
+            chunk=None if self.builds_logits else chunk,
+            chunk_is_fixed=config.loss_chunk_tokens is not None,
+        )
+
+    def _why_unpriced(self) -> str | None:
+        if self.guessed:
+            return f"the model's cost could not be measured ({self.guessed}), so a typical one is assumed"
+        return self.context.users_objective and "the objective's own tensors and passes cannot be priced"
+
+    def _footprint(self, models: Sequence[nn.Module], devices: set[torch.device]) -> Footprint:
+        fixed = footprint(self.model, self.context.optimizer)
+        fixed = replace(fixed, weights=footprint(nn.ModuleList(models), "sgd").weights)
+        if system.has_own_allocator(self.context.device):
+            other = DEVICE_RESERVE * len(devices)
+        else:
+            system.trim_heap()
+            known = fixed.weights + (fixed.optimizer if self.context.optimizer_has_state else 0)
+            other = (max(0, system.resident_bytes() - known) // _GRAIN + 2) * _GRAIN
+        return replace(fixed, optimizer=fixed.optimizer // self.context.optimizer_shards, other=other)
+
+    def _measure(self, about: int) -> Cost:
+        saving, context = self.checkpointing, self.context
+        takes_ids = getattr(self.model, "main_input_name", "input_ids") == "input_ids"
+        self.guessed = context.unsupported or (None if takes_ids else "it does not take token ids")
+        if not self.guessed:
+            tokens = trial_length(self.model, about if context.sharding is None else 0)
+            plain = nullcontext() if saving.obstacle else saving.layers.checkpointed(())
+            try:
+                with trial(self.model, context.device, training=True), plain:
+                    return measure(
+                        self.model, self.run_tokens, tokens, saving.layers.all, saving.tiler.blocks, self.head
+                    )
+            except Exception as error:  # it needs more than token ids, or there is no room even for this
+                self.guessed = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:80]}"
+        return guess(len(saving.layers.all), self.head)
+
+    def limits(self, longest: int, stock: Shape) -> PackLimits:
+        """How large this step's packs may be. `stock` is the largest micro-batch."""
+        asked, device = self.context.config.max_tokens_per_forward, self.context.device
+        if asked:
+            return PackLimits(*[self.budget.pack_limit(asked, longest, None)] * 2)
+        grows = system.has_own_allocator(device)
+        usual = self.budget.pack_limit(pack_tokens(device), longest, stock, grows)
+        to_share = max(usual, self.budget.pack_limit(pack_tokens(device) + 8 * longest, longest, stock, grows))
+        if to_share < longest * 5 // 4 and self.budget.shortfall(Shape.of(1, longest * 5 // 4)) is None:
+            to_share = longest * 5 // 4  # one sequence needs a remedy anyway, and its branches may as well join it
+        return PackLimits(usual, to_share, self.budget.key_weight() if device.type == "cuda" else 0.0)
+
+    def assign(self, packs: Sequence[Pack]) -> list[Pack]:
+        """Give each pack its policy. That of a whole micro-batch is refined when it reaches the backbone."""
+        late = [self._is_priced_late(pack) for pack in packs]
+        self.require_room([pack.shape for pack, is_late in zip(packs, late, strict=True) if not is_late])
+        policies = [
+            self.budget.choices.usual(pack.shape, self.budget.cost) if is_late else self.budget.choose(pack.shape)
+            for pack, is_late in zip(packs, late, strict=True)
+        ]
+        return [replace(pack, policy=policy) for pack, policy in zip(packs, self._agreed(policies), strict=True)]
+
+    def _is_priced_late(self, pack: Pack) -> bool:
+        saving = self.checkpointing
+        in_step = pack.loss_weight is None or not self.context.sharding  # only some ranks' packs may be whole
+        return (
+            pack.is_micro_batch and self.backbone is not None and in_step and not (saving.obstacle or saving.stateful)
+        )
+
+    def _agreed(self, policies: list[MemoryPolicy]) -> list[MemoryPolicy]:
+        """A recompute gathers sharded weights, so all ranks checkpoint the same layers."""
+        if not self.context.sharding:
+            return policies
+        counts = gather([len(policy.layers) for policy in policies], self.context.device)
+        first_layers = self.budget.choices.first_layers
+        return [
+            replace(each, layers=first_layers(int(max(count)))) for each, count in zip(policies, counts, strict=True)
+        ]
+
+    @contextmanager
+    def pricing(self, pack: Pack) -> Iterator[None]:
+        """Price each forward of a whole micro-batch from what reaches the backbone, whatever the batch's keys are."""
+        if pack.policy is not None:
+            self.attempt = pack, pack.policy
+            pack.record.note("chunk", pack.policy.chunk)
+        if pack.policy is None or self.backbone is None or not self._is_priced_late(pack):
+            yield
+            return
+        stock, held = own_forward(self.backbone), []  # type: ignore[var-annotated]
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            shape = _shape_of_call(args, kwargs)
+            if shape is None or not torch.is_grad_enabled():
+                return stock(*args, **kwargs)
+            shape = shape._replace(logits=pack.shape.tokens)
+            self.require_room([shape], together=False)
+            room = min(self.budget.room - sum(held), self.budget.room / self.forwards)
+            (policy,) = self._agreed([self.budget.choose(shape, room)])
+            held.append(self.budget.cost.parts(shape, policy)[0])
+            self.attempt, self.forwards = (replace(pack, shape=shape), policy), max(self.forwards, len(held))
+            with self.checkpointing.apply(replace(pack, policy=policy)):
+                return stock(*args, **kwargs)
+
+        if self.context.config.memory_budget is not None:
+            self.budget.look_closer(pack.shape.longest)
+        with swap_forward(self.backbone, forward), swap(self.budget, "may_measure", False):
+            yield
+        if self.checkpointing.offloader is not None:
+            self.checkpointing.offloader.store.settle()
+
+    def require_room(self, shapes: Sequence[Shape], together: bool = True) -> None:
+        """A budget that the user set is an error before the first step. Later, stopping would lose more."""
+        if self.context.config.memory_budget is None:
+            return
+        problem = next(filter(None, map(self.budget.shortfall, shapes)), None)
+        if together and not self.has_stepped and any(gather([problem is not None], self.context.device)[0]):
+            raise ValueError(problem or "memory_budget cannot be met on another rank; see its error.")
+        if problem:
+            self.notices.warn("memory_budget", f"{problem} The run goes on, over its budget.")
+
+    def tighten(self, error: BaseException) -> None:
+        """After running out of memory, plan for less; or raise, if nothing is left to save."""
+        assert self.attempt is not None
+        (pack, policy), shape = self.attempt, self.attempt[0].shape
+        if not self.budget.tighten(shape, policy, pack.divisible):
+            what = "A sequence" if shape.tokens <= shape.longest else "A micro-batch"
+            # accelerate's auto_find_batch_size knows the error by the words " out of memory."
+            raise torch.OutOfMemoryError(
+                f"{what} of {shape.tokens:,} tokens ran out of memory. Every allowed saving was on. "
+                f"To make it fit, {self.budget.remedies(shape)}."
+            ) from error
+        self.notices.warn(
+            "out of memory",
+            f"A pack of {shape.tokens:,} tokens ran out of memory. The step runs again with a tighter plan, which the "
+            "rest of the run keeps; no sequence is lost. Set memory_budget to plan for less from the start.",
+        )
+
+    def review(self, step: int) -> None:
+        """After each step: if it set a new peak above the budget, say so and plan for less."""
+        before, self.peak, self.has_stepped = self.peak, system.peak_bytes(self.context.device), True
+        if self.checkpointing.slowdown:
+            self.notices.warn("pinning", f"offload: {self.checkpointing.slowdown}. The result is the same.")
+        if self.context.config.memory_budget is None or self.attempt is None:
+            return
+        if self.builds_logits:  # this step may have been planned before they were known to be needed
+            self.require_room([self.attempt[0].shape], together=False)
+        held = self.peak + (self.budget.fixed.other if system.has_own_allocator(self.context.device) else 0)
+        if self.peak > before and held > self.budget.total:
+            self.budget.room = max(self.budget.room - (held - self.budget.total), self.budget.room / 4)
+            self.notices.warn(
+                "over budget",
+                f"Step {step} peaked at {format_bytes(held)}, above the memory_budget of "
+                f"{format_bytes(self.budget.total)}. Later steps are planned more tightly. If that is not enough, "
+                "lower the batch size or raise the budget.",
+            )
+
+    def status(self, record: Record) -> dict[str, Decision]:
+        budget, given, unpriced = self.budget, self.context.config.memory_budget is not None, self._why_unpriced()
+        text = f"{format_bytes(budget.total)}, {'as given' if given else 'all that the device has'}; "
+        text += f"{format_bytes(budget.fixed.total)} is fixed; the peak so far is {format_bytes(self.peak)}"
+        if unpriced and (given or self.guessed):
+            text += f"; not guaranteed, as {unpriced}; the checkpointing that was asked for stays on"
+        chunk = min(filter(None, record.noted("chunk")), default=0)
+        is_used = chunk and record.counts["fused loss calls"] and not self.builds_logits
+        chunks = Decision(True, f"{chunk:,}") if is_used else Decision(False, "the loss is not fused")
+        return {"memory_budget": Decision(True, text), "loss_chunk_tokens": chunks}
+
+
+def _shape_of_call(args: Any, kwargs: dict[str, Any]) -> Shape | None:
+    if (layout := running_layout()) is not None:
+        return shape_of(layout)
+    tensors = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
+    tokens = next((each for each in tensors if isinstance(each, Tensor) and each.ndim >= 2), None)
+    return None if tokens is None else Shape.of(*tokens.shape[:2])

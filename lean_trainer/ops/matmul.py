@@ -1,0 +1,139 @@
+"""Matrix products at the best rate that the device has. On a GPU these are plain calls to torch.
+
+A half-precision matmul multiplies and sums in fp32, and rounds once. An x86 CPU without instructions for it emulates
+that at a quarter of its fp32 rate or less, so there the same sum is taken from fp32 copies of small blocks.
+On an AMD CPU with AVX-512, torch's default fp32 matmul (MKL's) runs at half the rate of oneDNN's, which torch also has.
+"""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..utils import compat
+
+_BLOCK = 1024  # on each side, so that the three copies take at most 12 MiB
+_MOST_RANKS = 16  # a left-hand matrix this short is an adapter's
+_NARROWEST = 128  # oneDNN compiles a kernel for each shape, which a narrower product does not repay
+
+
+@functools.cache
+def _cpu_emulates(dtype: torch.dtype) -> bool:
+    if dtype.itemsize != 2 or not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        return False
+    return not compat.cpu_has_instructions_for(dtype)
+
+
+@functools.cache
+def _onednn_is_faster() -> bool:
+    info = Path("/proc/cpuinfo")
+    is_amd = info.exists() and "AuthenticAMD" in info.read_text()
+    return is_amd and torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def is_emulated(tensor: Tensor) -> bool:
+    return tensor.is_cpu and type(tensor) is Tensor and _cpu_emulates(tensor.dtype)
+
+
+def prefers_onednn(right: Tensor) -> bool:
+    """Whether products with this right-hand matrix go to oneDNN, which writes only to a new tensor."""
+    if not (right.is_cpu and right.dtype == torch.float32 and type(right) is Tensor) or min(right.shape) < _NARROWEST:
+        return False
+    is_dense = right.is_contiguous() or right.T.is_contiguous()
+    return is_dense and torch.backends.mkldnn.enabled and _onednn_is_faster()
+
+
+def product(left: Tensor, right: Tensor, scale: float = 1.0) -> Tensor:
+    """`scale * left @ right`. Not differentiable."""
+    if scale == 1 and len(left) > _MOST_RANKS and prefers_onednn(right):
+        return compat.onednn_linear(left, right.T, None)
+    return product_into(left.new_empty(len(left), right.shape[1]), left, right, scale=scale)
+
+
+def sum_of_products(
+    left: Tensor, right: Tensor, start: Tensor | None = None, small: tuple[Tensor, Tensor, float] | None = None
+) -> Tensor:
+    """`left @ right`, plus `start` (a bias or a matrix), plus the `product` of `small`. Not differentiable."""
+    if len(left) and prefers_onednn(right):
+        is_bias = start is not None and start.ndim == 1
+        out = compat.onednn_linear(left, right.T, start if is_bias else None)
+        out = out if start is None or is_bias else out.add_(start)
+        return out if small is None else out.addmm_(small[0], small[1], alpha=small[2])
+    out = left.new_empty(len(left), right.shape[1])
+    if small is not None:  # the small term goes in first, so that the sum is rounded once
+        product_into(out, small[0], small[1], start, small[2])
+    elif start is not None:  # the same call follows with and without a small term, so both round alike
+        out.copy_(start)
+    else:
+        out.zero_()
+    return product_into(out, left, right, out)
+
+
+def linear(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+    """`F.linear` on a matrix of rows, differentiable once."""
+    return _Linear.apply(x, weight, bias)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return product(x, weight.T) if bias is None else sum_of_products(x, weight.T, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
+        d_x, d_weight = product(gradient, weight) if needs[0] else None, product(gradient.T, x) if needs[1] else None
+        return d_x, d_weight, gradient.sum(0) if needs[2] else None
+
+
+def product_into(out: Tensor, left: Tensor, right: Tensor, start: Tensor | None = None, scale: float = 1.0) -> Tensor:
+    """`out = start + scale * left @ right`, where `start` may be `out` itself. Not differentiable."""
+    if not is_emulated(left) or not left.shape[1]:
+        return torch.addmm(
+            out if start is None else start, left, right, beta=int(start is not None), alpha=scale, out=out
+        )
+    return _in_blocks(out, left, right, start, scale)
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right`, summed in total's dtype, which may be wider, with no temporary of total's size."""
+    if total.dtype == left.dtype and prefers_onednn(right):
+        for block, rows in zip(total.split(4 * _BLOCK), left.split(4 * _BLOCK), strict=True):
+            block += compat.onednn_linear(right.T, rows, None).T
+    elif total.dtype == left.dtype:
+        product_into(total, left, right, total)
+    elif total.is_cuda and not (left.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation):
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    elif not total.is_cpu and left.dtype == torch.float16:  # a sum can overflow fp16
+        for block, rows in zip(total.split(16 * _BLOCK), left.split(16 * _BLOCK), strict=True):
+            block.addmm_(rows.to(total.dtype), right.to(total.dtype))
+    elif is_emulated(left) or left.dtype == torch.float16:
+        _in_blocks(total, left, right, total, 1.0)
+    else:
+        step = (3 if total.is_cpu else 32) * _BLOCK
+        for block, rows in zip(total.split(step), left.split(step), strict=True):
+            block += rows @ right
+
+
+def _in_blocks(out: Tensor, left: Tensor, right: Tensor, start: Tensor | None, scale: float) -> Tensor:
+    for rows in _blocks(len(left)):
+        for columns in _blocks(right.shape[1]):
+            target = out[rows, columns]
+            if start is None:
+                total = torch.empty_like(target, dtype=torch.float32)
+            else:
+                total = start.expand_as(out)[rows, columns].to(torch.float32, copy=start is not out)
+            for inner in _blocks(len(right)):
+                keep = int(start is not None or inner.start > 0)
+                total.addmm_(left[rows, inner].float(), right[inner, columns].float(), beta=keep, alpha=scale)
+            target.copy_(total)
+    return out
+
+
+def _blocks(size: int) -> list[slice]:
+    """Equal parts."""
+    step = -(-size // -(-size // _BLOCK)) if size else 1
+    return [slice(start, start + step) for start in range(0, size, step)]

@@ -1,0 +1,1 @@
+"""Laying sequences out so that neither padding nor a repeated prefix is computed."""

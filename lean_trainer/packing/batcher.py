@@ -1,0 +1,167 @@
+"""From the micro-batches of one optimizer step to packs, each with its weight in the loss.
+
+The gradient is that of the whole global batch, so the boundaries of the micro-batches are free. Padding is dropped, and
+the sequences are laid out as a prefix tree where the probes allow it, or else grouped by length. A micro-batch that
+cannot be taken apart is a pack as it stands.
+
+This is the one place that decides normalisation: a pack's mean x its targets / the global batch's targets x the ranks.
+It holds whether or not the model honours `num_items_in_batch`, which is never passed. The factor of the ranks undoes
+their averaging.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..core import Capabilities, Pack, PackLimits, Record, RunContext, Shape
+from ..loss.targets import IGNORE, check_labels
+from ..utils.distributed import gather
+from ..utils.transfer import upload
+from . import binning
+from .capabilities import Probe
+from .layout import lay_out, shape_of, sharing_order, upload_with
+from .sequences import Batch, HostBatch, KeepWhole, TokenSequence, packed, padded, real_tokens, split_batch, target_mask
+
+Limits = Callable[[int], PackLimits]  # from the length of the longest sequence
+
+
+@dataclass(frozen=True)
+class GlobalBatch:
+    packs: list[Pack]
+    targets: int  # on all ranks
+    real_tokens: list[int]  # not padding, on each rank
+    has_gap: bool  # some micro-batch on some rank has no labels
+    record: Record
+
+
+@dataclass(frozen=True)
+class Batcher:
+    """`keep_whole` and `no_sharing` give the reason for what may not be done at this step."""
+
+    probe: Probe
+    capabilities: Capabilities
+    context: RunContext
+    keep_whole: str | None = None
+    no_sharing: str | None = None
+
+    def split(self, batches: Sequence[Batch], hosts: Sequence[HostBatch], limits: Limits) -> GlobalBatch:
+        """All ranks get as many packs, and at least one: none may skip a collective."""
+        error, record = None, Record()
+        try:
+            self.check_labels(hosts)
+        except ValueError as bad_label:
+            error = bad_label
+        packs = [] if error else self.cut(batches, hosts, limits, record)
+        mine, gap = sum(pack.targets for pack in packs), not all(map(self.count, hosts))
+        errors, targets, counts, real, gaps = gather(
+            [error is not None, mine, len(packs), sum(map(real_tokens, hosts)), gap], self.context.device
+        )
+        if any(errors):
+            raise error or ValueError(f"Rank {errors.index(1)} has a label outside the vocabulary; see its error.")
+        is_whole = bool(self.keep_whole or record.fallbacks)
+        packs += [self._stand_in(batches[0], hosts[0], is_whole) for _ in range(max(1, int(max(counts))) - len(packs))]
+        divisor = sum(targets) / len(targets) if self.context.average_across_ranks else mine
+        packs = [replace(pack, loss_weight=pack.targets / divisor if divisor else 0.0) for pack in packs]
+        return GlobalBatch(packs, int(sum(targets)), list(map(int, real)), any(gaps), record)
+
+    def count(self, host: HostBatch) -> int:
+        return int(target_mask(host, self.capabilities.counting).sum())
+
+    def check_labels(self, hosts: Sequence[HostBatch]) -> None:
+        for host in hosts:
+            used = host.get("shift_labels", host["labels"]) * target_mask(host, self.capabilities.counting)
+            if used.min() < 0 or used.max() >= self.capabilities.vocab:
+                check_labels(torch.from_numpy(used), self.capabilities.vocab)
+
+    def cut(self, batches: Sequence[Batch], hosts: Sequence[HostBatch], limits: Limits, record: Record) -> list[Pack]:
+        """This rank's packs that have labels: the whole micro-batches in their order, and the others largest first."""
+        sequences: list[TokenSequence] = []
+        packs, widest = [], self.capabilities.widest
+        keep_whole = self.keep_whole
+        if not keep_whole and widest is not None and max(map(_reach, hosts)) > widest:
+            keep_whole = f"this model's RoPE changes with the batch's width past {widest} positions"
+        for batch, host in zip(batches, hosts, strict=True):
+            try:
+                if keep_whole:
+                    raise KeepWhole(keep_whole)
+                own = split_batch(
+                    batch, host, self.capabilities.counting, self.probe.left_padding, self.probe.separates
+                )
+            except KeepWhole as reason:
+                record.fallbacks |= {} if self.keep_whole else {"regroup": str(reason)}
+                packs += [self.whole(batch, host)] if self.count(host) else []
+            else:
+                sequences += own
+                record.counts.update({"stock positions": host["labels"].size, "real positions": real_tokens(host)})
+        if sequences:
+            limit = limits(max(map(len, sequences)))
+            record.note("pack limit", limit.usual)
+            record.note("no sharing", self.no_sharing)
+            packs += sorted(self._join(sequences, limit), key=lambda pack: -pack.shape.tokens)
+        return packs
+
+    def whole(self, batch: Batch, host: HostBatch) -> Pack:
+        exact = self.capabilities.count_is_exact and "shift_labels" not in batch
+        used, mask = target_mask(host, self.capabilities.counting), host.get("attention_mask")
+        shift = int("shift_labels" not in host and not self.capabilities.counting.first)
+        reads = mask is not None and (mask.shape != used.shape or (used & (np.roll(mask, shift, 1) == 0)).any())
+        shape = Shape.of(*host["labels"].shape)
+        return Pack(dict(batch), shape, int(used.sum()), exact_targets=exact, reads_padding=bool(reads))
+
+    def _join(self, sequences: list[TokenSequence], limits: PackLimits) -> list[Pack]:
+        found, lengths = self.capabilities, [len(each) for each in sequences]
+        # A model that counts its positions from the pad token's id also skips that token when it counts.
+        skips_pads = found.first_position and any(found.pad_id in each.ids for each in sequences)
+        if found.no_packing or skips_pads:
+            return [self.padded_pack([sequences[i] for i in group]) for group in binning.group(lengths, limits.usual)]
+        most = found.longest_pack or limits.to_share
+        limits = limits._replace(usual=min(limits.usual, most), to_share=min(limits.to_share, most))
+        keys = [] if self.no_sharing else [each.key(found.first_position) for each in sequences]
+        if not keys or (tree := sharing_order(keys)) is None:
+            return [self.laid_out([sequences[i] for i in group]) for group in binning.pack(lengths, limits.usual)]
+        order, depths = tree
+        packs = binning.pack_tree([lengths[index] for index in order], depths, limits)
+        return [self.laid_out([sequences[order[i]] for i, _ in pack], [depth for _, depth in pack]) for pack in packs]
+
+    def laid_out(self, sequences: list[TokenSequence], depths: list[int] | None = None) -> Pack:
+        found, device, attention = self.capabilities, self.context.device, self.probe.attention
+        lengths = [len(each) for each in sequences]
+        # On a GPU even one sequence takes the layout, whose kernels are linear in memory on every card.
+        has_kernel = device.type == "cuda" and attention.implementation == "sdpa"
+        if found.no_packing or (len(set(lengths)) == 1 and not any(depths or ()) and not has_kernel):
+            return self.padded_pack(sequences)
+        layout = lay_out(lengths, depths)
+        inputs = packed(sequences, layout, found.counting, found.first_position) | attention.inputs(layout)
+        inputs = upload_with(layout, inputs, device)
+        scored, repeats = inputs.pop("scored", None), inputs.pop("repeats", None)
+        pack = self._pack(inputs, shape_of(layout, 0 if scored is None else len(scored)), sequences)
+        return replace(pack, layout=layout, scored=scored, repeats=repeats)
+
+    def padded_pack(self, sequences: list[TokenSequence]) -> Pack:
+        inputs = padded(sequences, self.capabilities.pad_id)
+        if not self.capabilities.takes_mask:
+            del inputs["attention_mask"]
+        return self._pack(upload(inputs, self.context.device), Shape.of(*inputs["input_ids"].shape), sequences)
+
+    def _pack(self, inputs: dict[str, Any], shape: Shape, sequences: list[TokenSequence]) -> Pack:
+        targets, exact = sum(each.targets for each in sequences), self.capabilities.count_is_exact
+        return Pack(inputs, shape, targets, is_micro_batch=False, divisible=len(sequences) > 1, exact_targets=exact)
+
+    def _stand_in(self, batch: Batch, host: HostBatch, is_whole: bool) -> Pack:
+        """A pack with one label and no weight, for a rank that must keep step with the others."""
+        if not is_whole:
+            ids = self.probe.sequences[2].ids
+            return self.padded_pack([TokenSequence(ids, np.append(np.full(len(ids) - 1, IGNORE), 0))])
+        labels = np.full_like(host["labels"], IGNORE)  # on the batch itself, so that an image tower runs too
+        mask = host.get("attention_mask", np.ones_like(labels))
+        row = mask.sum(1).argmax()
+        labels[row, mask[row].cumsum().argmax()] = 0
+        replaced = {key: torch.from_numpy(labels) for key in ("labels", "shift_labels") if key in batch}
+        return replace(self.whole({**batch, **replaced}, host), targets=0)
+
+
+def _reach(host: HostBatch) -> int:
+    return int(host["position_ids"].max()) + 1 if "position_ids" in host else host["labels"].shape[1]

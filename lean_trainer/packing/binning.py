@@ -1,0 +1,64 @@
+"""Which sequences share a pack. The functions take lengths and return lists of indices."""
+
+import heapq
+from collections.abc import Sequence
+
+from ..core import PackLimits
+
+_CHEAP_CUT = 1 / 8  # a cut may compute a prefix again if that is at most this fraction of the pack before it
+
+
+def _longest_first(lengths: Sequence[int]) -> list[int]:
+    return sorted(range(len(lengths)), key=lambda index: -lengths[index])
+
+
+def pack(lengths: Sequence[int], limit: int) -> list[list[int]]:
+    """About as few packs as hold the sequences end to end, of about equal size. One over the limit goes alone."""
+    order = _longest_first(lengths)
+    alone = [[index] for index in order if lengths[index] >= limit]
+    rest = order[len(alone) :]
+    packs: list[list[int]] = [[] for _ in range(-(-sum(lengths[index] for index in rest) // limit))]
+    sizes = [(0, number) for number in range(len(packs))]
+    for index in rest:
+        if sizes[0][0] + lengths[index] > limit:
+            heapq.heappush(sizes, (0, len(packs)))
+            packs.append([])
+        size, emptiest = sizes[0]
+        packs[emptiest].append(index)
+        heapq.heapreplace(sizes, (size + lengths[index], emptiest))
+    return alone + [each for each in packs if each]
+
+
+def group(lengths: Sequence[int], limit: int, overhead: float | None = None) -> list[list[int]]:
+    """Sequences of like length, cut for the fewest padded tokens when each group costs `overhead` tokens extra."""
+    order, overhead = _longest_first(lengths), limit / 8 if overhead is None else overhead
+    cost, end = [0.0] * (len(order) + 1), [0] * len(order)
+    for first in reversed(range(len(order))):
+        width = lengths[order[first]]
+        stops = range(first + 1, min(len(order), first + max(1, limit // width)) + 1)
+        cost[first], end[first] = min((cost[stop] + (stop - first) * width + overhead, stop) for stop in stops)
+    groups, first = [], 0
+    while first < len(order):
+        groups.append(order[first : end[first]])
+        first = end[first]
+    return groups
+
+
+def pack_tree(lengths: Sequence[int], depths: Sequence[int], limits: PackLimits) -> list[list[tuple[int, int]]]:
+    """Packs for sorted sequences that each share `depths[i]` tokens with the one before. A size is distinct tokens.
+
+    Each pack lists its sequences, with the number of tokens that each shares in that pack.
+    """
+    subtrees: list[list[tuple[int, int]]] = []
+    sizes: list[float] = []
+    for index, (length, depth) in enumerate(zip(lengths, depths, strict=True)):
+        added = length - depth + limits.key_weight * length * (length > depth)
+        is_cheap = bool(sizes) and depth <= _CHEAP_CUT * sizes[-1]
+        if not depth or (added and sizes[-1] + added > (limits.usual if is_cheap else limits.to_share)):
+            subtrees.append([(index, 0)])
+            sizes.append(length * (1 + limits.key_weight))
+        else:
+            subtrees[-1].append((index, depth))
+            sizes[-1] += added
+    packs = pack([round(size) for size in sizes], limits.usual)
+    return [[member for subtree in each for member in subtrees[subtree]] for each in packs]

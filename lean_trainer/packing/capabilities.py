@@ -1,0 +1,216 @@
+"""Finding out how a model counts its targets and which layouts leave its output alone, by running it on a few tokens.
+
+A model that fails on a trial input simply does not get that saving.
+
+Same shape, same bits
+    In half precision, runs of different shapes differ by rounding that would hide a small leak between sequences. So
+    leaks are sought between runs of one shape, which agree to the bit unless something leaks.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..core import Capabilities, Counting, Record
+from ..utils.distributed import all_agree
+from ..utils.model import input_vocab, text_config, without_peft
+from ..utils.origin import Origin
+from ..utils.precision import narrowest_dtype
+from ..utils.probing import difference, switch_off_dropout, tolerances, trial, trial_ids
+from ..utils.transfer import upload
+from .attention import LayoutAttention, variable_lengths
+from .layout import lay_out
+from .limits import with_limits
+from .sequences import PACKING_KEYS, LeftPadding, TokenSequence, packed, padded
+
+_LENGTHS = (8, 5, 4, 8)  # the last sequence begins as the first does
+_PREFIX = 4
+
+
+def scoring(head: nn.Module, scored: Tensor) -> AbstractContextManager[Any]:
+    """Make the head return the logits of these flat tokens. Lazy logits record that, and copy nothing."""
+    return head.register_forward_hook(lambda module, args, logits: logits[:, scored.to(logits.device)])
+
+
+class Probe:
+    """Probes a backbone, whose output is its hidden states.
+
+    `call` runs the model as the trainer would. With `together`, all ranks ask each question at the same time, and agree.
+    """
+
+    def __init__(
+        self, model: nn.Module, call: Callable[..., Any], device: torch.device, origin: Origin, together: bool = False
+    ) -> None:
+        self.model, self.call, self.device, self.origin, self.together = model, call, device, origin, together
+        self.attention = LayoutAttention(model)
+        self.failure: str | None = None
+        self.answers: dict[Any, Any] = {}
+        self.is_settled = self.was_rebuilt = False
+        *starts, tail, filler = np.split(
+            trial_ids(model, sum(_LENGTHS) - _PREFIX + 1).numpy(), np.cumsum((*_LENGTHS[:3], _LENGTHS[3] - _PREFIX))
+        )
+        self.sequences = [TokenSequence(ids, ids) for ids in (*starts, np.concatenate([starts[0][:_PREFIX], tail]))]
+        self.filler = int(filler[0])  # not the pad token, whose embedding may be zero and hide a leak
+        parameters = inspect.signature(type(without_peft(model)).forward).parameters
+        pad = getattr(text_config(model), "pad_token_id", None)
+        self.found = Capabilities(
+            origin,
+            stateful=origin.needs_stock_batches,
+            pad_id=pad if isinstance(pad, int) and 0 <= pad < (input_vocab(model) or 0) else 0,
+            takes_mask="attention_mask" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values()),
+        )
+
+    def run(self) -> Capabilities | None:
+        """What the model can do, or None if it cannot be run on token ids alone."""
+        if not self._start():
+            return None
+        no_splitting = self.found.stateful or self._why_not_split()
+        self.found = with_limits(replace(self.found, no_splitting=no_splitting, no_packing=None), self.model)
+        no_packing = self.found.no_splitting or self.found.no_packing or self._why_not_packed()
+        self.found = replace(self.found, no_packing=no_packing, no_sharing=no_packing or self._why_not_shared())
+        return self.found
+
+    def _start(self) -> bool:
+        inputs = padded(self.sequences, self.filler)
+        reference = self._output(inputs)
+        if not self._agree(reference is not None):
+            return False
+        self.reference: Any = reference
+        self.found = replace(self.found, dtype=narrowest_dtype(self.model, self.device, self.reference))
+        return True
+
+    def _agree(self, verdict: bool) -> bool:
+        return all_agree(verdict, self.device) if self.together else verdict
+
+    def _bounds(self) -> tuple[float, float]:
+        return tolerances(self.found.dtype, self.device)
+
+    def _run(self, inputs: dict[str, Any], *contexts: AbstractContextManager[Any]) -> Any:
+        """The model's outputs, or None if it cannot take these inputs. Foreign code runs in train mode."""
+        inputs = {key: value for key, value in inputs.items() if self.found.takes_mask or key != "attention_mask"}
+        foreign, outputs = self.origin.foreign, None
+        with trial(self.model, self.device, bool(foreign), foreign) as traces, torch.no_grad(), ExitStack() as stack:
+            if foreign:
+                switch_off_dropout(self.model)
+            for context in contexts:
+                stack.enter_context(context)
+            try:
+                outputs = self.call(**upload(inputs, self.device))
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # a model refuses what it does not support in any way it likes
+                self.failure = f"{type(error).__name__}: {error}"
+        self.was_rebuilt |= traces.rebuilt
+        if traces.stateful and not self.found.stateful:
+            self.found = replace(self.found, stateful=f"{traces.stateful} keeps state from one forward to the next")
+        return outputs
+
+    def _output(self, inputs: dict[str, Any], *contexts: AbstractContextManager[Any]) -> Tensor | None:
+        outputs = self._run({key: value for key, value in inputs.items() if key != "labels"}, *contexts)
+        return None if outputs is None else self._sample(outputs)
+
+    def _sample(self, outputs: Any) -> Tensor | None:
+        hidden = outputs[0] if isinstance(outputs, dict | tuple) and len(outputs) else None
+        return hidden if isinstance(hidden, Tensor) and hidden.ndim == 3 else None
+
+    def _error(self, got: Tensor | None, order: Sequence[int]) -> float:
+        """How far the output for these sequences, laid end to end, is from the reference."""
+        expected = torch.cat([self.reference[index, : _LENGTHS[index]] for index in order])
+        return float("inf") if got is None else difference(got[0, -len(expected) :], expected)
+
+    def _why_not_split(self) -> str | None:
+        """A sequence's output must be blind to other sequences, to right padding and to the tokens that follow."""
+        same_shape, any_shape = self._bounds()
+        causal = difference(self.reference[-1, :_PREFIX], self.reference[0, :_PREFIX]) <= same_shape
+        alone = self._error(self._output(padded(self.sequences[2:3], self.filler)), [2]) <= any_shape
+        if self._agree(causal and alone and not self.was_rebuilt):
+            return None
+        return "padding, later tokens or other sequences change this model's output"
+
+    def _why_not_packed(self) -> str | None:
+        if not self.attention.is_available:
+            return f"attention is {self.attention.implementation!r}; load the model with attn_implementation='sdpa'"
+        if self.found.has_prefix:
+            return "virtual tokens come before each sequence"
+        for position in (0, self.found.pad_id + 1):  # some models count from after the pad token's id
+            self.found = replace(self.found, first_position=position)
+            if (first := self._packed([0, 1, 2])) is not None:
+                break
+        # The same tokens again, so that each expert gets as many. See "Same shape, same bits".
+        if first is not None and (second := self._packed([1, 0, 2])) is not None:  # noqa: SIM102
+            if self._agree(max(difference(first[index], second[index]) for index in first) <= self._bounds()[0]):
+                return None
+        self.found = replace(self.found, first_position=0)
+        return "this model does not keep packed sequences apart"
+
+    def _packed(self, order: list[int]) -> dict[int, Tensor] | None:
+        """Each sequence's output when they are packed in this order, if it is the reference's."""
+        lengths = [_LENGTHS[index] for index in order]
+        layout, sequences = lay_out(lengths), [self.sequences[index] for index in order]
+        inputs = packed(sequences, layout, Counting(), self.found.first_position) | self.attention.inputs(layout)
+        got = self._output(inputs, self.attention.running(layout, Record()))
+        same = self._agree(self._error(got, order) <= self._bounds()[1])
+        return dict(zip(order, got[0].split(lengths), strict=True)) if same and got is not None else None
+
+    def _why_not_shared(self) -> str | None:
+        if self.attention.is_native:
+            return "flash-attn runs the attention; load the model with attn_implementation='sdpa' to share prefixes"
+        layout, pair = lay_out([_LENGTHS[0], _LENGTHS[3]], [0, _PREFIX]), [self.sequences[0], self.sequences[3]]
+        inputs = packed(pair, layout, self.found.counting, self.found.first_position) | self.attention.inputs(layout)
+        scored, _ = (torch.from_numpy(inputs.pop(name)) for name in ("scored", "repeats"))
+        got = self._output(inputs, self.attention.running(layout, Record()))
+        got = None if got is None else got[:, torch.from_numpy(np.concatenate(layout.paths)).to(got.device)]
+        same = self._error(got, [0, 3]) <= self._bounds()[1]
+        if self._agree(same) and self._takes_scored_labels(inputs, scored, self.attention.running(layout, Record())):
+            return None
+        return "this model's output changes when its sequences share tokens"
+
+    def _takes_scored_labels(self, inputs: dict[str, Any], scored: Tensor, running: Any) -> bool:
+        return True
+
+    def left_padding(self) -> LeftPadding:
+        """Asked when the data first has left padding."""
+        if "left" not in self.answers and not self.is_settled:
+            sequence, padding = self.sequences[1], 3
+            mask = np.pad(np.ones((2, len(sequence)), np.int64), ((0, 0), (padding, 0)))
+            fills = np.full(padding, self.filler), self.sequences[0].ids[:padding]
+            both = self._output(
+                {"input_ids": np.stack([np.append(fill, sequence.ids) for fill in fills]), "attention_mask": mask}
+            )
+            moved = self._output(padded([replace(sequence, start=padding)], self.filler))
+            restart = keep = float("inf")
+            same_shape, any_shape = self._bounds()
+            if both is not None and not self.found.has_prefix:
+                expected, other = both[:, -len(sequence) :]
+                if difference(other, expected) <= same_shape:
+                    restart = difference(self.reference[1, : len(sequence)], expected)
+                    keep = keep if moved is None else difference(moved[0], expected)
+            # In half precision the bound is wide, so the worse way must also be nearly as good as the better.
+            bound = min(any_shape, max(4 * min(keep, restart), same_shape))
+            self.answers["left"] = LeftPadding(self._agree(keep <= bound), self._agree(restart <= bound))
+        return self.answers.get("left", LeftPadding())
+
+    def separates(self, keys: frozenset[str]) -> bool:
+        """Whether the untouched model keeps apart the sequences of a flattened batch that has these keys."""
+        if keys not in self.answers and not self.is_settled:
+            layout = lay_out(_LENGTHS[:3])
+            extras = variable_lengths(layout) | {"seq_idx": np.repeat(np.arange(3, dtype=np.int32), _LENGTHS[:3])[None]}
+            inputs = packed(self.sequences[:3], layout, Counting()) | {key: extras[key] for key in keys}
+            del inputs["use_cache"]  # with a cache, the model does not look for the starts of sequences
+            packs = not self.found.no_packing and not self.found.first_position
+            self.answers[keys] = self._agree(packs and self._error(self._output(inputs), range(3)) <= self._bounds()[1])
+        return self.answers.get(keys, False)
+
+    def settle(self) -> None:
+        """Ask everything now. On several ranks a question cannot wait until one rank's data raises it."""
+        if not self.found.no_splitting:
+            self.left_padding()
+            for keys in (frozenset(), PACKING_KEYS - {"seq_idx"}, PACKING_KEYS, frozenset({"seq_idx"})):
+                self.separates(keys)
+        self.is_settled = True

@@ -1,0 +1,95 @@
+"""Laying sequences out as a prefix tree, so that each distinct token is computed once.
+
+Two tokens are the same if their sequences begin at the same position and agree up to them. Sorted, each sequence shares
+the most with the one before it, and adds one branch: its remaining tokens. That takes one sort, and is otherwise linear
+in the tokens. Removing padding is the case in which nothing is shared.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core import Branch, Layout, Shape
+from ..utils.transfer import upload
+
+# Sharing makes attention gather its keys, which fewer saved tokens than this do not repay.
+_FEWEST_SAVED, _SMALLEST_FRACTION_SAVED = 4, 0.02
+
+
+def sharing_order(keys: Sequence[np.ndarray]) -> tuple[list[int], list[int]] | None:
+    """An order with common prefixes side by side, and how many tokens each sequence shares with the one before it.
+
+    A key has an entry, or a row of them, for each token. The result is None if too little is shared to be worth it.
+    """
+    texts = [np.ascontiguousarray(key).tobytes() for key in keys]
+    order = sorted(range(len(keys)), key=texts.__getitem__)
+    depths = [0, *(_common(keys[a], keys[b]) for a, b in zip(order, order[1:], strict=False))]
+    worthwhile = sum(depths) >= max(_FEWEST_SAVED, _SMALLEST_FRACTION_SAVED * sum(map(len, keys)))
+    return (order, depths) if worthwhile else None
+
+
+def _common(one: np.ndarray, other: np.ndarray) -> int:
+    length = min(len(one), len(other))
+    differs = (one[:length] != other[:length]).reshape(length, -1).any(1)
+    return int(differs.argmax()) if differs.any() else length
+
+
+def lay_out(lengths: Sequence[int], depths: Sequence[int] | None = None) -> Layout:
+    """The layout of sequences that each share their first `depths[i]` tokens with the one before."""
+    branches, paths, start = [], [np.zeros(0, np.int64)], 0
+    for index, (length, depth) in enumerate(zip(lengths, depths or [0] * len(lengths), strict=True)):
+        stop = start + length - depth
+        paths.append(np.concatenate([paths[-1][:depth], np.arange(start, stop)]))
+        branches += [Branch(index, start, stop, depth)] if stop > start else []
+        start = stop
+    return Layout(tuple(branches), tuple(paths[1:]))
+
+
+def flatten(layout: Layout, values: Sequence[np.ndarray]) -> np.ndarray:
+    """One value for each flat token, from one for each position of each sequence."""
+    return np.concatenate([values[branch.sequence][branch.depth :] for branch in layout.branches])
+
+
+def shares(layout: Layout) -> bool:
+    return any(branch.depth for branch in layout.branches)
+
+
+def shape_of(layout: Layout, logits: int = 0) -> Shape:
+    sizes = [(stop - start, depth + stop - start) for _, start, stop, depth in layout.branches]
+    gathered = sum(keys for _, keys in sizes) if shares(layout) else 0
+    pairs, longest = sum(queries * keys for queries, keys in sizes), max(keys for _, keys in sizes)
+    return Shape(layout.tokens, pairs, longest, gathered, logits)
+
+
+def upload_with(layout: Layout, values: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    """Copy `values` to the device, and in the same transfer the indices that attention reads."""
+    indices = _indices(layout)
+    moved = upload(values | indices, device)
+    own = {name: moved.pop(name) for name in indices}
+    layout.indices[own["keys"].device] = own
+    return moved
+
+
+def indices_on(layout: Layout, device: torch.device) -> dict[str, Tensor]:
+    """A `device_map` spreads the layers over several devices, each of which gets its own copy."""
+    if device not in layout.indices:
+        layout.indices[device] = upload(_indices(layout), device)
+    return layout.indices[device]
+
+
+def _indices(layout: Layout) -> dict[str, np.ndarray]:
+    """Token k is an ancestor of token q, or q itself, exactly if `k <= q < subtree_ends[k]`."""
+    paths = [layout.paths[branch.sequence] for branch in layout.branches]
+    subtree_ends = np.full(layout.tokens, layout.tokens)
+    for before, branch in zip(paths, layout.branches[1:], strict=False):
+        subtree_ends[before[branch.depth :]] = branch.start
+    return {
+        "keys": np.concatenate(paths),
+        "depths": flatten(layout, [np.arange(len(path)) for path in layout.paths]),
+        "subtree_ends": subtree_ends,
+        "query_offsets": np.array([0, *(branch.stop for branch in layout.branches)], np.int32),
+        "key_offsets": np.cumsum([0, *map(len, paths)], dtype=np.int32),
+    }

@@ -1,0 +1,95 @@
+"""The probe of a whole causal LM, which also finds out how its loss counts the targets."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from ..core import Counting
+from ..loss.targets import IGNORE
+from ..utils.model import find_head, logits_of, loss_of
+from ..utils.precision import narrowest_dtype
+from .capabilities import Probe, scoring
+from .sequences import padded, target_mask
+
+_COLUMNS = 2048
+
+
+class _CrossEntropies(TorchFunctionMode):
+    """Notes the result and the number of targets of each unweighted mean cross-entropy."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple[Tensor, int | None]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if func is F.cross_entropy:
+            plain = kwargs.get("weight") is None and kwargs.get("reduction", "mean") == "mean"
+            self.calls.append((result, int((args[1] != IGNORE).sum()) if plain else None))
+        return result
+
+
+def _has_loss_and_logits(outputs: Any) -> bool:
+    if not isinstance(outputs, dict | tuple | list) or len(outputs) < 2:
+        return False
+    if isinstance(outputs, dict) and not {"loss", "logits"} <= outputs.keys():
+        return False
+    return getattr(logits_of(outputs, True), "ndim", 0) == 3 and loss_of(outputs).numel() == 1
+
+
+class LossProbe(Probe):
+    def _sample(self, outputs: Any, has_loss: bool = False) -> Tensor:
+        """Enough of the logits' columns to show any change, and few enough to keep for the whole run."""
+        logits = logits_of(outputs, has_loss)
+        return logits[..., :: max(1, logits.shape[-1] // _COLUMNS)].clone()
+
+    def _start(self) -> bool:
+        batch, spy, seen = padded(self.sequences, self.filler), _CrossEntropies(), []  # type: ignore[var-annotated]
+        batch["labels"][1, -1] = self.filler  # a label on padding, which some losses drop
+        head: Any = find_head(self.model)
+        with head.register_forward_hook(lambda module, args, output: seen.extend((*args, output))):
+            outputs = self._run(batch, spy)
+        if not self._agree(_has_loss_and_logits(outputs)):
+            return False
+        loss, logits, width = float(loss_of(outputs)), logits_of(outputs, True), batch["labels"].shape[1]
+        self.reference = self._sample(outputs, True)[:, -width:]
+        ways = (Counting(first, padding) for first in (False, True) for padding in (False, True))
+        by_count = {int(target_mask(batch, way).sum()): way for way in ways}
+        value, count = spy.calls[0] if len(spy.calls) == 1 else (None, None)
+        is_mean = count in by_count and value is not None and float(value) == loss
+        self.found = replace(
+            self.found,
+            dtype=narrowest_dtype(self.model, self.device, *seen),
+            vocab=logits.shape[-1],
+            has_prefix=logits.shape[1] > width,
+            counting=by_count[count] if count in by_count else Counting(self._uses_first_label(batch, loss, logits)),
+            count_is_exact=count in by_count,
+            extra_terms=None if is_mean else "the model's loss is more than a mean over tokens",
+        )
+        return True
+
+    def _uses_first_label(self, batch: dict[str, Any], loss: float, logits: Tensor) -> bool:
+        labels = batch["labels"].copy()
+        labels[:, 0] = logits[:, -labels.shape[1]].argmin(-1).cpu().numpy()
+        outputs = self._run(batch | {"labels": labels})
+        return outputs is not None and abs(float(loss_of(outputs)) - loss) > 1e-4 * abs(loss)
+
+    def _takes_scored_labels(self, inputs: dict[str, Any], scored: Tensor, running: Any) -> bool:
+        """Whether the model's loss works on logits that are more than its tokens."""
+        spy, head = _CrossEntropies(), find_head(self.model)
+        assert head is not None
+        with scoring(head, scored):
+            outputs = self._run(inputs, spy, running)
+        counts = [count for _, count in spy.calls]
+        return self._agree(outputs is not None and counts == [(inputs["labels"] != IGNORE).sum()])
+
+    def honours_count(self) -> bool:
+        """Whether the model divides its loss by `num_items_in_batch`, as Trainer assumes when it passes one."""
+        count = torch.tensor(1e9, device=self.device)
+        outputs = self._run(padded(self.sequences[2:3], self.filler) | {"num_items_in_batch": count})
+        return outputs is not None and abs(float(loss_of(outputs))) < 1e-6

@@ -1,0 +1,193 @@
+"""Removing padding and repeated prefixes inside the backbone's call, where the objective cannot tell.
+
+The wrapper takes the caller's padded batch, runs its layout, and returns hidden states and router logits in the
+caller's shape. A model that cannot be packed runs in groups of like length. Calls with a cache pass through.
+
+What stands at a padded position
+    A real token's output does, as a placeholder. A loss that masks its padding never notices. One that reads it is
+    caught by value, through the twins of `utils/twins.py`, and by gradient, and the step is then run the stock way.
+"""
+
+import inspect
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..core import Capabilities, Pack, Record, RunContext, Saving, switched_off
+from ..plan import Decision, counted
+from ..utils.fallback import Fallback
+from ..utils.model import find_backbone
+from ..utils.origin import Origin
+from ..utils.patch import own_forward, swap, swap_forward
+from ..utils.twins import unwatched
+from .attention import describe_attention
+from .capabilities import Probe
+from .padded_call import PaddedCall, Part, PassThrough
+from .savings import NEFTUNE
+
+
+class Unpad(Saving):
+    name = "unpad"
+    calls = 0  # that it has changed
+    is_open = False
+    origin = Origin()
+    probe: Probe | None = None  # run at the backbone's first call, inside whatever wraps the model
+
+    def setup(self, model: nn.Module, context: RunContext, capabilities: Capabilities) -> None:
+        if capabilities.origin.foreign or capabilities.origin != self.origin:
+            self.probe = None
+        backbone, self.context, self.origin = find_backbone(model), context, capabilities.origin
+        self.backbone: Any = backbone
+        self.gradients_at_padding: list[Tensor] = []
+        reasons = (
+            None if context.config.unpad else switched_off(self.name),
+            context.unsupported or capabilities.stateful or self.origin.needs_stock_batches,
+            "torch.compile would compile again for every shape" if context.compiled else None,
+            NEFTUNE if context.noisy_embeddings else None,
+            "no decoder that takes token ids was found" if backbone is None else None,
+        )
+        self.obstacle = next(filter(None, reasons), None)
+
+    @contextmanager
+    def apply(self, pack: Pack) -> Iterator[None]:
+        if pack.is_micro_batch and pack.reads_padding:
+            pack.record.note("passed through", "a padded position has a label, or predicts one")
+        if not pack.is_micro_batch or pack.reads_padding:
+            yield
+            return
+        with ExitStack() as until_backward_ends:
+            forward = _Forward(self, own_forward(self.backbone), pack, until_backward_ends)
+            with swap_forward(self.backbone, forward):
+                yield
+
+    def opened(self) -> Any:
+        """Calls are unpadded only inside this context, which the engine opens around an objective that it checks."""
+        return swap(self, "is_open", True)
+
+    def probed(self, forward: Callable[..., Any]) -> Probe:
+        if self.probe is None:
+            together = self.context.sharding is not None
+            probe = Probe(self.backbone, partial(forward, use_cache=False), self.context.device, self.origin, together)
+            with swap(self, "is_open", False):
+                probe.run()
+                if together:
+                    probe.settle()
+            self.probe = probe
+        self.probe.call = partial(forward, use_cache=False)
+        return self.probe
+
+    def padding_took_gradient(self) -> bool:
+        """Whether a gradient has reached a placeholder since the last call. This waits for the device."""
+        flags, self.gradients_at_padding = self.gradients_at_padding, []
+        return bool(flags) and bool(torch.stack([flag.to(flags[0].device) for flag in flags]).any())
+
+    def status(self, record: Record) -> dict[str, Decision]:
+        calls, passed = record.counts["unpadded calls"], record.noted("passed through")
+        if not record.counts:
+            return {self.name: Decision(True, "if a batch cannot be regrouped")}
+        if not calls:
+            why = "not needed, as the batches are regrouped" if record.counts["packs"] else "the backbone is not called"
+            return {self.name: Decision(False, passed[0] if passed else why)}
+        before, after = record.counts["padded positions"], record.counts["unpadded positions"]
+        text = f"{counted(calls, 'call')} computed {after:,} of {before:,} positions{describe_attention(record)}"
+        return {self.name: Decision(True, text + (f"; others kept their padding, as {passed[0]}" if passed else ""))}
+
+
+class _NoCache:
+    """Stands for the key-value cache that the config asked for and the caller did not. Any use of it raises."""
+
+    __slots__ = ()
+
+
+@dataclass
+class _Forward:
+    saving: Unpad
+    stock: Callable[..., Any]
+    pack: Pack
+    until_backward_ends: ExitStack
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        saving, record = self.saving, self.pack.record
+        names = list(inspect.signature(type(saving.backbone).forward).parameters)[1:]
+        named = dict(zip(names, args, strict=False)) | kwargs
+        has_cache = any(named.get(name) is not None for name in ("past_key_values", "cache", "cache_params"))
+        if not saving.is_open or has_cache or named.get("use_cache") or torch.is_inference_mode_enabled():
+            return self.stock(*args, **kwargs)
+        is_foreign = bool(saving.origin.foreign or saving.origin.hooked)
+        with unwatched() as watch:
+            if watch is not None:
+                watch.require_equal(named)
+            try:
+                call = PaddedCall(named, saving.probed(self.stock), saving.context, self.pack.may_share, record)
+            except PassThrough as reason:
+                record.note("passed through", str(reason))
+                call = None
+        if call is None:
+            with unwatched():
+                return self.stock(*args, **kwargs)
+        saving.calls += 1
+        with unwatched(private=is_foreign):  # a hook may hand the objective a tensor in our layout
+            results = [self._run(part, call.probe) for part in call.parts]
+        with unwatched() as watch:
+            return self._restore(results, call, watch, named)
+
+    def _run(self, part: Part, probe: Probe) -> Any:
+        if part.layout is None:
+            return self.stock(**part.inputs)
+        if torch.is_grad_enabled():
+            self.until_backward_ends.enter_context(probe.attention.redirected())
+        with probe.attention.running(part.layout, self.pack.record):
+            return self.stock(**part.inputs)
+
+    def _restore(self, results: list[Any], call: PaddedCall, watch: Any, named: dict[str, Any]) -> Any:
+        """The parts' outputs as one, in the caller's shape."""
+
+        def join(*values: Any) -> Any:
+            if isinstance(values[0], tuple | list):
+                return type(values[0])(join(*each) for each in zip(*values, strict=True))
+            if not isinstance(values[0], Tensor):
+                return values[0]
+            is_flat = values[0].shape[:2] != call.parts[0].shape  # as router logits are
+            values = values if is_flat else tuple(value.flatten(0, 1) for value in values)
+            if [value.shape[:1] for value in values] != [(math.prod(part.shape),) for part in call.parts]:
+                raise Fallback(("unpad",), "an output of the backbone does not have one row for each position")
+            rows = values[0] if len(values) == 1 else torch.cat(values)
+            tensor = _Scatter.apply(rows, call.places.to(rows.device), call.is_padding.to(rows.device), self.saving)
+            if watch is not None and call.has_padding:
+                padding = call.is_padding.to(rows.device).view(-1, *[1] * (rows.ndim - 1))
+                watch.set_twin(tensor, torch.where(padding, _other_values(tensor.detach()), tensor.detach()))
+            return tensor if is_flat else tensor.view(*call.shape, *rows.shape[1:])
+
+        outputs = type(results[0])(**{name: join(*(each[name] for each in results)) for name in results[0]})
+        wants_cache = named.get("use_cache") is None and getattr(self.saving.backbone.config, "use_cache", False)
+        for name in ("cache", "past_key_values") if wants_cache and watch is not None else ():
+            if name in getattr(outputs, "__dataclass_fields__", ()):
+                setattr(outputs, name, _NoCache())
+        return outputs
+
+
+def _other_values(tensor: Tensor) -> Tensor:
+    """Unlike the placeholders in direction and in size, so that a maximum or a comparison notices them too."""
+    return tensor.roll(1, -1) * -3 + 1
+
+
+class _Scatter(torch.autograd.Function):
+    """Flat rows to the caller's positions. A shared token gets the sum of its positions' gradients, taken in fp32."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, places: Tensor, is_padding: Tensor, saving: Unpad) -> Tensor:
+        ctx.places, ctx.is_padding, ctx.saving, ctx.shape = places, is_padding, saving, rows.shape
+        return rows.index_select(0, places)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if not ctx.saving.context.masks_padding:
+            ctx.saving.gradients_at_padding.append((gradient.flatten(1).any(1) & ctx.is_padding).any())
+        wide = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
+        return wide.new_zeros(ctx.shape).index_add(0, ctx.places, wide), None, None, None

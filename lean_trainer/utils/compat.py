@@ -1,0 +1,165 @@
+"""Every private name of another library that this package uses, and every difference between supported versions.
+
+`tests/utils/test_compat.py` looks each name up in the installed libraries, so a release that drops one fails a test
+that names it. Overriding a library's method, as the mixin does, happens where the class is defined.
+"""
+
+import sys
+from collections.abc import Callable, MutableMapping
+from contextlib import AbstractContextManager, nullcontext
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _python_dispatch, _pytree
+
+# torch: modules
+
+own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
+own_children: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
+unsaved_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
+forward_hooks: Callable[[nn.Module], tuple[dict[int, Any], ...]] = attrgetter("_forward_pre_hooks", "_forward_hooks")
+backward_hooks: Callable[[nn.Module], tuple[dict[int, Any], ...]] = attrgetter("_backward_pre_hooks", "_backward_hooks")
+Convolution, BatchNorm = nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None or type(module).__name__ == "OptimizedModule"
+
+
+# torch: tensors, autograd and dispatch
+
+version: Callable[[Tensor], int] = attrgetter("_version")
+tensor_hooks: Callable[[Tensor], Any] = attrgetter("_backward_hooks")
+TENSOR_METADATA = frozenset({"_base", "_is_view", "_version", "_backward_hooks"})
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+DispatchMode = _python_dispatch.TorchDispatchMode
+without_subclasses = torch._C.DisableTorchFunctionSubclass
+storageless: Callable[..., Any] = Tensor._make_wrapper_subclass
+parse_to: Callable[..., Any] = torch._C._nn._parse_to
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def function_of(node: Any) -> Any:
+    """The `autograd.Function` behind a node of the graph, or the node itself if it is one of torch's."""
+    return getattr(node, "_forward_cls", node)
+
+
+def targets_of_mean(nll_node: Any) -> Tensor | None:
+    """The number of targets of an `nll_loss` node that takes an unweighted mean."""
+    is_mean = nll_node._saved_reduction == 1 and nll_node._saved_weight is None
+    return nll_node._saved_total_weight if is_mean else None
+
+
+def assert_without_waiting(condition: Tensor, message: str) -> None:
+    if condition.device.type != "mps":  # retired with torch 2.12: MPS has the operator from 2.13
+        torch._assert_async(condition, message)
+
+
+def suspended(mode: Any) -> AbstractContextManager[Any]:
+    """Take a dispatch mode off the stack for a while, if it is the innermost one."""
+    is_innermost = _python_dispatch._get_current_dispatch_mode() is mode
+    return _python_dispatch._pop_mode_temporarily() if is_innermost else nullcontext()
+
+
+def written_arguments(operator: Any, args: Any, kwargs: Any) -> list[Any]:
+    """The arguments that an operator changes in place."""
+    schema = operator._schema.arguments
+    given = dict(zip((each.name for each in schema), args, strict=False)) | kwargs
+    return [given.get(each.name) for each in schema if each.alias_info is not None and each.alias_info.is_write]
+
+
+def fake_tensors() -> AbstractContextManager[Any]:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+# torch: kernels
+
+flash_forward, flash_backward = torch.ops.aten._flash_attention_forward, torch.ops.aten._flash_attention_backward
+efficient_forward = torch.ops.aten._efficient_attention_forward
+efficient_backward = torch.ops.aten._efficient_attention_backward
+cpu_attention_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def cpu_has_instructions_for(dtype: torch.dtype) -> bool:
+    return torch.cpu._is_avx512_bf16_supported() if dtype == torch.bfloat16 else torch.cpu._is_amx_fp16_supported()
+
+
+LOADER_START = "_get_iterator"  # the method with which a DataLoader begins a pass
+
+
+def restart_loader(iterator: Any, *args: Any, **kwargs: Any) -> None:
+    iterator._reset(*args, **kwargs)
+
+
+# transformers
+
+ATTENTION_NAME = "_attn_implementation_internal"  # where a config keeps the name of its attention function
+CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
+KERNELS_SWITCH = "_use_kernels"
+
+
+def attention_name(config: Any) -> str | None:
+    return getattr(config, "_attn_implementation", None)
+
+
+def process_wide(registry: Any) -> MutableMapping[str, Any]:
+    """The entries that all instances of one of transformers' function registries share."""
+    return registry._global_mapping
+
+
+def checkpointing_flag(args: Any) -> str:
+    """The name of the switch in `TrainingArguments`. Retired with transformers 5.17, which has only the old one."""
+    return "activation_checkpointing" if hasattr(args, "activation_checkpointing") else "gradient_checkpointing"
+
+
+def counts_shifted_labels(trainer: Any) -> bool:
+    return trainer._loss_shifts_labels
+
+
+# Overriding any of these can change the loss or its count.
+OBJECTIVE_METHODS = ("compute_loss", "training_step", "_prepare_inputs", "_get_num_items_in_batch")
+PREPARE_INPUTS = "_prepare_inputs"
+
+# accelerate
+
+DEVICE_HOOK, HOOKED_FORWARD = "_hf_hook", "_old_forward"
+prepared_loaders: Callable[[Any], list[Any]] = attrgetter("_dataloaders")
+
+
+def set_sync_gradients(gradient_state: Any, value: bool) -> None:
+    gradient_state._set_sync_gradients(value)
+
+
+# TRL, PEFT, bitsandbytes and datasets
+
+trl_metrics: Callable[[Any], dict[str, Any]] = attrgetter("_metrics")
+TRL_TOKEN_COUNT = "_total_train_tokens"
+
+
+def register_lora_layer(config: Any, base: type, layer: type) -> None:
+    config._register_custom_module({base: layer})
+
+
+def unpack_4bit(data: Tensor, state: Any) -> tuple[Tensor, Any]:
+    return sys.modules["bitsandbytes.functional"]._convert_weight_packed_for_cpu_inverse(data, state)
+
+
+def is_read_from_tables(stream: Any) -> bool:
+    """Whether a stream of `datasets` comes from Arrow tables or files, and so can start again."""
+    source = getattr(stream, "_ex_iterable", None)
+    while hasattr(source, "ex_iterable"):
+        source = source.ex_iterable  # type: ignore[union-attr]
+    return type(source).__name__.endswith("ArrowExamplesIterable")

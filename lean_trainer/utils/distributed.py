@@ -1,0 +1,37 @@
+"""The one way in which ranks exchange numbers."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def is_first_rank() -> bool:
+    return world_size() == 1 or dist.get_rank() == 0
+
+
+def gather(values: Sequence[float] | Tensor, device: torch.device) -> list[list[float]]:
+    """For each value, what every rank passed. All ranks must call this together."""
+    if world_size() == 1:
+        return [[value] for value in (values.tolist() if isinstance(values, Tensor) else values)]
+    mine = torch.as_tensor(values, dtype=torch.float32 if device.type == "mps" else torch.float64, device=device)
+    everyone = [torch.empty_like(mine) for _ in range(world_size())]
+    dist.all_gather(everyone, mine)
+    return torch.stack(everyone, 1).tolist()
+
+
+def all_agree(verdict: bool, device: torch.device) -> bool:
+    return all(gather([verdict], device)[0])
+
+
+def sharding_of(model: torch.nn.Module) -> str | None:
+    """Which library has split this model's weights between the ranks, if any has."""
+    for parameter in model.parameters():
+        if hasattr(parameter, "ds_id") or type(parameter).__name__ == "DTensor":
+            return "ZeRO-3" if hasattr(parameter, "ds_id") else "FSDP"
+    return None

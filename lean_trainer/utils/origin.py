@@ -1,0 +1,106 @@
+"""Whose code a model runs: libraries whose behaviour is tested here, or someone else's.
+
+Known code is checked once. A user's subclass, a replaced forward and remote code are checked at every step.
+"""
+
+import functools
+import sys
+import types
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from . import compat
+from .model import without_peft
+
+_KNOWN = frozenset(
+    {"torch", "transformers", "peft", "trl", "accelerate", "deepspeed", "bitsandbytes", "torchao", "hqq", "kernels"}
+    | {"builtins", "abc", "typing", "contextlib", "functools", "collections", __name__.partition(".")[0]}
+)
+# `tests/adapters/test_peft_methods.py` shows that each of these treats every position and every sequence alone.
+POSITION_WISE_METHODS = frozenset(
+    {"ADALORA", "ADAMSS", "BEFT", "BOFT", "C3A", "DEFT", "DELORA", "FOURIERFT", "FROD", "GLORA", "GRALORA", "HIRA"}
+    | {"HRA", "IA3", "LN_TUNING", "LOHA", "LOKR", "LORA", "MISS", "OFT", "OSF", "PACA", "PEANUT", "PSOFT", "RANDLORA"}
+    | {"ROAD", "SHIRA", "SUPERTUNING", "TINYLORA", "TRAINABLE_TOKENS", "UNILORA", "VBLORA", "VERA", "WAVEFT"}
+    | {"CARTRIDGE", "PREFIX_TUNING", "PROMPT_TUNING", "P_TUNING"}
+)
+_POSITION_WISE_VARIANTS = ("Dora", "BdLora", "MiCA", "Kasa")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What is not known about a model's code. Two equal origins mean that the model has not been rebuilt."""
+
+    foreign: tuple[nn.Module, ...] = ()  # modules that run code from outside the known libraries
+    hooked: tuple[nn.Module, ...] = field(default=(), compare=False)  # with such forward hooks, which may only look
+    owns_loss: bool = False  # whether the code that makes the loss is among these
+    needs_stock_batches: str | None = None  # why the model must see exactly the batches that Trainer gives it
+    fingerprint: tuple[Any, ...] = ()
+
+
+def read_origin(model: nn.Module, hooks_act: bool = False) -> Origin:
+    """With `hooks_act`, a user's forward hook has been seen to change a tensor, so hooks count as foreign code."""
+    modules = list(model.modules())
+    classes = {kind: _is_known_class(kind) and is_known(kind.forward) for kind in set(map(type, modules))}
+    foreign = tuple(module for module in modules if not (classes[type(module)] and _has_known_additions(module)))
+    hooked = tuple(module for module in modules if any(compat.forward_hooks(module)) and foreign_hooks(module))
+    foreign = tuple(dict.fromkeys(foreign + hooked)) if hooks_act else foreign
+    outermost = (model, without_peft(model))
+    tables = [module.num_embeddings for module in modules if isinstance(module, nn.Embedding)]
+    return Origin(
+        foreign,
+        hooked,
+        owns_loss=any(module in foreign for module in outermost),
+        needs_stock_batches=_unknown_adapter(model, modules) or _keeps_statistics(modules),
+        fingerprint=(*map(id, modules), *tables),
+    )
+
+
+def is_known(function: Any) -> bool:
+    """Whether a callable, and everything that it wraps, was written in a known library."""
+    function = getattr(function, "__func__", function)
+    if isinstance(function, functools.partial):
+        return is_known(function.func)
+    if isinstance(function, types.FunctionType):
+        home = function.__globals__.get("__name__", "")  # `functools.wraps` copies `__module__`, but not this
+    else:
+        home = function.__module__ if isinstance(function, type) else type(function).__module__
+    inner = getattr(function, "__wrapped__", None)
+    return home.partition(".")[0] in _KNOWN and (inner is None or is_known(inner))
+
+
+def foreign_hooks(module: nn.Module) -> list[tuple[dict[int, Any], int]]:
+    """The table and the key of each forward hook on this module that is not a known library's."""
+    return [(table, key) for table in compat.forward_hooks(module) for key, hook in table.items() if not is_known(hook)]
+
+
+def _is_known_class(kind: type) -> bool:
+    """A subclass that defines no method or property behaves as its parent does."""
+    members = (value for parent in kind.__mro__ if not is_known(parent) for value in vars(parent).values())
+    return not any(isinstance(value, types.FunctionType | property | staticmethod | classmethod) for value in members)
+
+
+def _has_known_additions(module: nn.Module) -> bool:
+    """Whether the functions set on this instance, such as a forward or a loss, and its backward hooks are known."""
+    if not all(map(is_known, filter(callable, vars(module).values()))):
+        return False
+    return all(is_known(hook) for table in compat.backward_hooks(module) for hook in table.values())
+
+
+def _unknown_adapter(model: nn.Module, modules: list[nn.Module]) -> str | None:
+    if "peft" not in sys.modules:
+        return None
+    configs = [config for owner in modules for config in (vars(owner).get("peft_config") or {}).values()]
+    configs += (getattr(model, "peft_config", None) or {}).values()
+    methods = {getattr(config.peft_type, "value", config.peft_type) for config in configs} - POSITION_WISE_METHODS
+    variants = {type(each).__name__ for module in modules for each in vars(module).get("lora_variant", {}).values()}
+    unknown = sorted(methods | {name for name in variants if not name.startswith(_POSITION_WISE_VARIANTS)})
+    return f"PEFT's {unknown[0]} is not known to treat each position alone" if unknown else None
+
+
+def _keeps_statistics(modules: list[nn.Module]) -> str | None:
+    for kind in dict.fromkeys(map(type, modules)):
+        if any(parent.__module__.startswith("torch.ao.") for parent in kind.__mro__):
+            return f"{kind.__name__} keeps statistics of the batches that it sees"
+    return None

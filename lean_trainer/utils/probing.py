@@ -1,0 +1,116 @@
+"""Shared by the small trial runs that decide what is safe on a model."""
+
+import re
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from . import compat
+from .model import input_vocab
+from .patch import swap_item
+from .precision import rounds_like_half
+from .state import Snapshot, borrowed_randomness
+
+_STATISTICS = 1 << 16  # a larger buffer of a known module is a table, which a forward does not update
+_RATE = re.compile(r"dropout|pdrop|layerdrop|jitter|drop_(path|prob|rate)")
+
+
+@dataclass
+class Traces:
+    """What a trial run did to the model. It is filled in, and undone, when the trial ends."""
+
+    rebuilt: bool = False  # the model replaced some of its modules, as BigBird does for a short input
+    stateful: str | None = None  # the class of a foreign module whose buffers or counters moved
+
+
+@contextmanager
+def trial(
+    model: nn.Module, device: torch.device, training: bool = False, foreign: Collection[nn.Module] = ()
+) -> Iterator[Traces]:
+    """Run `model` in the given mode. Its attributes, hooks and buffers, and the random state, are put back after."""
+    modules, snapshot, traces = list(model.modules()), Snapshot(), Traces()
+    for module in modules:
+        snapshot.add(vars(module), 1, skip=(id(compat.own_parameters(module)),))  # sharding swaps those itself
+    children = [dict(compat.own_children(module)) for module in modules]
+    before = {module: _state(module) for module in foreign}
+    for module in modules:
+        vars(module)["training"] = training
+        buffers = compat.own_buffers(module)
+        for name, buffer in buffers.items():
+            if type(buffer) is Tensor and (buffer.numel() <= _STATISTICS or module in before):
+                buffers[name] = buffer.clone()
+    try:
+        with borrowed_randomness(device):
+            yield traces
+    finally:
+        traces.rebuilt = children != list(map(compat.own_children, modules))
+        traces.stateful = next((type(each).__name__ for each in before if _has_moved(each, before[each])), None)
+        snapshot.restore()
+
+
+def _state(module: nn.Module) -> dict[str, Tensor | float]:
+    numbers = {
+        name: value for name, value in vars(module).items() if type(value) in (int, float) and not _is_rate(name)
+    }
+    tensors = {name: value for name, value in compat.own_buffers(module).items() if type(value) is Tensor}
+    return numbers | {name: value for name, value in tensors.items() if not value.is_meta}
+
+
+def _has_moved(module: nn.Module, before: dict[str, Tensor | float]) -> bool:
+    pairs = [(before[name], value) for name, value in _state(module).items() if name in before]
+    return any(not a.equal(b) if isinstance(a, Tensor) and isinstance(b, Tensor) else a != b for a, b in pairs)
+
+
+def _is_rate(name: str) -> bool:
+    return name == "p" or bool(_RATE.search(name))
+
+
+def switch_off_dropout(model: nn.Module) -> None:
+    """Set every dropout rate to zero. Call it inside a `trial`, which puts the rates back."""
+    for module in model.modules():
+        is_dropout = "Drop" in type(module).__name__
+        for name, value in vars(module).items():
+            if type(value) is float and value and _is_rate(name) and (name != "p" or is_dropout):
+                vars(module)[name] = 0.0
+
+
+def settings_of(module: nn.Module) -> str:
+    """The plain attributes that can change what a module computes. Modules that agree in them share one trial."""
+    plain = (bool, int, float, str, tuple, type(None))
+    return repr(
+        [(k, v) for k, v in vars(module).items() if isinstance(v, plain) and k not in ("training", "layer_idx")]
+    )
+
+
+def trial_ids(model: nn.Module, count: int) -> Tensor:
+    """Ordinary token ids: special ones gather at the two ends of a vocabulary."""
+    vocab = input_vocab(model) or 2
+    return torch.randint(vocab // 4, vocab * 3 // 4 + 1, (count,), generator=torch.Generator().manual_seed(0))
+
+
+def difference(got: Tensor, expected: Tensor) -> float:
+    """The worst position's error, relative to how much the positions differ from each other. Takes (tokens, width)."""
+    if got.shape != expected.shape:
+        return float("inf")
+    got, expected = got.float(), expected.float()
+    spread = (expected - expected.mean(0)).norm(dim=1).mean()
+    return ((got - expected).norm(dim=1).max() / spread).nan_to_num(float("inf")).item()
+
+
+def tolerances(dtype: torch.dtype, device: torch.device) -> tuple[float, float]:
+    """Bounds on `difference` between runs of the same shape, and between runs whose shapes round differently."""
+    return (4e-3, 0.15) if rounds_like_half(dtype, device) else (2e-4, 2e-4)
+
+
+@contextmanager
+def detached_twins(model: nn.Module, parameters: list[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
+    """Put parameters with the same storage in their places, so that no hook on the real ones fires."""
+    twins = {id(parameter): nn.Parameter(parameter.detach()) for parameter in parameters}
+    with ExitStack() as stack:
+        for table in map(compat.own_parameters, model.modules()):
+            for name in [name for name, parameter in table.items() if id(parameter) in twins]:
+                stack.enter_context(swap_item(table, name, twins[id(table[name])]))
+        yield list(twins.values())

@@ -1,0 +1,140 @@
+"""Finding out whether a result depends on some placeholder values, without running the user's code twice.
+
+A tensor that holds placeholders is given a twin with other values in their place. While the watch is on, every operator
+that reads a tensor with a twin also runs on the twin. A result that equals its twin did not depend on the placeholders.
+Twins take no gradient and end with the watch.
+"""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from . import compat
+from .patch import swap
+from .state import borrowed_randomness
+
+_current: ContextVar["Watch | None"] = ContextVar("watch", default=None)
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in (Tensor, torch.nn.Parameter) and value.layout == torch.strided
+
+
+def _differs(one: Tensor, other: Tensor) -> Tensor:
+    return (one != other) & ((one == one) | (other == other))  # NaN in both is no difference
+
+
+class Watch(compat.DispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.twins: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self.private: weakref.WeakSet[Any] = weakref.WeakSet()  # storages that the watched code may not read at all
+        self.suspects: list[Tensor] = []  # flags on the device, read together at the end
+        self.has_escaped = self.is_paused = self.is_collecting = False
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            with self, _Exports(self):
+                yield
+        finally:
+            _current.reset(token)
+
+    def twin(self, value: Any) -> Any:
+        """The tensor's twin, or the value itself if it has none."""
+        storage = self.twins.get(value.untyped_storage()) if _is_plain(value) else None
+        if storage is None:
+            return value
+        return value.new_empty(0).set_(storage, value.storage_offset(), value.shape, value.stride())
+
+    def set_twin(self, tensor: Tensor, twin: Tensor) -> None:
+        """`tensor` must be the whole of a new storage."""
+        if twin.shape != tensor.shape:
+            self.has_escaped = True
+        else:
+            twin = twin if twin.stride() == tensor.stride() else torch.empty_like(tensor).copy_(twin)
+            self.twins[tensor.untyped_storage()] = twin.untyped_storage()
+
+    def moved(self, tensor: Tensor) -> Tensor:
+        """True where a tensor differs from its twin."""
+        return _differs(tensor.detach(), self.twin(tensor))
+
+    def require_equal(self, values: Any) -> None:
+        """These values leave the watch, so they must equal their twins."""
+        with swap(self, "is_paused", True):
+            for value in filter(_is_plain, compat.tree_leaves(values)):
+                self.has_escaped |= value.untyped_storage() in self.private
+                if value.untyped_storage() in self.twins:
+                    self.suspects.append(self.moved(value).any())
+
+    def found_dependence(self) -> bool:
+        """Whether anything that left the watch depended on the placeholders. This waits for the device."""
+        self.twins.clear()
+        flags = [flag.to(self.suspects[0].device) for flag in self.suspects]
+        return self.has_escaped or (bool(flags) and bool(torch.stack(flags).any()))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.is_paused or func.is_view or not (self.twins or self.private):
+            result = func(*args, **kwargs)
+            if self.is_collecting and not func.is_view and not compat.written_arguments(func, args, kwargs):
+                self.private.update(each.untyped_storage() for each in compat.tree_leaves(result) if _is_plain(each))
+            return result
+        storages = [each.untyped_storage() for each in compat.tree_leaves((args, kwargs)) if _is_plain(each)]
+        self.has_escaped |= any(storage in self.private for storage in storages)
+        if not any(storage in self.twins for storage in storages):
+            return func(*args, **kwargs)
+        if func.namespace != "aten" or types:  # a collective or a tensor subclass, which must run only once
+            self.require_equal((args, kwargs))
+            return func(*args, **kwargs)
+        return self._run_both(func, args, kwargs, storages[0].device)
+
+    def _run_both(self, func: Any, args: Any, kwargs: Any, device: torch.device) -> Any:
+        for written in filter(_is_plain, compat.tree_leaves(compat.written_arguments(func, args, kwargs))):
+            if (storage := written.untyped_storage()) not in self.twins:
+                self.twins[storage] = storage.clone()
+        other_args, other_kwargs = compat.tree_map_only(Tensor, self.twin, (args, kwargs))
+        with borrowed_randomness(device) if torch.Tag.nondeterministic_seeded in func.tags else nullcontext():
+            other = func(*other_args, **other_kwargs)
+        result = func(*args, **kwargs)
+        for one, twin in zip(compat.tree_leaves(result), compat.tree_leaves(other), strict=True):
+            if not isinstance(one, Tensor):
+                self.has_escaped |= one != twin and one == one
+            elif _is_plain(one) and one.untyped_storage() not in self.twins:
+                self.set_twin(one, twin)
+        return result
+
+
+class _Exports(TorchFunctionMode):
+    """Sees the two ways in which values leave torch without an operator."""
+
+    def __init__(self, watch: Watch) -> None:
+        super().__init__()
+        self.watch = watch
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__) and not self.watch.is_paused:
+            self.watch.require_equal(args[0])
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def unwatched(private: bool = False) -> Iterator[Watch | None]:
+    """Run code of ours that answers for its own twins. It gets the watch, if one is on.
+
+    With `private`, the watched code may not read any tensor that is made in here.
+    """
+    watch = _current.get()
+    if watch is None or watch.is_paused:
+        yield None
+        return
+    with swap(watch, "is_paused", True), swap(watch, "is_collecting", private):  # noqa: SIM117
+        with nullcontext() if private else compat.suspended(watch):
+            yield watch

@@ -1,1 +1,0 @@
-"""Counting the tokens behind one optimizer step, and cutting them into pieces without padding."""

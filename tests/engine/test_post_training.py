@@ -1,0 +1,185 @@
+"""The ready-made classes against TRL's own trainers: weights, logged metrics, evaluation and resuming."""
+
+import math
+import re
+
+import datasets
+import pytest
+import torch
+import transformers
+import trl
+from peft import LoraConfig
+
+import lean_trainer
+
+from ..helpers import ROOT, arguments, assert_same, llama, positions, wake_adapters, weights
+from ..zoo import tiny_config, tiny_model
+from .test_evidence import our_warnings
+from .test_sft import PAIRS, VOCAB, tokenizer  # noqa: F401
+
+PROMPT = "Say red Say tall Say old "
+PREFERENCES = [{"prompt": PROMPT + q, "chosen": a, "rejected": "No. " * (1 + len(q) % 4)} for q, a in PAIRS]
+UNPAIRED = [{"prompt": PROMPT + q, "completion": a, "label": len(a) % 2 == 0} for q, a in PAIRS]
+PROMPTS = [{"prompt": PROMPT + question} for question, _ in PAIRS]
+GENERATING = {"num_generations": 4, "max_completion_length": 6}
+DATA = {
+    "DPO": PREFERENCES,
+    "KTO": UNPAIRED,
+    "Reward": PREFERENCES,
+    "GRPO": PROMPTS,
+    "RLOO": PROMPTS,
+    "Distillation": PROMPTS,
+}
+OPTIONS = {"GRPO": GENERATING, "RLOO": GENERATING, "Distillation": {"max_completion_length": 6}}
+
+
+def variety(completion_ids, **kwargs):
+    return [float(sum(ids) % 7) for ids in completion_ids]
+
+
+def build(name, is_lean, tokenizer, model=None, lora=True, rows=None, shape=(4, 2), lean=None, **options):  # noqa: F811
+    options = {
+        "max_steps": 2,
+        "bf16": False,
+        "remove_unused_columns": name not in OPTIONS,
+        **OPTIONS.get(name, {}),
+        **options,
+    }
+    args, data = (
+        arguments(*shape, getattr(trl, f"{name}Config"), **options),
+        datasets.Dataset.from_list(rows or DATA[name]),
+    )
+    torch.manual_seed(0)
+    if name == "Reward":
+        model = transformers.AutoModelForSequenceClassification.from_config(
+            tiny_config("llama", vocab_size=VOCAB, num_labels=1)
+        )
+    model = model or llama(vocab_size=VOCAB)
+    extra = {"peft_config": LoraConfig(r=4, target_modules="all-linear")} if lora else {}
+    if not lora and name != "Reward":  # so that TRL can load its reference model
+        model.save_pretrained("base")
+        model = "base"
+    extra |= {"reward_funcs": variety} if name in ("GRPO", "RLOO") else {}
+    extra |= {"teacher_model": llama(vocab_size=VOCAB, seed=5)} if name == "Distillation" else {}
+    extra |= {"lean": lean} if is_lean else {}
+    kind = getattr(lean_trainer, f"Lean{name}Trainer") if is_lean else getattr(trl, f"{name}Trainer")
+    return kind(model, args=args, train_dataset=data, eval_dataset=data, processing_class=tokenizer, **extra)
+
+
+def run(trainer, resume=None):
+    wake_adapters(trainer.model)
+    before = weights(trainer.model)
+    with positions(trainer.model) as trainer.seen, our_warnings() as trainer.warned:
+        trainer.train(resume)
+    return {name: value - before[name] for name, value in weights(trainer.model).items()}
+
+
+def assert_like_stock(name, tokenizer, model=lambda: None, **options):  # noqa: F811
+    ours, stock = (build(name, is_lean, tokenizer, model(), **options) for is_lean in (True, False))
+    assert_same(run(ours), run(stock), 2e-4)
+    for got, expected in zip(ours.state.log_history, stock.state.log_history, strict=True):
+        keys = [key for key in expected if not re.search("time|second|duration|flos", key)]
+        assert {key: got[key] for key in keys} == pytest.approx(
+            {key: expected[key] for key in keys}, rel=1e-3, abs=2e-5, nan_ok=True
+        )
+    assert sum(ours.seen) < sum(stock.seen) and not ours.warned
+    return ours
+
+
+@pytest.mark.parametrize("name", DATA)
+def test_weights_metrics_evaluation_resuming_verify_and_the_table_in_the_docs(name, tokenizer):  # noqa: F811
+    options = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 1}
+    ours = assert_like_stock(name, tokenizer, **options, lean={"offload": "disk"})
+    resumed = [build(name, is_lean, tokenizer) for is_lean in (True, False)]
+    assert resumed[0].verify().ok
+    assert_same(*(run(trainer, "out/checkpoint-1") for trainer in resumed), 2e-4)
+    assert_documented(f"Lean{name}Trainer", ours.plan)
+
+
+def assert_documented(trainer, plan):
+    lines = (ROOT / "docs/trainers.md").read_text().splitlines()
+    heading, row = (
+        [cell.strip(" `") for cell in next(line for line in lines if line.startswith(start)).split("|")[2:-1]]
+        for start in ("| Trainer |", f"| `{trainer}` |")
+    )
+    assert dict(zip(heading, row, strict=True)) == {name: "yes" if plan[name].enabled else "no" for name in heading}
+
+
+LOSS_TYPES = [
+    "sigmoid",
+    "hinge",
+    "ipo",
+    "exo_pair",
+    "nca_pair",
+    "robust",
+    "bco_pair",
+    "sppo_hard",
+    "aot",
+    "apo_zero",
+    "apo_down",
+    "discopop",
+    "sft",
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("DPO", {"loss_type": LOSS_TYPES, "label_smoothing": 0.1}),
+        ("DPO", {"precompute_ref_log_probs": True, "ld_alpha": 0.5}),
+        ("DPO", {"lora": False, "use_weighting": True}),
+        ("GRPO", {"beta": 0.1, "temperature": 0.7}),
+        ("GRPO", {"beta": 0.1, "lora": False, "num_iterations": 2}),
+    ],
+    ids=["loss types", "precomputed", "reference model", "kl", "kl with a reference model"],
+)
+def test_options(name, options, tokenizer):  # noqa: F811
+    plan = assert_like_stock(name, tokenizer, **options).plan
+    assert ("for ref_model" in plan["unpad"].reason) == (options.get("lora") is False)
+
+
+def test_dpo_with_a_router_loss(tokenizer):  # noqa: F811
+    model = lambda: tiny_model("mixtral", vocab_size=VOCAB, num_hidden_layers=2, router_aux_loss_coef=0.5)  # noqa: E731
+    assert "aux_loss" in assert_like_stock("DPO", tokenizer, model).state.log_history[0]
+
+
+@pytest.mark.parametrize("precompute", [False, True])
+@pytest.mark.parametrize("emulated", [False, True])
+def test_a_fresh_adapter_in_bf16_gives_ln_2_and_rewards_of_zero(tokenizer, monkeypatch, precompute, emulated):  # noqa: F811
+    monkeypatch.setattr("lean_trainer.ops.matmul._cpu_emulates", lambda dtype: emulated and dtype.itemsize == 2)
+    model = llama(vocab_size=VOCAB, hidden_size=128, intermediate_size=256).bfloat16()
+    trainer = build("DPO", True, tokenizer, model, bf16=True, max_steps=1, precompute_ref_log_probs=precompute)
+    trainer.train()
+    log = trainer.state.log_history[0]
+    assert log["loss"] == pytest.approx(math.log(2)) and log["rewards/chosen"] == log["rewards/rejected"] == 0
+    assert trainer.plan["fused_lora"].reason.startswith("14 of 14 LoRA layers fused")
+    assert re.match(r"\d+ calls of TRL's chunked head", trainer.plan["fused_loss"].reason)
+
+
+def long_prompts(tokenizer, tokens):  # noqa: F811
+    return [
+        {"prompt": tokenizer.decode(tokenizer(f"{word} it is. " * tokens).input_ids[:tokens])}
+        for word in ("red", "old")
+    ]
+
+
+def test_grpo_scores_a_prompts_generations_on_one_copy_of_it(tokenizer):  # noqa: F811
+    options = {"num_generations": 8, "max_completion_length": 50, "generation_kwargs": {"min_new_tokens": 50}}
+    model, rows = llama(vocab_size=VOCAB, max_position_embeddings=1024), long_prompts(tokenizer, 500)
+    trainer = build("GRPO", True, tokenizer, model, rows=rows, shape=(8, 1), max_steps=1, beta=0.1, **options)
+    trainer.train()
+    stock, _, computed = (
+        int(each.replace(",", "")) for each in re.findall(r"\d[\d,]+", trainer.plan["share_prefixes"].reason)
+    )
+    assert stock >= 2 * 8 * 545 and computed <= 0.25 * stock
+
+
+def test_a_budget_on_grpo_keeps_the_checkpointing_and_says_what_it_cannot_promise(tokenizer):  # noqa: F811
+    model, rows = llama(vocab_size=VOCAB, max_position_embeddings=1024), long_prompts(tokenizer, 800)
+    trainer = build(
+        "GRPO", True, tokenizer, model, rows=rows, shape=(4, 1), max_steps=1, lean={"memory_budget": "20GB"}
+    )
+    trainer.train()
+    assert trainer.plan["checkpointing"].reason == "2 of 2 layers checkpointed"
+    assert "not guaranteed" in trainer.plan["memory_budget"].reason
+    assert trainer._lean_engine.planner.attempt[0].shape.longest > 800

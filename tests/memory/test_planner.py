@@ -1,0 +1,250 @@
+import copy
+import sys
+import warnings
+from dataclasses import replace
+
+import datasets
+import pytest
+import torch
+from transformers import Trainer
+
+from lean_trainer import LeanMixin
+from lean_trainer.config import parse_bytes
+from lean_trainer.core import Shape
+from lean_trainer.loss import chunked
+from lean_trainer.memory.budget import HEADROOM
+from lean_trainer.memory.planner import Planner
+
+from ..helpers import (
+    Allocations,
+    arguments,
+    assert_same,
+    collate,
+    in_a_check,
+    llama,
+    losses,
+    make_rows,
+    make_trainer,
+    reference,
+    run_python,
+    train,
+    weights,
+    with_lora,
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [
+        ("14GB", 14 * 10**9),
+        ("14gb", 14 * 10**9),
+        ("14 GiB", 14 << 30),
+        ("1.5GiB", 3 << 29),
+        ("512 MB", 512 * 10**6),
+        ("14G", 14 * 10**9),
+        ("14 Gi", 14 << 30),
+        ("512m", 512 * 10**6),
+        ("1000", 1000),
+        (1000, 1000),
+        (14e9, 14 * 10**9),
+    ],
+)
+def test_sizes_parse(text, size):
+    assert parse_bytes(text) == size
+
+
+@pytest.fixture
+def tensors_only(monkeypatch):
+    """Leave the libraries out of the budget, as on an accelerator, so that tiny models can be planned for."""
+    whole = Planner._footprint
+    monkeypatch.setattr(Planner, "_footprint", lambda *args: replace(whole(*args), other=0))
+
+
+def deep(**options):
+    return with_lora(llama(num_hidden_layers=8, intermediate_size=256, max_position_embeddings=4096, **options))
+
+
+def policies_of(trainer):
+    """Records each pack's length and policy."""
+    seen, pricing = [], Planner.pricing
+
+    def spy(planner, pack):
+        seen.append((pack.shape.longest, pack.policy))
+        return pricing(planner, pack)
+
+    return seen, spy
+
+
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+def test_the_peak_stays_under_the_budget_and_remedies_come_in_order(tensors_only, monkeypatch, implementation):
+    model, used = deep(attn_implementation=implementation), []
+    rows = make_rows([1600 if implementation == "sdpa" else 600, 20, 30])
+    expected = reference(model, collate(rows))[1]
+    for budget in (200, 50, 25, 8) if implementation == "sdpa" else (200, 40, 20):
+        trainer = make_trainer(
+            copy.deepcopy(model), rows, args=arguments(1, 3, checkpointing={}), lean={"memory_budget": f"{budget} MiB"}
+        )
+        seen, spy = policies_of(trainer)
+        with monkeypatch.context() as patch, Allocations() as made:
+            patch.setattr(Planner, "pricing", spy)
+            trainer.train()
+        assert made.peak + trainer._lean_engine.planner.budget.fixed.weights <= budget * 2**20
+        assert_same(trainer.kept.gradients, expected)
+        (_, long), (short_length, short) = seen
+        assert short_length <= 30 and not short.layers
+        used.append((len(long.layers), long.offload, bool(long.tile)))
+    assert used == sorted(set(used)) and used[0] == (0, False, False) and 0 < used[1][0] < 8
+    assert implementation == "eager" or used[-1] == (8, True, True)
+
+
+def test_pieces_shrink_before_any_layer_is_checkpointed(tensors_only):
+    trainer = train(deep(), make_rows([100] * 8), args=arguments(8, 1), lean={"memory_budget": "12 MiB"})
+    assert 100 <= int(trainer.plan["max_tokens_per_forward"].reason.split(";")[0]) < 400
+    assert trainer.plan["offload"].reason == "no layer is checkpointed"
+
+
+def test_without_a_budget_checkpointing_comes_on_only_for_what_would_not_fit(tensors_only, monkeypatch):
+    monkeypatch.setattr("lean_trainer.utils.system.capacity", lambda device: 25 << 20)
+    assert not train(deep(), make_rows([200])).plan["checkpointing"].enabled
+    assert train(deep(), make_rows([1600])).plan["checkpointing"].enabled
+
+
+def test_optimizer_state_is_counted_before_it_exists():
+    model = llama()
+    trainer = train(model, args=arguments(optim="adamw_torch"))
+    fixed = trainer._lean_engine.planner.budget.fixed
+    state = [value for entry in trainer.optimizer.state.values() for value in entry.values() if value.ndim]
+    assert fixed.optimizer == sum(value.nbytes for value in state)
+    assert fixed.gradients == sum(parameter.nbytes for parameter in model.parameters())
+    assert fixed.other > 100 << 20  # the libraries
+
+
+def test_a_budget_below_the_fixed_part_is_an_error_before_the_first_step():
+    trainer = make_trainer(llama(), lean={"memory_budget": "20MB"})
+    with pytest.raises(ValueError, match="19 MiB, but .* needs at least .*weights .*libraries .*Raise the budget"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
+@pytest.mark.parametrize("wrap", [list, datasets.Dataset.from_list])
+def test_the_longest_row_is_checked_before_the_first_step(tensors_only, wrap):
+    trainer = make_trainer(deep(), wrap(make_rows([20] * 30 + [4000])), lean={"memory_budget": "5 MiB"})
+    with pytest.raises(ValueError, match="a sequence of 3,998 tokens needs"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
+def test_a_late_row_of_a_stream_over_the_budget_warns(tensors_only):
+    stream = datasets.Dataset.from_list(make_rows([20, 2000])).to_iterable_dataset()
+    with pytest.warns(UserWarning, match="over its budget"):
+        assert (
+            train(deep(), stream, args=arguments(1, 1, max_steps=2), lean={"memory_budget": "4 MiB"}).state.global_step
+            == 2
+        )
+
+
+class Fault:
+    """Raises on the given calls of a training pass."""
+
+    def __init__(self, calls):
+        self.calls, self.count = calls, 0
+
+    def __call__(self, *args):
+        self.count += 1
+        if self.count in self.calls:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+
+def inject(place, fault, trainer, monkeypatch):
+    layer = trainer.model.model.layers[1]
+    if place == "forward":
+        layer.register_forward_pre_hook(lambda *args: None if in_a_check() else fault())
+    elif place == "backward":
+        layer.self_attn.q_proj.weight.register_hook(fault)
+    else:
+        step = chunked.row_step
+        monkeypatch.setattr(chunked, "row_step", lambda *args: (None if in_a_check() else fault()) or step(*args))
+
+
+class Custom(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return model(**inputs).loss.square()
+
+
+@pytest.mark.parametrize("place", ["forward", "loss", "backward"])
+@pytest.mark.parametrize("base", [Trainer, Custom])
+def test_out_of_memory_ends_in_the_weights_of_an_undisturbed_run(place, base, monkeypatch):
+    def build():
+        args = arguments(2, 2, max_steps=2, include_num_input_tokens_seen="all")
+        return make_trainer(
+            llama(), kind=type("Ours", (LeanMixin, base), {}), args=args, lean={"max_tokens_per_forward": 40}
+        )
+
+    calm, disturbed, fault = build(), build(), Fault({2})
+    calm.train()
+    inject(place, fault, disturbed, monkeypatch)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        disturbed.train()
+    assert_same(weights(disturbed.model), weights(calm.model))
+    assert losses(disturbed) == pytest.approx(losses(calm), rel=1e-5)
+    assert disturbed.state.num_input_tokens_seen == calm.state.num_input_tokens_seen
+    assert disturbed._lean_meter.tokens == calm._lean_meter.tokens
+    assert sum("ran out of memory" in str(each.message) for each in caught) == 1
+    assert disturbed._lean_engine.planner.budget.room < calm._lean_engine.planner.budget.room / HEADROOM
+
+
+def test_with_nothing_left_to_tighten_the_error_names_the_row(monkeypatch):
+    trainer = make_trainer(llama())
+    inject("forward", Fault(range(999)), trainer, monkeypatch)
+    with pytest.raises(torch.OutOfMemoryError, match="A sequence of 29 tokens .* shorten the sequences"):
+        trainer.train()
+    assert trainer._lean_engine.planner.attempt[1] == trainer._lean_engine.planner.budget.leanest(Shape.of(1, 29))
+
+
+def test_other_errors_are_not_retried():
+    model, calls = llama(), []
+    model.lm_head.weight.register_hook(lambda gradient: calls.append(1) or gradient.view(-7))
+    with pytest.raises(RuntimeError, match="invalid"):
+        train(model)
+    assert calls == [1]
+
+
+CAPPED = """
+import copy, resource, psutil, torch, warnings
+from tests.helpers import *
+torch.set_num_threads(1)
+model = with_lora(llama(num_hidden_layers=8, intermediate_size=4096, max_position_embeddings=2048))
+rows, twin = make_rows([2000]), copy.deepcopy(model)
+train(copy.deepcopy(model), make_rows([40]), args=arguments(checkpointing={}), lean={"offload": "disk"})
+limits = resource.getrlimit(resource.RLIMIT_AS)
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (600 << 20), limits[1]))
+with warnings.catch_warnings(record=True) as caught:
+    train(model, rows)
+resource.setrlimit(resource.RLIMIT_AS, limits)
+assert sum("ran out of memory" in str(each.message) for each in caught) == 1
+train(twin, rows)
+assert_same(weights(model), weights(twin))
+print("recovered")
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="caps the address space")
+def test_a_real_allocation_failure_is_recovered_from():
+    assert "recovered" in run_python("-c", CAPPED)
+
+
+@pytest.mark.gpu
+def test_a_real_allocation_failure_on_a_gpu_is_recovered_from():
+    model = with_lora(llama(num_hidden_layers=8, intermediate_size=4096, max_position_embeddings=4096)).cuda()
+    rows = make_rows([4000])
+    expected = reference(model, collate(rows))[1]
+    torch.cuda.empty_cache()
+    total = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + (1 << 30)) / total)
+    try:
+        with pytest.warns(UserWarning, match="ran out of memory"):
+            trainer = train(model, rows, args=arguments(use_cpu=False))
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert_same(trainer.kept.gradients, expected, 1e-4)

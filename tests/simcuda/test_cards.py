@@ -1,0 +1,15 @@
+"""Runs `on_card.py` on each simulated card, in a process of its own."""
+
+import shutil
+
+import pytest
+import torch
+
+from ..helpers import ROOT, run_python
+
+
+@pytest.mark.skipif(torch.version.cuda is not None or not shutil.which("g++"), reason="needs g++ and torch's CPU build")
+@pytest.mark.parametrize("card", ["75", "80", "90"])
+def test_whole_steps_on_a_simulated_card(card):
+    command = ["-m", "pytest", "-p", "tests.simcuda.simcuda", "-q", "--tb=short", "--show-capture=no", "-W", "ignore"]
+    assert " passed" in run_python(*command, ROOT / "tests/simcuda/on_card.py", SIM_SM=card, USE_HUB_KERNELS="0")
