@@ -1,4 +1,4 @@
-"""One long row a step under several memory budgets, with no other setting: what is held, and how long it takes."""
+"""One long sequence a step under several memory budgets, with no other setting: what is held, and how long it takes."""
 
 from . import harness, long_rows
 

@@ -15,10 +15,12 @@ class Contender:
     arguments: dict = field(default_factory=dict)
     checkpointing: dict | None = None  # its options; None is off
     flatten: bool = False
+    pairwise: bool = False  # a hand-written preference loss on neighbouring sequences
+    onednn: bool = True  # False keeps torch's default matmul, to show only the savings that carry over to a GPU
 
 
 def _lean(**lean):
-    return Contender("LeanTrainer", lean)
+    return Contender("LeanTrainer", lean, onednn=not lean)
 
 
 CONTENDERS = {
@@ -33,8 +35,13 @@ CONTENDERS = {
     "Unsloth, checkpointing": Contender("Unsloth", checkpointing={}),
     "SFTTrainer": Contender("SFTTrainer", checkpointing={}),  # as by default
     "LeanSFTTrainer": Contender("LeanSFTTrainer", checkpointing={}),
-    "fused loss": _lean(regroup=False, fused_lora=False),
-    "+ regrouping": _lean(fused_lora=False),
+    **{name: Contender(name) for name in ("DPOTrainer", "LeanDPOTrainer", "GRPOTrainer", "LeanGRPOTrainer")},
+    "Trainer, pairwise": Contender(pairwise=True),
+    "LeanTrainer, pairwise": Contender("LeanTrainer", pairwise=True),
+    "fused loss": _lean(regroup=False, unpad=False, fused_lora=False),
+    "+ regrouping": _lean(fused_lora=False, share_prefixes=False),
+    "+ shared prefixes": _lean(fused_lora=False),
+    "+ fused layers": Contender("LeanTrainer", onednn=False),
     "LeanTrainer": _lean(),
     "LeanTrainer, checkpointing": Contender("LeanTrainer", {"offload": "off", "tile_mlp": False}, checkpointing={}),
     "+ tiling": Contender("LeanTrainer", {"offload": "off"}, checkpointing={}),
@@ -132,6 +139,14 @@ def _pad(rows):
     }
 
 
+def _pairwise(trainer, model, inputs, return_outputs=False, num_items_in_batch=None):
+    import torch.nn.functional as F
+
+    logits = model(input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"]).logits
+    losses = F.cross_entropy(logits[:, :-1].transpose(1, 2), inputs["labels"][:, 1:], reduction="none").sum(1)
+    return -F.logsigmoid(0.001 * (losses[1::2] - losses[::2])).mean()
+
+
 def _prepare(options, contender, model, rows, folder):
     """Import what is needed, and return a function that makes the trainer."""
     import transformers
@@ -157,15 +172,23 @@ def _prepare(options, contender, model, rows, folder):
         f"{flag}_kwargs": contender.checkpointing or None,
     } | contender.arguments
     extra = {"lean": contender.lean | getattr(options, "lean", {})} if contender.trainer.startswith("Lean") else {}
-    if "SFT" in contender.trainer:
+    if algorithm := contender.trainer.removeprefix("Lean").removeprefix("Unsloth").removesuffix("Trainer"):
         import datasets
         import trl
 
         kind, data = getattr(lean_trainer if extra else trl, contender.trainer), datasets.Dataset.from_list(rows)
         tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
-        args = trl.SFTConfig(**settings, max_length=options.max_length)
-        return lambda: kind(model, args, train_dataset=data, processing_class=tokenizer, **extra)
+        if algorithm == "GRPO":
+            settings |= {"max_completion_length": options.new_tokens, "num_generations": options.batch, "beta": 0.04}
+            settings |= {"generation_kwargs": {"min_new_tokens": options.new_tokens}}
+            extra["reward_funcs"] = lambda completions, **_: [float(len(text)) for text in completions]
+        else:
+            settings["max_length"] = options.max_length
+        args = getattr(trl, f"{algorithm}Config")(**settings)
+        return lambda: kind(model, args=args, train_dataset=data, processing_class=tokenizer, **extra)
     kind = lean_trainer.LeanTrainer if extra else transformers.Trainer
+    if contender.pairwise:
+        kind, settings["train_sampling_strategy"] = type("Pairwise", (kind,), {"compute_loss": _pairwise}), "sequential"
     collator = transformers.DataCollatorWithFlattening() if contender.flatten else _pad
     args = transformers.TrainingArguments(**settings)
     return lambda: kind(model, args, data_collator=collator, train_dataset=rows, **extra)
@@ -188,7 +211,9 @@ def measure(options, make_rows):
                 torch.cuda.synchronize()
             self.ends.append(time.perf_counter())
 
-    rows = make_rows(options)
+    rows, positions = make_rows(options), []
+    model.get_input_embeddings().register_forward_pre_hook(lambda module, args: positions.append(args[0].numel()))
+    torch.backends.mkldnn.enabled = contender.onednn or options.dtype != "float32"
     for parameter in model.parameters():  # weights are mapped lazily
         parameter.data.view(torch.uint8).max()
     with tempfile.TemporaryDirectory() as folder:
@@ -197,6 +222,8 @@ def measure(options, make_rows):
             trainer = make_trainer()
             trainer.add_callback(Clock())
             trainer.train()
+        counted = sum(positions)
+        check = trainer.verify() if getattr(options, "verify", False) and hasattr(trainer, "verify") else None
     steps = sorted(later - earlier for earlier, later in zip(Clock.ends, Clock.ends[1:], strict=False))
     return {
         "seconds": run.seconds,
@@ -204,6 +231,7 @@ def measure(options, make_rows):
         "mib": run.mib,
         "resident": harness.status("VmHWM") / 2**20 if run.mib == run.mib and options.device == "cpu" else run.mib,
         "plan": trainer.plan["offload"].reason if hasattr(trainer, "plan") else "",
-        "tokens": sum(len(row["input_ids"]) for row in rows),
+        "positions": counted,  # checks included
+        "verify": "" if check is None else f"{'ok' if check.ok else 'FAILED'}, {check.gradient_error:.1e}",
         "losses": [entry["loss"] for entry in trainer.state.log_history if "loss" in entry],
     }

@@ -1,15 +1,17 @@
-"""Everything that needs a GPU, in one command: the tests marked `gpu`, the loss, and whole steps of a 1B Llama.
+"""Everything that needs a GPU, in one command: the tests marked `gpu`, whole steps of a 1B Llama, and the loss.
 
-It downloads nothing, needs neither trl nor datasets, stops within the time given, and writes one Markdown table.
+It downloads nothing, needs neither trl nor datasets, and stops within the time given. Each of our runs ends with
+`verify()`. The Markdown table is written again after every run, so an interrupted command loses nothing.
 """
 
 import argparse
+import itertools
 import subprocess
 import sys
 import time
 from pathlib import Path
 
-from . import harness, long_rows
+from . import harness
 
 LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
 LLAMA_1B |= {
@@ -19,18 +21,23 @@ LLAMA_1B |= {
     "max_position_embeddings": 8192,
 }
 TINY = LLAMA_1B | {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 1000}
-# Ours first, so that a slow peer is what runs out of time.
-LOSSES = ["lean_trainer", "matmuls alone", "plain", "F.linear_cross_entropy", "plain, compiled"]
-STEPS = ["+ offload", "+ tiling", "LeanTrainer", "Trainer", "Trainer, checkpointing", "Trainer, stock offload"]
+# A workload's name, batch, accumulation and longest sequence, and its contenders. The most telling come first.
+STEPS = [
+    ("mixed", 32, 1, 256, ["LeanTrainer", "Trainer"]),
+    ("mixed", 1, 16, 256, ["LeanTrainer", "Trainer"]),
+    ("shared-prompt", 4, 4, 1024, ["LeanTrainer", "Trainer"]),
+    ("pairs", 8, 1, 512, ["LeanTrainer, pairwise", "Trainer, pairwise"]),
+    ("long", 1, 1, 4096, ["+ offload", "+ tiling", "Trainer, checkpointing"]),
+]
+LOSSES = ["lean_trainer", "matmuls alone", "plain", "plain, compiled"]
 PEER_LOSSES = {"TRL": "trl", "Liger": "liger_kernel", "cut-cross-entropy": "cut_cross_entropy", "Unsloth": "unsloth"}
-PEER_STEPS = {"Trainer, Liger": "liger_kernel", "Unsloth, checkpointing": "unsloth", "Trainer, compiled": "triton"}
+PEER_STEPS = {"Trainer, flattening": "torch", "Trainer, Liger": "liger_kernel", "Unsloth": "unsloth"}
 
 
 def run_tests(seconds):
-    folders = ["tests/loss", "tests/window", "tests/memory", "tests/adapters", "tests/test_device.py"]
     try:
         done = subprocess.run(
-            [sys.executable, "-m", "pytest", "-q", "-m", "gpu", *folders],
+            [sys.executable, "-m", "pytest", "-q", "-m", "gpu"],
             cwd=harness.ROOT,
             text=True,
             capture_output=True,
@@ -52,18 +59,30 @@ def installed(peers, options):
 def row(workload, name, runs, time_key, memory_key, factor=1):
     if harness.failure(runs):
         return [workload, name, harness.failure(runs)]
-    return [
-        workload,
-        name,
-        f"{harness.median(runs, time_key) * factor:,.1f}",
-        f"{harness.median(runs, memory_key):,.0f}",
-    ]
+    figures = f"{harness.median(runs, time_key) * factor:,.1f}", f"{harness.median(runs, memory_key):,.0f}"
+    return [workload, name, *figures, runs[0].get("verify", "")]
 
 
-def overhead(results, name, base, key):
-    if any(each not in results or harness.failure(results[each]) for each in (name, base)):
-        return "not measured"
-    return f"{harness.median(results[name], key) / harness.median(results[base], key) - 1:+.1%}"
+def step_rows(options, deadline, workload, batch, accumulation, length, names):
+    length = 32 if options.tiny else length
+    shape = {"batch": batch, "accumulation": accumulation, "max_length": length, "steps": 4, "data": workload}
+    own = argparse.Namespace(
+        **vars(options), **shape, model=TINY if options.tiny else LLAMA_1B, method="lora", verify=True
+    )
+    title = f"LoRA step, {workload}, {batch} x {accumulation}, up to {length:,} tokens"
+    for name in names:
+        for runs in harness.contest("benchmarks.training", own, [name], deadline=deadline).values():
+            yield row(title, name, runs, "step", "mib", 1000)
+
+
+def loss_rows(options, deadline, names):
+    tokens, width, vocab = (64, 32, 1000) if options.tiny else (8192, 2048, 128256)
+    own = argparse.Namespace(**vars(options), tokens=tokens, hidden=[width], vocab=vocab, repeats=3)
+    for name in names:
+        for runs in harness.contest("benchmarks.loss", own, [name], deadline=deadline).values():
+            for head in ("frozen", "trained"):
+                title = f"loss, {tokens:,} tokens, {width} x {vocab:,}, {head} head"
+                yield row(title, name, runs, f"{width} {head} ms", f"{width} {head} MiB")
 
 
 def main():
@@ -71,42 +90,23 @@ def main():
     parser.add_argument("--output", default="gpu-results.md")
     parser.add_argument("--minutes", type=float, default=7.8, help="what has not run by then is listed as out of time")
     parser.add_argument("--tiny", action="store_true", help="toy sizes and no tests, to try the command without a GPU")
-    options = harness.settle(parser.parse_args())
+    began, options = time.monotonic(), harness.settle(parser.parse_args())
     if options.device != "cuda" and not options.tiny:
         parser.error("no GPU was found; use --tiny to try the command on a CPU")
-    deadline = time.monotonic() + 60 * options.minutes
-    passed, summary = (True, "not run") if options.tiny else run_tests(25 * options.minutes)
-
-    sizes = (
-        {"tokens": 64, "hidden": [32], "vocab": 1000}
-        if options.tiny
-        else {"tokens": 8192, "hidden": [2048, 4096], "vocab": 128256}
-    )
-    for_loss = argparse.Namespace(**vars(options), **sizes, repeats=3)
-    shape = {"model": TINY if options.tiny else LLAMA_1B, "max_length": 64 if options.tiny else 4096, "steps": 4}
-    for_steps = argparse.Namespace(**vars(long_rows.parser().parse_args([])) | vars(options) | shape)
-    losses, steps = {}, {}
-    for loss_names, step_names in [
-        (LOSSES[:2], STEPS[:2]),
-        (LOSSES[2:], STEPS[2:]),
-        (installed(PEER_LOSSES, options), installed(PEER_STEPS, options)),
-    ]:
-        losses |= harness.contest("benchmarks.loss", for_loss, loss_names, deadline=deadline)
-        steps |= harness.contest("benchmarks.long_rows", for_steps, step_names, deadline=deadline)
-
+    deadline, output = began + 60 * options.minutes, Path(options.output)
+    passed, summary = (True, "not run") if options.tiny else run_tests(15 * options.minutes)
+    output.write_text(heading := f"{harness.machine(options)}\n\nTests: {summary}\n\n")
     rows = []
-    for key in (f"{width} {head}" for width in for_loss.hidden for head in ("frozen", "trained")):
-        workload = f"loss, {for_loss.tokens:,} tokens, {key.replace(' ', f' x {for_loss.vocab:,}, ')} head"
-        rows += [row(workload, name, runs, f"{key} ms", f"{key} MiB") for name, runs in losses.items()]
-        rows.append([workload, "over its matmuls (target 10%)", overhead(losses, *LOSSES[:2], f"{key} ms")])
-    workload = f"LoRA step, {for_steps.max_length:,} tokens"
-    rows += [row(workload, name, runs, "step", "mib", 1000) for name, runs in steps.items()]
-    rows.append([workload, "cost of offload (target 3%)", overhead(steps, *STEPS[:2], "step")])
-    table = harness.table(["workload", "contender", "ms", "peak MiB"], rows)
-    text = f"{harness.machine(options)}\n\nTests: {summary}\n\n{table}\n"
-    Path(options.output).write_text(text)
-    print(text)
-    sys.exit(not passed)
+    for each in itertools.chain(
+        *(step_rows(options, deadline, *step) for step in STEPS),
+        loss_rows(options, deadline, LOSSES),
+        step_rows(options, deadline, *STEPS[0][:4], installed(PEER_STEPS, options)),
+        loss_rows(options, deadline, installed(PEER_LOSSES, options)),
+    ):
+        rows.append(each)
+        output.write_text(heading + harness.table(["workload", "contender", "ms", "peak MiB", "verify"], rows) + "\n")
+    print(output.read_text())
+    sys.exit(not passed or any("FAILED" in each[-1] for each in rows))
 
 
 if __name__ == "__main__":

@@ -22,7 +22,11 @@ LIVE = {"MALLOC_MMAP_THRESHOLD_": "131072"}
 def parser(description, rounds=3):
     result = argparse.ArgumentParser(description=description)
     result.add_argument("--device", choices=["cpu", "cuda"], help="default: a GPU if there is one")
-    result.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help="default: bf16, or fp16 without it")
+    result.add_argument(
+        "--dtype",
+        choices=["bfloat16", "float16", "float32"],
+        help="default: fp32 on a CPU, and half precision on a GPU",
+    )
     result.add_argument("--rounds", type=int, default=rounds, help="times that each contender is started")
     result.add_argument("--only", nargs="+", metavar="NAME", help="run only these contenders")
     result.add_argument("--peer-path", help="a folder of packages to put first for Unsloth, which pins old versions")
@@ -36,7 +40,7 @@ def settle(options):
 
     options.device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
     old_card = options.device == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
-    options.dtype = options.dtype or ("float16" if old_card else "bfloat16")
+    options.dtype = options.dtype or ("float32" if options.device == "cpu" else "float16" if old_card else "bfloat16")
     return options
 
 
@@ -136,6 +140,20 @@ def spread(runs, key, digits=2):
 def table(heading, rows):
     rows = [[*row, *[""] * (len(heading) - len(row))] for row in rows]
     return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in [heading, ["---"] * len(heading), *rows])
+
+
+def comparison(title, results):
+    """A table of whole runs, each against the first."""
+    rows, first = [], next((runs for runs in results.values() if not failure(runs)), None)
+    for name, runs in results.items():
+        if failure(runs):
+            rows.append([name, failure(runs)])
+            continue
+        gap = max(abs(a - b) / max(abs(b), 0.01) for a, b in zip(runs[0]["losses"], first[0]["losses"], strict=False))
+        speed_up = f"{median(first, 'seconds') / median(runs, 'seconds'):.2f}"
+        figures = spread(runs, "seconds", 1), speed_up, spread(runs, "mib", 0), f"{runs[0]['positions']:,}"
+        rows.append([name, *figures, f"{gap:.2%}"])
+    return table([title, "seconds", "speed-up", "peak MiB", "positions", "loss gap"], rows)
 
 
 def machine(options):

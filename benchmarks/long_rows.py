@@ -1,18 +1,10 @@
-"""One long row of random tokens a step, with LoRA and checkpointing: peak memory and time by length."""
+"""One long sequence of random tokens a step, with LoRA and checkpointing: peak memory and time by length."""
 
 import json
 
-from . import contenders, harness
+from . import contenders, harness, workloads
 
 NAMES = ["Trainer, checkpointing", "Unsloth, checkpointing", "LeanTrainer, checkpointing", "+ tiling", "+ offload"]
-
-
-def random_rows(options):
-    import torch
-
-    shape = options.steps * options.batch * options.accumulation, options.max_length
-    ids = torch.randint(100, 1000, shape, generator=torch.Generator().manual_seed(0)).tolist()
-    return [{"input_ids": row, "labels": row} for row in ids]
 
 
 def parser(description=__doc__, lengths=(1024, 4096, 16384)):
@@ -36,7 +28,7 @@ def timed_and_live(options, names):
 
 def main():
     options = parser().parse_args()
-    if harness.serve(options, lambda options: contenders.measure(options, random_rows)):
+    if harness.serve(options, lambda options: contenders.measure(options, workloads.long)):
         return
     harness.settle(options)
     rows, names = [], options.only or NAMES

@@ -1,9 +1,10 @@
-"""Whole training runs on a JSON Lines file of prompts and completions, as text or as chat messages."""
+"""Whole training runs on a JSON Lines file of prompts and completions, or on a made-up workload."""
 
 import json
 from pathlib import Path
 
 from . import contenders, harness
+from .workloads import WORKLOADS
 
 NAMES = [
     "Trainer",
@@ -12,6 +13,8 @@ NAMES = [
     "Unsloth",
     "fused loss",
     "+ regrouping",
+    "+ shared prefixes",
+    "+ fused layers",
     "LeanTrainer",
     "SFTTrainer",
     "LeanSFTTrainer",
@@ -52,35 +55,9 @@ def read_rows(options):
     return rows
 
 
-def matmul_seconds(options):
-    """The time of the run's necessary matmuls with the base weights, at the best rate of one large matmul here."""
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    from lean_trainer.ops.matmul import product
-
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(options.model))
-    head = model.get_output_embeddings().weight
-    body = [p for name, p in model.named_parameters() if p.ndim == 2 and len(p) != len(head)]
-    rows = read_rows(options)
-    tokens = sum(len(row["input_ids"]) for row in rows)
-    supervised = sum(label != -100 for row in rows for label in row["labels"][1:])
-    flops = (6 if options.method == "full" else 4) * (tokens * sum(map(torch.numel, body)) + supervised * head.numel())
-    like = {"device": options.device, "dtype": getattr(torch, options.dtype)}
-    weight = torch.randn(max(body, key=torch.numel).shape, **like)
-    x, times = torch.randn(2048, weight.shape[1], **like), []
-    for _ in range(10):
-        with harness.Measure(options.device) as run:
-            for _ in range(20):
-                product(x, weight.T)
-        times.append(run.seconds / 20)
-    return flops / (2 * len(x) * weight.numel()) * min(times)
-
-
 def main():
     parser = harness.parser(__doc__)
-    parser.add_argument("data", nargs="?", type=lambda path: str(Path(path).resolve()))
+    parser.add_argument("data", nargs="?", help=f"a file, or one of {', '.join(WORKLOADS)}")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--method", choices=["lora", "qlora", "full"], default="lora")
     parser.add_argument("--batch", type=int, default=4)
@@ -90,33 +67,16 @@ def main():
     parser.add_argument("--equal-length", type=int, metavar="TOKENS", help="re-cut the text into rows of this length")
     parser.add_argument("--lean", type=json.loads, default={}, metavar="JSON", help="LeanConfig fields")
     options = parser.parse_args()
-    if harness.serve(options, lambda options: contenders.measure(options, read_rows)):
+    if harness.serve(options, lambda options: contenders.measure(options, WORKLOADS.get(options.data, read_rows))):
         return
-    if not options.data or not Path(options.data).is_file():
-        parser.error("give the path of a JSON Lines file")
-    floor = matmul_seconds(harness.settle(options))
-    results = harness.contest("benchmarks.training", options, options.only or NAMES)
-    rows, first = [], next((runs for runs in results.values() if not harness.failure(runs)), None)
-    for name, runs in results.items():
-        if harness.failure(runs):
-            rows.append([name, harness.failure(runs)])
-            continue
-        seconds = harness.median(runs, "seconds")
-        gap = max(abs(a / b - 1) for a, b in zip(runs[0]["losses"], first[0]["losses"], strict=False))
-        speed = [f"{runs[0]['tokens'] / seconds:,.0f}", f"{harness.median(first, 'seconds') / seconds:.2f}"]
-        rows.append(
-            [
-                name,
-                harness.spread(runs, "seconds", 1),
-                *speed,
-                f"{floor / seconds:.0%}",
-                harness.spread(runs, "mib", 0),
-                f"{gap:.2%}",
-            ]
-        )
+    if not options.data:
+        parser.error("give the path of a JSON Lines file, or the name of a made-up workload")
+    if options.data not in WORKLOADS and not Path(options.data).is_file():
+        parser.error(f"{options.data} is neither a file nor one of {', '.join(WORKLOADS)}")
+    options.data = options.data if options.data in WORKLOADS else str(Path(options.data).resolve())
+    results = harness.contest("benchmarks.training", harness.settle(options), options.only or NAMES)
     title = f"{options.method}, {options.batch} x {options.accumulation}, {options.steps} steps"
-    heading = [title, "seconds", "tokens/s", "speed-up", "of matmul rate", "peak MiB", "loss gap"]
-    print(f"{options.model}; {harness.machine(options)}\n\n{harness.table(heading, rows)}")
+    print(f"{options.model}; {harness.machine(options)}\n\n{harness.comparison(title, results)}")
 
 
 if __name__ == "__main__":

@@ -1,13 +1,15 @@
-"""Fine-tune a chat model with LoRA and LeanTrainer, and save an adapter that plain PEFT loads.
+"""Fine-tune a chat model with LoRA and LeanTrainer, then save the adapter and a merged model.
 
 With no arguments it teaches SmolLM2-135M-Instruct to turn shop orders into JSON. `--help` lists the flags.
 """
 
+import csv
 import json
 import random
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import pandas
 import torch
 from datasets import Dataset, load_dataset
 from datasets.exceptions import DatasetGenerationError
@@ -22,9 +24,11 @@ from transformers import (
     set_seed,
 )
 
-from lean_trainer import LeanConfig, LeanTrainer, get_qalora_model, prepare_for_training
+from lean_trainer import LeanConfig, LeanTrainer, get_qalora_model, prepare_for_training, save_merged, tokenize_chat
 
-LOADERS = {".json": "json", ".jsonl": "json", ".csv": "csv", ".parquet": "parquet", ".txt": "text"}
+LOADERS = {".json": "json", ".jsonl": "json", ".csv": "csv", ".tsv": "csv", ".parquet": "parquet", ".txt": "text"}
+# For a base model, which has no chat template.
+PLAIN_TEMPLATE = "{% for m in messages %}{{ m.content }}{{ eos_token if m.role == 'assistant' else '\n' }}{% endfor %}"
 
 
 def flag(default, text):
@@ -37,14 +41,15 @@ class Options:
     dataset: str | None = flag(None, "A hub id or a file, with `prompt` and `completion`, `messages` or `text`.")
     split: str = flag("train", "The hub dataset's split.")
     output_dir: str = flag("outputs/adapter", "Where the adapter is saved.")
+    merged_dir: str | None = flag(None, "Where the merged model is saved; by default the adapter's folder and -merged.")
     load_in_4bit: bool = flag(False, "QLoRA; needs bitsandbytes.")
     qalora: bool = flag(False, "QA-LoRA adapters in place of plain ones.")
     checkpointing: bool = flag(False, "Checkpoint and offload every layer, whether or not memory is short.")
     steps: int = flag(30, "Optimizer steps.")
-    batch_size: int = flag(16, "Rows in a step.")
+    batch_size: int = flag(16, "Sequences in a step.")
     learning_rate: float = flag(1e-3, "The peak learning rate.")
     rank: int = flag(16, "The adapters' rank.")
-    max_length: int = flag(1024, "Longer rows are cut to this many tokens.")
+    max_length: int = flag(1024, "Longer sequences are cut to this many tokens.")
 
 
 def shop_orders(count=480):
@@ -66,6 +71,12 @@ def shop_orders(count=480):
         yield {"prompt": choose(forms).format(**order), "completion": json.dumps(order)}
 
 
+def read_csv(path):
+    """A table as a spreadsheet saves it: any usual separator, any letter case in the heading, and empty rows."""
+    table = pandas.read_csv(path, sep=None, engine="python", dtype=str, keep_default_na=False, encoding="utf-8-sig")
+    return Dataset.from_pandas(table.rename(columns=lambda name: name.strip().lower()).fillna(""), preserve_index=False)
+
+
 def load_rows(options):
     if options.dataset is None:
         return Dataset.from_list(list(shop_orders()))
@@ -75,50 +86,44 @@ def load_rows(options):
     if not path.is_file() or path.suffix.lower() not in LOADERS:
         raise SystemExit(f"--dataset {path}: expected an existing file that ends in one of {', '.join(LOADERS)}.")
     kind = LOADERS[path.suffix.lower()]
-    as_written = {"keep_default_na": False, "converters": dict.fromkeys(["prompt", "completion", "text"], str)}
     try:
-        rows = load_dataset(kind, data_files=str(path), split="train", **(as_written if kind == "csv" else {}))
-    except (DatasetGenerationError, StopIteration, ValueError) as error:
-        cause = error.__cause__ or "it has no rows"
+        rows = read_csv(path) if kind == "csv" else load_dataset(kind, data_files=str(path), split="train")
+    except (DatasetGenerationError, StopIteration, ValueError, csv.Error) as error:
+        cause = error.__cause__ or error
+        remedy = (
+            "Save it as UTF-8." if isinstance(cause, UnicodeError) else "It should hold one table and nothing else."
+        )
         raise SystemExit(
-            f"--dataset {path}: expected {kind} in UTF-8, and nothing else in the file ({cause})."
+            f"--dataset {path} cannot be read as {kind}: {str(cause) or 'it has no rows'}. {remedy}"
         ) from None
-    return rows.filter(lambda row: any(value not in ("", None) for value in row.values()))
+    if not len(rows := rows.filter(lambda row: any(str(value or "").strip() for value in row.values()))):
+        raise SystemExit(f"--dataset {path} has no rows.")
+    return rows
 
 
-def split_row(row, tokenizer):
-    """The text that is given, and the whole text. The model learns the difference."""
+def conversation(row):
+    """The row's messages, or None if it is plain text."""
     if row.get("messages"):
-        prompt, completion = row["messages"][:-1], row["messages"][-1:]
-    elif row.get("prompt") is not None and row.get("completion") is not None:
-        prompt, completion = row["prompt"], row["completion"]
-    elif row.get("text") is not None:
-        return "", row["text"] + tokenizer.eos_token
-    else:
-        filled = [name for name, value in row.items() if value is not None]
+        return row["messages"]
+    prompt, completion = row.get("prompt"), row.get("completion")
+    if isinstance(prompt, list):
+        return prompt + completion
+    if prompt is not None and completion is not None:
+        return [{"role": "user", "content": str(prompt)}, {"role": "assistant", "content": str(completion)}]
+    if row.get("text") is None:
         raise SystemExit(
-            f"A row has {filled}; each needs `prompt` and `completion`, `messages`, or `text`, spelt exactly so. "
-            "In a CSV file they are the first line, separated by commas."
+            f"A row has the columns {[name for name, value in row.items() if value is not None]}; each needs `prompt` "
+            "and `completion`, `messages`, or `text`. A CSV file names its columns in its first line, with no title above."
         )
-    if not isinstance(prompt, list):
-        if not tokenizer.chat_template:
-            return f"{prompt}\n", f"{prompt}\n{completion}{tokenizer.eos_token}"
-        prompt, completion = (
-            [{"role": "user", "content": str(prompt)}],
-            [{"role": "assistant", "content": str(completion)}],
-        )
-    given = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
-    return given, tokenizer.apply_chat_template(prompt + completion, tokenize=False)
-
-
-def token_ids(text, tokenizer):
-    return tokenizer(text, add_special_tokens=not tokenizer.chat_template).input_ids
+    return None
 
 
 def encode(row, tokenizer, max_length):
-    given, ids = (token_ids(text, tokenizer) for text in split_row(row, tokenizer))
-    shared = next((at for at, (a, b) in enumerate(zip(given, ids, strict=False)) if a != b), len(given))
-    return {"input_ids": ids[:max_length], "labels": ([-100] * shared + ids[shared:])[:max_length]}
+    if messages := conversation(row):
+        encoded = tokenize_chat(messages, tokenizer)
+    else:
+        encoded = dict.fromkeys(["input_ids", "labels"], tokenizer(row["text"] + tokenizer.eos_token).input_ids)
+    return {name: values[:max_length] for name, values in encoded.items()}
 
 
 def fastest_dtype():
@@ -147,6 +152,7 @@ def main():
     set_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    tokenizer.chat_template = tokenizer.chat_template or PLAIN_TEMPLATE
     rows = load_rows(options)
     data = rows.map(
         encode, fn_kwargs={"tokenizer": tokenizer, "max_length": options.max_length}, remove_columns=rows.column_names
@@ -154,8 +160,8 @@ def main():
     dtype = fastest_dtype()
     model = load_model(options, dtype)
 
-    given = split_row(rows[0], tokenizer)[0]
-    question = token_ids(given, tokenizer)[-options.max_length :] if given else data[0]["input_ids"][:16]
+    given = next((at for at, label in enumerate(data[0]["labels"]) if label != -100), None)
+    question = data[0]["input_ids"][: 16 if given == 0 else given]
     before = answer(model, tokenizer, question)
 
     # transformers 5.17 has only the older name.
@@ -174,11 +180,16 @@ def main():
         **{f"{switch}_checkpointing": options.checkpointing},
     )
     trainer = LeanTrainer(model, args, DataCollatorForSeq2Seq(tokenizer), data, processing_class=tokenizer, lean=lean)
+    print(trainer.preview(1))
     trainer.train()
     trainer.save_model()
+    merged_dir = options.merged_dir or f"{Path(options.output_dir).resolve()}-merged"
+    save_merged(model, merged_dir, tokenizer=tokenizer)
+    merged = AutoModelForCausalLM.from_pretrained(merged_dir)
 
     print(f"\nPrompt: {tokenizer.decode(question)}\nBefore: {before}\nAfter:  {answer(model, tokenizer, question)}")
-    print(f"\nThe adapter is in {options.output_dir}; load it with peft.AutoPeftModelForCausalLM.from_pretrained.")
+    print(f"Merged: {answer(merged, tokenizer, question)}")
+    print(f"\nThe adapter is in {options.output_dir}, and the merged model in {merged_dir}.")
 
 
 if __name__ == "__main__":

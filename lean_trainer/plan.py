@@ -1,5 +1,6 @@
 """The plan: which savings ran, in counts, and why the others did not."""
 
+import functools
 import html
 import logging
 import sys
@@ -11,7 +12,6 @@ from .config import LeanConfig
 
 logger = logging.getLogger("lean_trainer")
 
-ROWS = (*(each.name for each in fields(LeanConfig)), "checkpointing")
 # Sizes and places, which the table leaves out while they are off.
 _DETAILS = ("loss_chunk_tokens", "max_tokens_per_forward", "offload_dir", "embedding_learning_rate")
 
@@ -28,22 +28,27 @@ class Plan(Mapping[str, Decision]):
     It stores nothing: `status` derives the rows from what has run so far.
     """
 
-    def __init__(self, status: Callable[[], Mapping[str, Decision]]) -> None:
-        self._status = status
+    def __init__(self, status: Callable[[], Mapping[str, Decision]], config: LeanConfig) -> None:
+        self._status, self._config = status, config
+        self._names = (*(each.name for each in fields(config)), "checkpointing")
 
     def __getitem__(self, name: str) -> Decision:
-        if name not in ROWS:
+        if name not in self._names:
             raise KeyError(name)
         return self._status().get(name, Decision(False, "decided when training starts"))
 
     def __iter__(self) -> Iterator[str]:
-        return iter(ROWS)
+        return iter(self._names)
 
     def __len__(self) -> int:
-        return len(ROWS)
+        return len(self._names)
 
     def _rows(self) -> list[tuple[str, str, str]]:
-        shown = [(name, each) for name, each in self.items() if each.enabled or name not in _DETAILS]
+        shown = [
+            (name, each)
+            for name, each in Plan(functools.cache(self._status), self._config).items()
+            if each.enabled or name not in _DETAILS
+        ]
         return [(name, "on" if each.enabled else "off", each.reason) for name, each in shown]
 
     def __repr__(self) -> str:

@@ -50,7 +50,8 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
             )
 
     def __init__(self, *args: Any, lean: LeanConfig | Mapping[str, Any] | None = None, **kwargs: Any) -> None:
-        self.lean, self.plan = as_config(lean), Plan(self._lean_status)
+        self.lean = as_config(lean)
+        self.plan = Plan(self._lean_status, self.lean)
         self._lean_engine: Engine | None = None
         self._lean_step: Step | None = None
         self._lean_evaluation: Evaluation | None = None

@@ -12,6 +12,13 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"  # for subprocesses: spinning threads on a busy core are many times slower
 
 
+def pytest_ignore_collect(collection_path, config):
+    """`pytest -m gpu` imports only the files that have such tests, and so needs neither trl nor datasets."""
+    if config.option.markexpr == "gpu" and collection_path.match("test_*.py"):
+        return "mark.gpu" not in collection_path.read_text() or None
+    return None
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

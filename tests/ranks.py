@@ -7,9 +7,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lean_trainer import LeanTrainer, NoSupervisedTokensError
+from lean_trainer import LeanDPOTrainer, LeanTrainer, NoSupervisedTokensError, save_merged
 
-from .helpers import arguments, collate, llama, losses, make_rows, make_trainer, with_lora
+from .engine.test_evidence import TERMS, EveryStep, with_term
+from .helpers import arguments, collate, llama, losses, make_rows, make_trainer, shared_rows, with_lora
 from .packing.test_count import masked
 from .zoo import tiny_model
 
@@ -72,15 +73,49 @@ def outcome(trainer, mode):
     }
 
 
-def fresh(mode, folder, model, rows=ROWS, kind=LeanTrainer, lean=None, **overrides):
+def fresh_arguments(mode, folder, **overrides):
     from accelerate.state import AcceleratorState
     from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
     unset_hf_deepspeed_config()
     AcceleratorState._reset_state()
+    return rank_arguments(mode, folder, **overrides)
+
+
+def fresh(mode, folder, model, rows=ROWS, kind=LeanTrainer, lean=None, **overrides):
+    from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+    unset_hf_deepspeed_config()
     model = model()
     lean = {"max_tokens_per_forward": 64, "offload": "disk", **(lean or {})}
-    return make_trainer(model, rows, kind, rank_arguments(mode, folder, **overrides), lean=lean)
+    return make_trainer(model, rows, kind, fresh_arguments(mode, folder, **overrides), lean=lean)
+
+
+def averagings(trainer):
+    """How many of a step's packs end with the ranks averaging their gradients, and how many packs there are."""
+    calls, step = [], trainer.accelerator.backward
+    trainer.accelerator.backward = lambda loss: (
+        calls.append(trainer.model_wrapped.require_backward_grad_sync) or step(loss)
+    )
+    trainer.train()
+    return sum(calls), len(calls)
+
+
+def dpo_trainer(kind, make_arguments, **lean):
+    from datasets import Dataset
+    from transformers import AutoTokenizer
+    from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+    from trl import DPOConfig
+
+    unset_hf_deepspeed_config()
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    model = with_lora(llama(vocab_size=len(tokenizer), hidden_size=16, head_dim=8), task_type="CAUSAL_LM")
+    rows = [
+        {"prompt": f"Count from {n} up to", "chosen": " one" * (1 + n % 5), "rejected": " no" * (1 + n % 3)}
+        for n in range(24)
+    ]
+    args = make_arguments(kind=DPOConfig, bf16=False, remove_unused_columns=True, beta=1.0)
+    return kind(model, args=args, train_dataset=Dataset.from_list(rows), processing_class=tokenizer, **lean)
 
 
 class Dense(LeanTrainer):
@@ -113,7 +148,25 @@ def main(mode, folder):
     trainer.train()
     results["custom"] = outcome(trainer, mode)
 
+    trainer = fresh(mode, folder, MODELS["lora"], shared_rows() * 3, checkpointing={})
+    trainer.train()
+    results["shared"] = outcome(trainer, mode) | {"verified": trainer.verify().ok}
+    save_merged(trainer.model, folder / "merged")
+    if mode != "zero2":
+        trainer = dpo_trainer(
+            LeanDPOTrainer, lambda **options: fresh_arguments(mode, folder, **options), lean={"memory_budget": "20GB"}
+        )
+        trainer.train()
+        results["dpo"] = outcome(trainer, mode)
+
     if mode == "ddp":
+        results["averagings"] = averagings(fresh(mode, folder, llama, ROWS[:8], max_steps=1))
+        results["verified first"] = fresh(mode, folder, llama).verify().gradient_error
+        with pytest.warns(UserWarning, match="Step 2 could not be repeated"):
+            late = with_term(TERMS["halved"], 1)
+            trainer = fresh(mode, folder, late, lean={"audit": False})
+            trainer.add_callback(EveryStep())
+            trainer.train()
         trainer = fresh(mode, folder, llama, ROWS[:8], average_tokens_across_devices=False, max_steps=1)
         trainer.train()
         results["unaveraged"] = trainer.kept.gradients

@@ -16,7 +16,19 @@ from lean_trainer.packing.attention import LayoutAttention
 from lean_trainer.packing.layout import lay_out
 from lean_trainer.utils.model import lora_layers
 
-from .helpers import arguments, assert_same, collate, llama, make_rows, make_trainer, reference, train, with_lora
+from .helpers import (
+    arguments,
+    assert_same,
+    collate,
+    llama,
+    make_rows,
+    make_trainer,
+    reference,
+    shared_rows,
+    train,
+    with_lora,
+)
+from .zoo import tiny_model
 
 READS = {
     "item",
@@ -97,3 +109,31 @@ def test_a_whole_step_with_every_saving_on_a_gpu():
     trainer.train()
     assert_same(trainer.kept.gradients, expected, 1e-4)
     assert all(trainer.plan[name].enabled for name in ("fused_loss", "regroup", "fused_lora", "offload", "tile_mlp"))
+
+
+class NoFloat64(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        is_ours = sys._getframe(1).f_globals["__name__"].startswith("lean_trainer")
+        assert not (is_ours and getattr(result, "dtype", None) == torch.float64), func
+        return result
+
+
+def test_training_and_evaluation_make_no_float64_which_apples_mps_lacks():
+    trainer = make_trainer(with_lora(llama()), shared_rows())
+    with NoFloat64():
+        trainer.train()
+        assert trainer.evaluate(make_rows())["eval_loss"] > 0 and trainer.verify().ok
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("half", [False, True])
+@pytest.mark.parametrize("window", [None, 5])
+def test_the_variable_length_kernels_on_a_gpu(half, window):
+    model = with_lora(tiny_model("mistral", sliding_window=window, num_attention_heads=4)).cuda()
+    is_new = torch.cuda.get_device_capability()[0] >= 8
+    expected = reference(model, collate(shared_rows()))[1]
+    trainer = make_trainer(model, shared_rows(), args=arguments(use_cpu=False, bf16=half and is_new))
+    trainer.train()
+    assert_same(trainer.kept.gradients, expected, 0.08 if half and is_new else 1e-4)
+    assert ("call a layer" in trainer.plan["regroup"].reason) == (window is None or (half and is_new)), trainer.plan

@@ -6,10 +6,11 @@ import socket
 import subprocess
 import sys
 import time
+from functools import partial
 
 import pytest
 import torch
-from transformers import Trainer
+from transformers import AutoModelForCausalLM, Trainer
 
 from lean_trainer import LeanTrainer
 
@@ -24,6 +25,7 @@ from .helpers import (
     make_rows,
     make_trainer,
     reference,
+    shared_rows,
     train,
     weights,
     with_lora,
@@ -90,6 +92,18 @@ def test_two_ranks_reach_the_weights_of_one_stock_process(mode, tmp_path):
     assert_like_one_process(
         results["custom"], make_trainer(ranks.MODELS["softcap"](), make_rows([12] * 24), StockDense, args)
     )
+    stock = make_trainer(ranks.MODELS["lora"](), shared_rows() * 3, Trainer, args)
+    assert_like_one_process(results["shared"], stock)
+    assert results["shared"]["plan"]["share_prefixes"] and results["shared"]["verified"] and other["shared"]["verified"]
+    ids, merged = torch.arange(30)[None], AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    torch.testing.assert_close(merged(ids).logits, stock.model(ids).logits, rtol=1e-4, atol=1e-4)
+    if mode != "zero2":
+        from trl import DPOTrainer
+
+        assert_like_one_process(
+            results["dpo"], ranks.dpo_trainer(DPOTrainer, partial(arguments, 8, 1, **ranks.TRAINING))
+        )
+        assert all(results["dpo"]["plan"][name] for name in ("unpad", "share_prefixes"))
     if mode == "ddp":
         check_what_needs_only_one_mode(results)
 
@@ -97,6 +111,7 @@ def test_two_ranks_reach_the_weights_of_one_stock_process(mode, tmp_path):
 def check_what_needs_only_one_mode(results):
     from trl import SFTConfig, SFTTrainer
 
+    assert results["averagings"][0] == 1 < results["averagings"][1] and results["verified first"] < 1e-5
     halves = [reference(llama(), collate([ranks.ROWS[at + 2 * rank] for at in (0, 1, 4, 5)]))[1] for rank in (0, 1)]
     assert_same(results["unaveraged"], {name: (halves[0][name] + halves[1][name]) / 2 for name in halves[0]})
     stock = ranks.sft_trainer(SFTTrainer, arguments(8, 1, SFTConfig, bf16=False, **ranks.TRAINING))

@@ -43,3 +43,13 @@ def test_long_context(tmp_path, monkeypatch):
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "131072")  # so that it measures live memory, which the plan bounds
     outputs = execute("3_long_context", "assert max(peaks) < allowance", tmp_path, monkeypatch)
     assert shown(outputs, "image/png") and any("layers checkpointed" in html for html in shown(outputs, "text/html"))
+
+
+def test_preference_pairs(tmp_path, monkeypatch):
+    outputs = execute(
+        "4_preference_pairs", "assert abs(losses[0] - 0.6931) < 1e-3 > losses[-1] - 0.6", tmp_path, monkeypatch
+    )
+    text = "".join(output.get("text", "") for output in outputs)
+    assert (
+        "were computed" in text and "Merged:" in text and any("<mark>" in html for html in shown(outputs, "text/html"))
+    )

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from .helpers import arguments, assert_same, collator_for, make_rows, moved, reference, train
+from .helpers import arguments, assert_same, collator_for, make_rows, moved, reference, shared_rows, train
 from .zoo import BUILDABLE, tiny_model
 
 # Their loss changes with the padded width, so the window as one batch is the only one with the same answer.
@@ -13,6 +13,14 @@ WIDTH_DEPENDENT = {"cpmant", "prophetnet", "kolibri1_1"}
 BUILDS_LOGITS = {"prophetnet"}  # its loss is not a cross-entropy
 with open(os.path.join(os.path.dirname(__file__), "zoo_packs.json")) as listing:
     PACKS = set(json.load(listing))
+
+
+with open(os.path.join(os.path.dirname(__file__), "zoo_shares.json")) as listing:
+    SHARES = set(json.load(listing))
+
+
+def test_at_least_110_architectures_are_held_to_sharing():
+    assert len(SHARES & set(BUILDABLE)) >= 110
 
 
 def test_at_least_120_architectures_are_held_to_packing():
@@ -32,9 +40,17 @@ def test_an_accumulated_step_matches(model_type, monkeypatch):
     assert model_type not in WIDTH_DEPENDENT or not trainer.plan["regroup"].enabled
 
     monkeypatch.setattr("lean_trainer.memory.planner.tile_tokens", lambda device: 8)
-    args = arguments(*shape, learning_rate=0.0, checkpointing={})
-    trainer = train(model, collator=collator, args=args, lean={"offload": "disk"})
+    args, rows = arguments(*shape, learning_rate=0.0, checkpointing={}), shared_rows()
+    model.zero_grad()
+    expected = reference(model, collator(rows))[1]
+    trainer = train(model, rows, collator=collator, args=args, lean={"offload": "disk"})
     assert_same(trainer.kept.gradients, expected, 1e-4)
+    sharing = trainer.plan["share_prefixes"]
+    open("/tmp/shares.txt", "a").write(
+        f"{model_type} {sharing.enabled} {[(n, d.reason[:150]) for n, d in trainer.plan.items() if 'audit' in d.reason]} {sharing.reason[:60]}\n"
+    )
+    assert sharing.enabled or (model_type not in SHARES and "never used" not in sharing.reason)
+    assert not any("in the audit" in each.reason for each in trainer.plan.values())
     if model.supports_gradient_checkpointing:
         assert trainer.plan["offload"].enabled and moved(trainer) > 0
     else:

@@ -22,7 +22,7 @@ from transformers import PreTrainedModel
 from ..config import parse_bytes
 from ..utils.distributed import all_agree, is_first_rank, sharding_of, world_size
 from ..utils.model import without_peft
-from ..utils.quantised import keep_4bit_trainable
+from ..utils.quantised import dense_weight, is_4bit, keep_4bit_trainable
 from .merge import merged_tensors
 
 _WEIGHT_FILE = re.compile(r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
@@ -54,7 +54,8 @@ def save_merged(
     if folder.is_file() or (folder / "adapter_config.json").exists():
         what = "is a file" if folder.is_file() else "holds an adapter, which from_pretrained would apply a second time"
         raise ValueError(f"{folder} {what}. Choose another folder for the merged model.")
-    keep_4bit_trainable(base)
+    if any(is_4bit(module) and dense_weight(module) is None for module in base.modules()):
+        keep_4bit_trainable(base)  # an evaluation on a CPU has repacked the weights
     writer = _Writer(base, dtype, parse_bytes(max_shard_size, "max_shard_size"))
     tensors, succeeded = writer.tensors(), False
     try:

@@ -4,6 +4,7 @@ It compares the losses and a sample of the gradients. Since it runs on the user'
 layers and kernels there. A mismatch switches off the savings at fault, and no others.
 """
 
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
@@ -48,6 +49,9 @@ def audit(engine: Engine, batches: Sequence[Any]) -> None:
     regroups = engine.counts_targets(batches) and not engine.savings.why_off("regroup")
     if all_agree(regroups, engine.context.device):
         comparison.blame([*on, "regroup", "share_prefixes"])
+    if comparison.is_token_mean and engine.probe is None:  # the objective has turned out to be the user's
+        audit(engine, batches)
+        return
     stays_whole = not regroups or any(set(batch) - {"input_ids", "attention_mask", "labels"} for batch in batches)
     if not all_agree(not stays_whole and not engine.savings.why_off("regroup"), engine.context.device):
         comparison.blame([*on, "unpad", "share_prefixes"])
@@ -112,6 +116,9 @@ class _Comparison:
         guilty = [name for name in names if name != "share_prefixes" and self._problem([name])]
         if "share_prefixes" in names and layout and not set(layout) & set(guilty):
             guilty += ["share_prefixes"] if self._problem([*layout, "share_prefixes"]) else []
+        if not guilty:  # a fault of several together, which the last of them adds
+            fixes = (name for name in reversed(names) if not self._problem([each for each in names if each != name]))
+            guilty = list(itertools.islice(fixes, 1))
         if "regroup" in guilty and not self.engine.savings.why_off("unpad") and self._problem(["unpad"]):
             guilty.append("unpad")
         self.engine.fall_back(Fallback(tuple(guilty or names), problem.reason))

@@ -86,11 +86,11 @@ class Engine:
         if world_size() > 1:
             probe.settle()
         self.probe, self.capabilities = probe, self.objective.adjust(found, self.model)
-        if self.objective.is_the_models and context.accumulates and not self.steps:
-            if not (context.trainer_passes_count and probe.honours_count()):
-                self.unlike_trainer = "it would not weight this model's micro-batches by their targets"
-            elif found.extra_terms:
+        if self.objective.is_the_models and context.accumulates:
+            if context.trainer_passes_count and found.extra_terms:
                 self.unlike_trainer = "it would add the loss's extra term once for each micro-batch"
+            elif not (context.trainer_passes_count and found.honours_count):
+                self.unlike_trainer = "it would not weight this model's micro-batches by their targets"
         if self.objective.is_the_models and context.trainer_passes_count and not self.unlike_trainer:
             differs = context.trainer_counts_first_label != found.counting.first
             self.unlike_trainer = "it would miscount a label at position 0" if differs else None
@@ -132,6 +132,7 @@ class Engine:
                 "so its gradient was not exact. Later steps are.",
             )
         self.warn_of(names, fallback.reason)
+        self.notices.told.update(fallback.savings)
         self._refresh()
 
     def plan_memory(self) -> Planner:

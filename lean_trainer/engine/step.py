@@ -208,9 +208,15 @@ class Step:
             self.backward_began = True
             return backward(*args, **kwargs)
 
-        with swap(self.trainer, "compute_loss", objective), swap(accelerator, "backward", noted_backward):  # noqa: SIM117
-            with lazy_smoothing(self.trainer, self.engine):
-                yield
+        with ExitStack() as stack:
+            stack.enter_context(swap(self.trainer, "compute_loss", objective))
+            stack.enter_context(swap(accelerator, "backward", noted_backward))
+            stack.enter_context(lazy_smoothing(self.trainer, self.engine))
+            # GRPO and RLOO run their reference and reward models while they prepare the inputs.
+            if self.engine.context.masks_padding and not self.engine.watcher.origin.foreign:
+                for unpad in self.engine.unpadders():
+                    stack.enter_context(unpad.opened())
+            yield
 
     @contextmanager
     def _accumulating(self, more_follow: bool) -> Iterator[None]:

@@ -9,7 +9,6 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,18 +16,22 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import AutoProcessor, PreTrainedTokenizerBase, ProcessorMixin, TrainingArguments
 
-from ..core import Capabilities, Pack, Record, RunContext, Saving
+from ..core import Capabilities, Pack, Record, RunContext, Saving, switched_off
 from ..labels.callback import NoSupervisedTokensError
 from ..labels.chat import tokenize_chat
+from ..loss.chunked import LossInputs, chunked_loss
 from ..loss.head_call import CrossEntropy, Terms
 from ..loss.lazy import materialize
 from ..loss.lazy_logits import LazyLogits
+from ..loss.projection import Projection
 from ..loss.targets import IGNORE
+from ..ops.cross_entropy import RowSpec
 from ..plan import Decision, counted
 from ..utils import compat
 from ..utils.distributed import gather
 from ..utils.model import text_config, without_peft
 from ..utils.patch import own_forward, swap, swap_forward
+from ..utils.precision import autocast, compute_dtype
 from .objectives import NextTokenLoss
 
 _STREAM_SAMPLE = 256
@@ -66,57 +69,97 @@ def wants_offload(args: Any) -> bool:
 
 
 class TrlHead(Saving):
-    """TRL's own chunked head scores every position unless it has its Triton kernel. This hands it only the targets."""
+    """TRL's own chunked head, which scores every position unless it has its Triton kernel, is given only the targets."""
 
     name = "fused_loss"
 
     def setup(self, model: nn.Module, context: RunContext, capabilities: Capabilities) -> None:
-        self.model, self.compacts = without_peft(model), context.device.type not in ("cuda", "xpu")
-        self.obstacle = context.unsupported or (None if context.config.fused_loss else "fused_loss=False")
+        self.model, self.context = without_peft(model), context
+        self.obstacle = context.unsupported or (None if context.config.fused_loss else switched_off(self.name))
 
     def apply(self, pack: Pack) -> AbstractContextManager[None]:
         if not pack.is_micro_batch or "forward" not in vars(self.model):  # TRL sets one on the instance
             return nullcontext()
-        return swap_forward(self.model, _Scoring(self.model, own_forward(self.model), self.compacts, pack.record))
+        return swap_forward(self.model, _Scoring(self.model, own_forward(self.model), self.context, pack.record))
 
     def status(self, record: Record) -> dict[str, Decision]:
         calls, scored, given = (record.counts[f"TRL head {name}"] for name in ("calls", "targets", "positions"))
-        if not calls or record.counts["fused loss calls"]:
+        if not calls:
             return {}
         if not scored:
             return {self.name: Decision(False, "never used: TRL's own chunked head scores only the targets here")}
-        text = f"{counted(calls, 'call')} of TRL's chunked head scored {scored:,} of {given:,} positions"
-        return {self.name: Decision(True, text)}
+        head = "the fused loss" if record.counts["fused loss calls"] else "TRL's chunked head"
+        return {
+            self.name: Decision(True, f"{counted(calls, 'call')} of {head} scored {scored:,} of {given:,} positions")
+        }
 
 
 class _Scoring:
-    def __init__(self, model: Any, stock: Callable[..., Any], compacts: bool, record: Record) -> None:
-        self.model, self.stock, self.compacts, self.record = model, stock, compacts, record
+    def __init__(self, model: Any, stock: Callable[..., Any], context: RunContext, record: Record) -> None:
+        self.model, self.stock, self.context, self.record = model, stock, context, record
         self.__wrapped__ = stock  # `generate` reads the signature
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("fused_lm_head"):
             return self.stock(*args, **kwargs)
         self.record.counts["TRL head calls"] += 1
-        labels = kwargs.get("labels")
-        is_simple = labels is not None and all(
-            kwargs.get(name) is None for name in ("shift_labels", "support_ids", "score_ids")
-        )
-        if not self.compacts or not is_simple or not (used := labels[:, 1:] != IGNORE).any():  # type: ignore[index]
+        labels: Any = kwargs.get("labels")
+        is_simple = all(kwargs.get(name) is None for name in ("shift_labels", "support_ids", "score_ids"))
+        if self.context.device.type in ("cuda", "xpu") or labels is None or not is_simple:
             return self.stock(*args, **kwargs)
-        targets = labels[:, 1:][used]  # type: ignore[index]
+        used, hidden = labels[:, 1:] != IGNORE, []  # type: ignore[var-annotated]
+        if not len(targets := labels[:, 1:][used]):
+            return self.stock(*args, **kwargs)
         self.record.counts.update({"TRL head targets": len(targets), "TRL head positions": used.numel()})
-        with self.model.base_model.register_forward_hook(partial(_keep_rows, used)):
-            outputs = self.stock(*args, **kwargs | {"shift_labels": targets[None]})
-        for name, value in list(outputs.items()):
-            if value.shape == targets[None].shape:
-                outputs[name] = value.new_zeros(used.shape).masked_scatter(used.to(value.device), value)
+        scale = self._scale_if_ours_is_better()
+        given = targets[None, : None if scale is None else 1]  # TRL still makes the outputs, and any router loss
+
+        def keep_targets(module: nn.Module, args: Any, outputs: Any) -> None:
+            hidden.append(outputs.last_hidden_state[:, :-1][used.to(outputs.last_hidden_state.device)])
+            outputs.last_hidden_state = hidden[0][None, : given.numel()]
+
+        with self.model.base_model.register_forward_hook(keep_targets):
+            outputs = self.stock(*args, **kwargs | {"shift_labels": given})
+        values = {name: value for name, value in outputs.items() if value.shape == given.shape}
+        if scale is not None:
+            ours = self._score(hidden[0], targets, scale)
+            values = {name: ours[name].to(value.dtype) for name, value in values.items()}
+            outputs["loss"] = outputs.loss + outputs.log_probs.sum() - ours["log_probs"].mean()
+        for name, value in values.items():
+            outputs[name] = value.new_zeros(used.shape).masked_scatter(used.to(value.device), value)
         return outputs
 
+    def _scale_if_ours_is_better(self) -> float | None:
+        """The factor on the logits, for DPO and KTO: only they ask for `mean_logits`, and they only log statistics."""
+        settings, head = compat.trl_head_settings(self.stock), self.model.get_output_embeddings()
+        wanted = set(settings.get("outputs", ()))
+        is_covered = "mean_logits" in wanted and wanted <= {"log_probs", "entropy", "mean_logits", "is_top1"}
+        is_plain = settings.get("final_logit_softcapping", 0) is None and not settings.get("cast_lm_head_to_fp32", True)
+        is_local = (
+            type(head) is nn.Linear
+            and type(head.weight) is nn.Parameter
+            and head.weight.is_cpu
+            and not self.context.sharding
+        )
+        usable = is_covered and is_plain and is_local and self.context.masks_padding
+        return settings["logit_scale"] / settings["temperature"] if usable else None
 
-def _keep_rows(used: Tensor, module: nn.Module, args: Any, outputs: Any) -> None:
-    hidden = outputs.last_hidden_state[:, :-1]
-    outputs.last_hidden_state = hidden[used.to(hidden.device)][None]
+    def _score(self, hidden: Tensor, targets: Tensor, scale: float) -> dict[str, Tensor]:
+        head, chunk = self.model.get_output_embeddings(), self.context.config.loss_chunk_tokens
+        projection = Projection(len(head.weight), compute_dtype(hidden.device, head.weight.dtype))
+        inputs = LossInputs(projection, torch.arange(len(targets)), targets, RowSpec(scale, statistics=True), chunk)
+        losses, rows = chunked_loss(inputs, hidden, (head.weight, head.bias), per_token=True)
+        self.record.counts["fused loss calls"] += 1
+        with torch.no_grad(), autocast(hidden.device, None):
+            means = hidden.float() @ head.weight.mean(0).float() + (0 if head.bias is None else head.bias.mean())
+        ones = torch.ones_like(targets)
+        return {
+            "log_probs": -losses,
+            "entropy": rows.entropy,
+            "mean_logits": means * scale,
+            "is_top1": rows.argmax == targets,
+            "label_mask": ones,
+        }  # type: ignore[dict-item]
 
 
 class SFTLoss(NextTokenLoss):

@@ -4,7 +4,7 @@ import copy
 import math
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -32,7 +32,9 @@ from .step import Step, TrainerState
 _NO_SAVINGS = LeanConfig(
     False, None, False, None, False, "off", tile_mlp=False, unpad=False, share_prefixes=False, audit=False
 )
-_BOUNDS = {True: 0.15, False: 2e-3}  # by whether the model rounds like half precision
+_FP32_BOUND = 2e-3
+# In half precision the bound is a multiple of what rounding does to this model, within these limits.
+_NOISE_MARGIN, _HALF_BOUNDS = 3, (0.02, 0.4)
 _FP16_SCALE = 256.0
 
 
@@ -143,11 +145,31 @@ def _compare(trainer: Any, batches: list[Any]) -> Verification:
     if lean.context.sharding == "ZeRO-3":
         notes.append("ZeRO-3 keeps the gradients to itself, so only the losses were compared.")
     dtype = min(context.autocast or torch.float32, narrowest_dtype(lean.model, device), key=lambda each: each.itemsize)
-    bound = _BOUNDS[rounds_like_half(dtype, device)]
+    bound, worst_bound = _FP32_BOUND, 4 * _FP32_BOUND
+    if rounds_like_half(dtype, device) and expected.gradients:
+        with _dithered(lean.model, 2.0**-8 if dtype == torch.bfloat16 else 2.0**-10):
+            noise, worst_noise, _ = _errors(_run(trainer, stock, batches).gradients, expected.gradients)
+        bound = min(max(_NOISE_MARGIN * noise, _HALF_BOUNDS[0]), _HALF_BOUNDS[1])
+        worst_bound = max(_NOISE_MARGIN * worst_noise, 4 * bound)
+        notes.append(f"Rounding alone moves the stock gradient by {noise:.1e} at this precision.")
+    elif rounds_like_half(dtype, device):
+        bound = _HALF_BOUNDS[0]
     loss_error = abs(got.way.loss - expected.way.loss) / max(abs(expected.way.loss), 0.1)
     total, worst, name = _errors(got.gradients, expected.gradients)
-    ok = loss_error <= bound / 5 and not total > bound and not worst > 4 * bound
+    ok = loss_error <= bound / 2 and not total > bound and not worst > worst_bound
     return Verification(ok, loss_error, total, name, worst, bound, got.way, expected.way, tuple(notes))
+
+
+def _dithered(model: Any, size: float) -> Any:
+    """Move the embeddings by about one rounding step, after which every later operation rounds differently."""
+
+    def dither(module: Any, args: Any, output: Tensor) -> Tensor:
+        return output + output.detach() * torch.arange(output.shape[-1], device=output.device).sin().mul(size).to(
+            output.dtype
+        )
+
+    embeddings = input_embeddings(model)
+    return nullcontext() if embeddings is None else embeddings.register_forward_hook(dither)
 
 
 def _errors(got: dict[str, Tensor], expected: dict[str, Tensor]) -> tuple[float, float, str]:

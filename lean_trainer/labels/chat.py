@@ -16,6 +16,7 @@ from ..loss.targets import IGNORE
 Message = Mapping[str, Any]
 _TAG = r"<[^<>\s]{1,60}>|\[/?[A-Z_]{2,40}\]"
 _ATOM = re.compile(rf"{_TAG}|\w+|.", re.DOTALL)  # texts are compared by these, so that a match never ends inside a tag
+_RESERVED = {"tokenize", "return_dict", "return_tensors", "padding", "truncation", "max_length"}
 _NONCE = uuid.uuid4().hex[:12]
 _MARK = re.compile(rf"Q{_NONCE}([SE])(\d+)Q")
 
@@ -38,9 +39,7 @@ def tokenize_chat(
     Raises:
         ValueError: if there is no assistant turn, or the template's output does not show where one begins and ends.
     """
-    if reserved := sorted(
-        {"tokenize", "return_dict", "return_tensors", "padding", "truncation", "max_length"} & template_kwargs.keys()
-    ):
+    if reserved := sorted(_RESERVED & template_kwargs.keys()):
         raise ValueError(
             f"tokenize_chat does not take `{reserved[0]}`. It returns two lists; cut or pad them afterwards."
         )
@@ -129,81 +128,71 @@ class _Turns:
 
     def _read_closer(self) -> None:
         """Render a plain conversation, to see what ends a turn in the middle and at the end."""
-        wrap = lambda text: [{"type": "text", "text": text}]  # noqa: E731
         has_parts = any(isinstance(each.get("content"), list) for each in self.messages)
-        words = [f"Q{_NONCE}{word}Q" for word in ("ask", "answer", "again")]
+        ask, answer, again = (f"Q{_NONCE}{word}Q" for word in ("ask", "answer", "again"))
         plain = [
-            {"role": role, "content": wrap(word) if has_parts else word}
-            for role, word in zip(("user", "assistant", "user"), words, strict=True)
+            {"role": role, "content": [{"type": "text", "text": word}] if has_parts else word}
+            for role, word in (("user", ask), ("assistant", answer), ("user", again))
         ]
-        question, prompted = (self.render(plain[:1], add_generation_prompt=each) for each in (False, True))
         middle, last = self.render(plain), self.render(plain[:2])
-        if words[1] not in middle or words[1] not in last:
+        if answer not in middle or answer not in last:
             raise _refuse("it does not show the assistant's text in every turn")
-        between, after = middle.partition(words[1])[2].partition(words[2])[0], last.partition(words[1])[2]
-        # A few templates add the generation prompt whether or not it is asked for.
-        self.always_prompts = ""
-        if question == prompted:
-            tail = _ATOM.findall(question.partition(words[0])[2])
-            header = "".join(tail[len(tail) - _common(tail[::-1], _ATOM.findall(after)[::-1]) :])
-            closes = re.search(rf"({_TAG})", header)
-            self.always_prompts = (
-                header[closes.end() :] if closes and _TAG and re.search(_TAG, header[closes.end() :]) else ""
-            )
-        after = after.removesuffix(self.always_prompts)
+        between, after = middle.partition(answer)[2].partition(again)[0], last.partition(answer)[2]
+        self.trailer = ""  # a few templates add the generation prompt whether or not it is asked for
+        if (question := self.render(plain[:1])) == self.render(plain[:1], add_generation_prompt=True):
+            tail = _ATOM.findall(question.partition(ask)[2])
+            shared = "".join(tail[len(tail) - _common(tail[::-1], _ATOM.findall(after)[::-1]) :])
+            rest = re.split(_TAG, shared, maxsplit=1)[-1]  # after the tag that closes a turn
+            self.trailer = rest if re.search(_TAG, rest) else ""
+        after = after.removesuffix(self.trailer)
         self.stops_at_next_header = not after.strip()  # as GLM does
-        closer = _shared_start(after, between).strip() or next(iter(_ATOM.findall(between.strip())), "")
-        self.closer = next(iter(_ATOM.findall(closer)[-1:]), "")
+        closer = _shared_start(after, between).strip() or "".join(_ATOM.findall(between.strip())[:1])
+        self.closer = "" if self.stops_at_next_header else _last_atom(closer)
 
     def spans(self) -> list[tuple[int, int]]:
         spans = [(0, 0)]
         for index in (index for index, each in enumerate(self.messages) if each["role"] == "assistant"):
-            begin, end = self._span(index, spans[-1][1])
+            begin, end = self._span(index)
+            if begin < spans[-1][1]:
+                raise _refuse(f"it renders the turns before message {index} differently once that message follows")
             if end <= begin:
                 raise _refuse(f"message {index} leaves nothing in the rendered text")
             spans.append((begin, end))
         return spans[1:]
 
-    def _tail(self, count: int, anchor: int | None, **options: Any) -> str:
+    def _tail(self, count: int, anchor: int, **options: Any) -> str:
         """What the first `count` messages render after the end of message `anchor`."""
         text, marks = _without_marks(self.render(self.messages[:count], **options))
         return text[max((at for side, index, at in marks if (side, index) == ("E", anchor)), default=0) :]
 
-    def _span(self, index: int, earliest: int) -> tuple[int, int]:
+    def _span(self, index: int) -> tuple[int, int]:
+        """A turn lies in the region between the text of an earlier message, its anchor, and that of a later one."""
         if not index:
             raise _refuse("the conversation begins with the assistant, so there is no prompt for that turn")
-        anchor, start = max(
-            ((own, at) for side, own, at in self.marks if side == "E" and own < index), default=(None, 0)
-        )
-        stop = min(
-            (at for side, own, at in self.marks if side == "S" and at >= start and own != anchor),
-            default=len(self.text),
-        )
-        region = self.text[start:stop]
+        anchor, start = max(((own, at) for side, own, at in self.marks if side == "E" and own < index), default=(-1, 0))
+        later = (at for side, own, at in self.marks if side == "S" and at >= start and own != anchor)
+        region = self.text[start : min(later, default=len(self.text))]
         begin = len(_shared_start(self._tail(index, anchor, add_generation_prompt=True), region))
-        if start + begin < earliest:
-            raise _refuse(f"it renders the turns before message {index} differently once that message follows")
         if index == len(self.messages) - 1:
-            return start + begin, start + len(region.removesuffix(self.always_prompts).rstrip())
-        own = self._tail(index + 1, anchor).removesuffix(self.always_prompts).rstrip()
-        if region.startswith(own) and len(own) > begin:
-            end = len(own)
-        elif not any(each == index + 1 for _, each, _ in self.marks) and any(
-            each["role"] == "assistant"
-            and at != index
-            and (anchor or 0) < at < min((own for _, own, _ in self.marks if own > index), default=len(self.messages))
-            for at, each in enumerate(self.messages)
-        ):
-            raise _refuse(f"it renders message {index} differently when another follows, and no text marks its end")
-        else:
-            last = next(iter(_ATOM.findall(own[-64:])[-1:]), "")
-            closers = [each for each in (last, "" if self.stops_at_next_header else self.closer) if each]
-            closers = [
-                each for each in closers if self.stops_at_next_header or each == self.closer or re.fullmatch(_TAG, each)
-            ]
-            end = max((region.rfind(each, begin) + len(each) for each in closers if each in region[begin:]), default=0)
-            if not end:
-                raise _refuse(f"nothing shows where message {index} ends")
+            return start + begin, start + len(region.removesuffix(self.trailer).rstrip())
+        own = self._tail(index + 1, anchor).removesuffix(self.trailer).rstrip()
+        end = len(own) if region.startswith(own) and len(own) > begin else self._last_closer(index, own, region, begin)
         if self.stops_at_next_header and (header := re.match(rf"\s*(?:{_TAG})", region[end:])):
             end += header.end()
         return start + begin, start + end
+
+    def _last_closer(self, index: int, own: str, region: str, begin: int) -> int:
+        """Where a turn ends that renders differently once another follows, as when its reasoning is dropped."""
+        following = min((each for _, each, _ in self.marks if each > index), default=len(self.messages))
+        if any(each["role"] == "assistant" for each in self.messages[index + 1 : following]):
+            raise _refuse(f"it renders message {index} differently when another follows, and no text marks its end")
+        last = _last_atom(own)
+        closers = [self.closer, last if self.stops_at_next_header or re.fullmatch(_TAG, last) else ""]
+        ends = [region.rfind(each, begin) + len(each) for each in closers if each and each in region[begin:]]
+        if not ends:
+            raise _refuse(f"nothing shows where message {index} ends")
+        return max(ends)
+
+
+def _last_atom(text: str) -> str:
+    return "".join(_ATOM.findall(text[-64:])[-1:])

@@ -158,7 +158,7 @@ class CollatorSpy:
                 f"The rows mask their prompts, but the collator, {name}, overwrites the labels: {learnt:,} labels became "
                 f"{now:,} in one batch, so the model would train on the prompts. Use DataCollatorForSeq2Seq, which "
                 "keeps and pads them.",
-                stacklevel=2,
+                stacklevel=1,
             )
         return batch
 

@@ -129,7 +129,8 @@ def _outlive_the_weights(calls: Iterable[HeadCall]) -> None:
     """Give the lazy logits that someone has kept a copy of the weights, which the optimizer is about to change."""
     copies: dict[int, Tensor] = {}
     for call in calls:
-        if any((logits := reference()) is not None and not logits.is_built() for reference in call.living):
+        living = [logits for reference in call.living if (logits := reference()) is not None]
+        if any(each.is_operand or not each.is_built() for each in living):
             for weight in (each for each in call.weights if each is not None):
                 if weight.data_ptr() not in copies:
                     copies[weight.data_ptr()] = weight.detach().clone()

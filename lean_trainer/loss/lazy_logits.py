@@ -51,7 +51,7 @@ class LazyLogits(LazyTensor):
     parent: "LazyLogits | None"
     chain: tuple[Operation, ...]
     value: Tensor | None = None
-    anchored = False
+    anchored = is_operand = False
 
     @staticmethod
     def __new__(cls, view: LogitsView) -> "LazyLogits":
@@ -74,6 +74,7 @@ class LazyLogits(LazyTensor):
 
     def as_node(self) -> Logits | None:
         usable = self.logits_view.vocab_is_last and self.call.projection.replay is None and self.is_plain()
+        self.is_operand |= usable
         return Logits(self) if usable else None
 
     def lazily(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

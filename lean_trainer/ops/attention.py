@@ -103,7 +103,7 @@ def _short_backward(
         x.reshape(shapes[1][1], -1, x.shape[-1]).to(dtype) for x in (query, key, value, gradient)
     )
     scores = torch.bmm(query.float() * scale, key.float().mT)
-    scores.view(-1, *size).add_(scores.new_full(size, -torch.inf).triu_(1) if mask is None else mask)
+    scores.view(-1, *size).add_(scores.new_full(size, -torch.inf).triu_(1) if mask is None else mask[0, 0])
     probabilities = torch.softmax(scores, -1, out=scores)
     d_value = torch.bmm(probabilities.to(dtype).mT, gradient)
     d_scores = torch.bmm(gradient.float(), value.float().mT).mul_(probabilities)

@@ -8,8 +8,8 @@ Same shape, same bits
 """
 
 import inspect
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -21,8 +21,10 @@ from ..core import Capabilities, Counting, Record
 from ..utils.distributed import all_agree
 from ..utils.model import input_vocab, text_config, without_peft
 from ..utils.origin import Origin
+from ..utils.patch import swap
 from ..utils.precision import narrowest_dtype
-from ..utils.probing import difference, switch_off_dropout, tolerances, trial, trial_ids
+from ..utils.probing import Traces, difference, switch_off_dropout, tolerances, trial, trial_ids
+from ..utils.state import borrowed_randomness
 from ..utils.transfer import upload
 from .attention import LayoutAttention, variable_lengths
 from .layout import lay_out
@@ -31,6 +33,7 @@ from .sequences import PACKING_KEYS, LeftPadding, TokenSequence, packed, padded
 
 _LENGTHS = (8, 5, 4, 8)  # the last sequence begins as the first does
 _PREFIX = 4
+_NOT_ALONE = "padding, later tokens or other sequences change this model's output"
 
 
 def scoring(head: nn.Module, scored: Tensor) -> AbstractContextManager[Any]:
@@ -51,7 +54,7 @@ class Probe:
         self.attention = LayoutAttention(model)
         self.failure: str | None = None
         self.answers: dict[Any, Any] = {}
-        self.is_settled = self.was_rebuilt = False
+        self.is_settled = self.is_in_trial = False
         *starts, tail, filler = np.split(
             trial_ids(model, sum(_LENGTHS) - _PREFIX + 1).numpy(), np.cumsum((*_LENGTHS[:3], _LENGTHS[3] - _PREFIX))
         )
@@ -68,13 +71,39 @@ class Probe:
 
     def run(self) -> Capabilities | None:
         """What the model can do, or None if it cannot be run on token ids alone."""
-        if not self._start():
-            return None
-        no_splitting = self.found.stateful or self._why_not_split()
-        self.found = with_limits(replace(self.found, no_splitting=no_splitting, no_packing=None), self.model)
-        no_packing = self.found.no_splitting or self.found.no_packing or self._why_not_packed()
-        self.found = replace(self.found, no_packing=no_packing, no_sharing=no_packing or self._why_not_shared())
+        with self._trial() as traces:
+            if not self._start():
+                return None
+            self.found = with_limits(replace(self.found, no_splitting=self.found.stateful, no_packing=None), self.model)
+            no_splitting = self.found.no_splitting or (None if self._is_causal() else _NOT_ALONE)
+            no_packing = no_splitting or self.found.no_packing or self._why_not_packed()
+            no_splitting = no_splitting or (_NOT_ALONE if no_packing and not self._runs_alone() else None)
+            no_sharing = no_packing or self._why_not_shared()
+            self.found = replace(self.found, no_splitting=no_splitting, no_packing=no_packing, no_sharing=no_sharing)
+            self._finish()
+        stateful = traces.stateful and f"{traces.stateful} keeps state from one forward to the next"
+        stateful = (
+            self.found.stateful or stateful or ("the model rebuilds itself for some inputs" if traces.rebuilt else None)
+        )
+        if not self._agree(not stateful):
+            why = stateful or "the model keeps state on another rank"
+            self.found = replace(self.found, stateful=why, no_splitting=why, no_packing=why, no_sharing=why)
         return self.found
+
+    def _finish(self) -> None:
+        """Ask whatever else is always needed."""
+
+    @contextmanager
+    def _trial(self) -> Iterator[Traces]:
+        """Foreign code runs in train mode, where it may do more."""
+        foreign = self.origin.foreign
+        if self.is_in_trial:
+            yield Traces()
+            return
+        with trial(self.model, self.device, bool(foreign), foreign) as traces, swap(self, "is_in_trial", True):
+            if foreign:
+                switch_off_dropout(self.model)
+            yield traces
 
     def _start(self) -> bool:
         inputs = padded(self.sequences, self.filler)
@@ -92,24 +121,18 @@ class Probe:
         return tolerances(self.found.dtype, self.device)
 
     def _run(self, inputs: dict[str, Any], *contexts: AbstractContextManager[Any]) -> Any:
-        """The model's outputs, or None if it cannot take these inputs. Foreign code runs in train mode."""
+        """The model's outputs, or None if it cannot take these inputs."""
         inputs = {key: value for key, value in inputs.items() if self.found.takes_mask or key != "attention_mask"}
-        foreign, outputs = self.origin.foreign, None
-        with trial(self.model, self.device, bool(foreign), foreign) as traces, torch.no_grad(), ExitStack() as stack:
-            if foreign:
-                switch_off_dropout(self.model)
+        with self._trial(), borrowed_randomness(self.device), torch.no_grad(), ExitStack() as stack:
             for context in contexts:
                 stack.enter_context(context)
             try:
-                outputs = self.call(**upload(inputs, self.device))
+                return self.call(**upload(inputs, self.device))
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # a model refuses what it does not support in any way it likes
                 self.failure = f"{type(error).__name__}: {error}"
-        self.was_rebuilt |= traces.rebuilt
-        if traces.stateful and not self.found.stateful:
-            self.found = replace(self.found, stateful=f"{traces.stateful} keeps state from one forward to the next")
-        return outputs
+                return None
 
     def _output(self, inputs: dict[str, Any], *contexts: AbstractContextManager[Any]) -> Tensor | None:
         outputs = self._run({key: value for key, value in inputs.items() if key != "labels"}, *contexts)
@@ -124,14 +147,13 @@ class Probe:
         expected = torch.cat([self.reference[index, : _LENGTHS[index]] for index in order])
         return float("inf") if got is None else difference(got[0, -len(expected) :], expected)
 
-    def _why_not_split(self) -> str | None:
-        """A sequence's output must be blind to other sequences, to right padding and to the tokens that follow."""
-        same_shape, any_shape = self._bounds()
-        causal = difference(self.reference[-1, :_PREFIX], self.reference[0, :_PREFIX]) <= same_shape
-        alone = self._error(self._output(padded(self.sequences[2:3], self.filler)), [2]) <= any_shape
-        if self._agree(causal and alone and not self.was_rebuilt):
-            return None
-        return "padding, later tokens or other sequences change this model's output"
+    def _is_causal(self) -> bool:
+        return self._agree(difference(self.reference[-1, :_PREFIX], self.reference[0, :_PREFIX]) <= self._bounds()[0])
+
+    def _runs_alone(self) -> bool:
+        """Whether a sequence's output is blind to right padding and to other sequences. Packing shows that too."""
+        got = self._output(padded(self.sequences[2:3], self.filler))
+        return self._agree(self._error(got, [2]) <= self._bounds()[1])
 
     def _why_not_packed(self) -> str | None:
         if not self.attention.is_available:
@@ -142,9 +164,11 @@ class Probe:
             self.found = replace(self.found, first_position=position)
             if (first := self._packed([0, 1, 2])) is not None:
                 break
+        same_shape, any_shape = self._bounds()
         # The same tokens again, so that each expert gets as many. See "Same shape, same bits".
-        if first is not None and (second := self._packed([1, 0, 2])) is not None:  # noqa: SIM102
-            if self._agree(max(difference(first[index], second[index]) for index in first) <= self._bounds()[0]):
+        second = self._packed([1, 0, 2]) if first is not None and same_shape < any_shape else first
+        if first is not None and second is not None:  # noqa: SIM102
+            if self._agree(max(difference(first[index], second[index]) for index in first) <= same_shape):
                 return None
         self.found = replace(self.found, first_position=0)
         return "this model does not keep packed sequences apart"
@@ -163,16 +187,16 @@ class Probe:
             return "flash-attn runs the attention; load the model with attn_implementation='sdpa' to share prefixes"
         layout, pair = lay_out([_LENGTHS[0], _LENGTHS[3]], [0, _PREFIX]), [self.sequences[0], self.sequences[3]]
         inputs = packed(pair, layout, self.found.counting, self.found.first_position) | self.attention.inputs(layout)
-        scored, _ = (torch.from_numpy(inputs.pop(name)) for name in ("scored", "repeats"))
-        got = self._output(inputs, self.attention.running(layout, Record()))
-        got = None if got is None else got[:, torch.from_numpy(np.concatenate(layout.paths)).to(got.device)]
-        same = self._error(got, [0, 3]) <= self._bounds()[1]
-        if self._agree(same) and self._takes_scored_labels(inputs, scored, self.attention.running(layout, Record())):
+        inputs = {name: value for name, value in inputs.items() if name not in ("scored", "repeats", "labels")}
+        scored = torch.from_numpy(np.concatenate(layout.paths))
+        got = self._scored_output(inputs, scored, self.attention.running(layout, Record()))
+        if self._agree(self._error(got, [0, 3]) <= self._bounds()[1]):
             return None
         return "this model's output changes when its sequences share tokens"
 
-    def _takes_scored_labels(self, inputs: dict[str, Any], scored: Tensor, running: Any) -> bool:
-        return True
+    def _scored_output(self, inputs: dict[str, Any], scored: Tensor, running: Any) -> Tensor | None:
+        got = self._output(inputs, running)
+        return None if got is None else got[:, scored.to(got.device)]
 
     def left_padding(self) -> LeftPadding:
         """Asked when the data first has left padding."""

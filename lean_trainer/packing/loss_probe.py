@@ -79,17 +79,18 @@ class LossProbe(Probe):
         outputs = self._run(batch | {"labels": labels})
         return outputs is not None and abs(float(loss_of(outputs)) - loss) > 1e-4 * abs(loss)
 
-    def _takes_scored_labels(self, inputs: dict[str, Any], scored: Tensor, running: Any) -> bool:
-        """Whether the model's loss works on logits that are more than its tokens."""
-        spy, head = _CrossEntropies(), find_head(self.model)
+    def _scored_output(self, inputs: dict[str, Any], scored: Tensor, running: Any) -> Tensor | None:
+        """The model's loss also has to work on logits that are more than its tokens."""
+        spy, head, labels = _CrossEntropies(), find_head(self.model), inputs["input_ids"][:, scored.numpy()]
         assert head is not None
         with scoring(head, scored):
-            outputs = self._run(inputs, spy, running)
+            outputs = self._run(inputs | {"labels": labels}, spy, running)
         counts = [count for _, count in spy.calls]
-        return self._agree(outputs is not None and counts == [(inputs["labels"] != IGNORE).sum()])
+        is_counted = counts == [target_mask({"labels": labels}, self.found.counting).sum()]
+        return self._sample(outputs, True) if outputs is not None and is_counted else None
 
-    def honours_count(self) -> bool:
-        """Whether the model divides its loss by `num_items_in_batch`, as Trainer assumes when it passes one."""
+    def _finish(self) -> None:
+        """Ask whether the model divides its loss by `num_items_in_batch`, as Trainer assumes when it passes one."""
         count = torch.tensor(1e9, device=self.device)
         outputs = self._run(padded(self.sequences[2:3], self.filler) | {"num_items_in_batch": count})
-        return outputs is not None and abs(float(loss_of(outputs))) < 1e-6
+        self.found = replace(self.found, honours_count=outputs is not None and abs(float(loss_of(outputs))) < 1e-6)

@@ -4,6 +4,7 @@
 that names it. Overriding a library's method, as the mixin does, happens where the class is defined.
 """
 
+import inspect
 import sys
 from collections.abc import Callable, MutableMapping
 from contextlib import AbstractContextManager, nullcontext
@@ -147,6 +148,16 @@ def set_sync_gradients(gradient_state: Any, value: bool) -> None:
 
 trl_metrics: Callable[[Any], dict[str, Any]] = attrgetter("_metrics")
 TRL_TOKEN_COUNT = "_total_train_tokens"
+
+
+def trl_head_settings(forward: Any) -> dict[str, Any]:
+    """The variables that TRL's fused head has closed over, looked for through any wrappers; empty if there are none."""
+    while forward is not None:
+        function = getattr(forward, "__func__", forward)
+        if getattr(getattr(function, "__code__", None), "co_name", None) == "_fused_forward":
+            return dict(inspect.getclosurevars(function).nonlocals)
+        forward = getattr(function, "__wrapped__", None)
+    return {}
 
 
 def register_lora_layer(config: Any, base: type, layer: type) -> None:

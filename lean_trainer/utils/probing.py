@@ -34,7 +34,11 @@ def trial(
     modules, snapshot, traces = list(model.modules()), Snapshot(), Traces()
     for module in modules:
         snapshot.add(vars(module), 1, skip=(id(compat.own_parameters(module)),))  # sharding swaps those itself
-    children = [dict(compat.own_children(module)) for module in modules]
+    for module in (*foreign, *(each for each in modules if _is_pefts_helper(each))):
+        for value in vars(module).values():  # plain objects of its own, such as a sampler
+            if hasattr(value, "__dict__") and not callable(value) and not isinstance(value, Tensor):
+                snapshot.add(vars(value), 1)
+    children = _children(modules)
     before = {module: _state(module) for module in foreign}
     for module in modules:
         vars(module)["training"] = training
@@ -46,9 +50,17 @@ def trial(
         with borrowed_randomness(device):
             yield traces
     finally:
-        traces.rebuilt = children != list(map(compat.own_children, modules))
+        traces.rebuilt = children != _children(modules)
         traces.stateful = next((type(each).__name__ for each in before if _has_moved(each, before[each])), None)
         snapshot.restore()
+
+
+def _children(modules: list[nn.Module]) -> list[nn.Module]:
+    return [child for module in modules for child in compat.own_children(module).values()]
+
+
+def _is_pefts_helper(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("peft.") and "base_layer" not in compat.own_children(module)
 
 
 def _state(module: nn.Module) -> dict[str, Tensor | float]:

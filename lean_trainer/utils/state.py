@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+_CONTAINERS = (dict, list, set, deque)
 _HOST = torch.device("cpu")
 _LONGEST_COPIED = 10_000  # a longer container holds data rather than state, and only its growth is undone
 
@@ -50,7 +51,10 @@ class Snapshot:
     """The contents of dicts, lists, sets and deques, which `restore` puts back into the same containers."""
 
     def __init__(self) -> None:
-        self.copies: list[tuple[Any, Any]] = []
+        # Flat lists, because a model has tens of thousands of these, and as many pairs would wake the collector.
+        self.containers: list[Any] = []
+        self.contents: list[Any] = []
+        self.empty: list[Any] = []
         self.lengths: list[tuple[list[Any], int]] = []
 
     def add(self, container: Any, depth: int, skip: Collection[int] = ()) -> "Snapshot":
@@ -59,19 +63,20 @@ class Snapshot:
             self.lengths += [(container, len(container))] if isinstance(container, list) else []
             return self
         is_mapping = isinstance(container, dict)
-        self.copies.append((container, dict(container) if is_mapping else list(container)))
+        self.containers.append(container)
+        self.contents.append(dict(container) if is_mapping else list(container))
         for value in (container.values() if is_mapping else container) if depth else ():
-            if isinstance(value, (dict, list, set, deque)) and id(value) not in skip:
+            if isinstance(value, _CONTAINERS) and id(value) not in skip:
                 if value:
                     self.add(value, depth - 1, skip)
                 else:
-                    self.copies.append((value, ()))
+                    self.empty.append(value)
         return self
 
     def restore(self) -> None:
-        for container, contents in self.copies:
-            if not (container or contents):
-                continue
+        for container in filter(None, self.empty):
+            container.clear()
+        for container, contents in zip(self.containers, self.contents, strict=True):
             if isinstance(container, dict):
                 for key in container.keys() - contents:
                     del container[key]

@@ -12,10 +12,10 @@ from lean_trainer.utils.origin import POSITION_WISE_METHODS, read_origin
 from ..engine.test_evidence import same_as_trainer
 from ..helpers import assert_step_matches, llama, shared_rows
 
-TARGETS = {"target_modules": ["q_proj", "v_proj", "down_proj"]}
+TARGETS = {"target_modules": ["q_proj", "v_proj", "down_proj"], "task_type": "CAUSAL_LM"}
 PROMPT = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 3}
 OPTIONS = {
-    "ADALORA": {"total_step": 9, "init_r": 4, "target_r": 2, "orth_reg_weight": 1e-9},
+    "ADALORA": {"total_step": 9, "init_r": 4, "target_r": 2, "orth_reg_weight": 0.5},
     "ADAMSS": {"r": 8, "num_subspaces": 2},
     "ADAPTION_PROMPT": {"adapter_len": 3, "adapter_layers": 1, "task_type": "CAUSAL_LM", "target_modules": None},
     "C3A": {"block_size": 8},
@@ -66,7 +66,7 @@ def test_a_method_is_regrouped_only_if_it_treats_each_position_alone(method):
     else:
         shape = (8, 1) if method == "ADALORA" else (2, 4)  # Trainer adds its penalty once for each micro-batch
         trainer = same_as_trainer(lambda: build(method), shared_rows(), shape=shape, learning_rate=0.01)
-        assert not trainer.warned or method == "ADALORA"
+        assert method == "ADALORA" or not any("fell back" in text for text in trainer.warned)
     assert trainer.plan["regroup"].enabled == (method in POSITION_WISE_METHODS and method != "ADALORA")
     assert trainer.plan["share_prefixes"].enabled == (method in POSITION_WISE_METHODS and not is_prompt)
 

@@ -69,6 +69,7 @@ def build(name, is_lean, tokenizer, model=None, lora=True, rows=None, shape=(4, 
 def run(trainer, resume=None):
     wake_adapters(trainer.model)
     before = weights(trainer.model)
+    torch.manual_seed(0)
     with positions(trainer.model) as trainer.seen, our_warnings() as trainer.warned:
         trainer.train(resume)
     return {name: value - before[name] for name, value in weights(trainer.model).items()}
@@ -125,7 +126,7 @@ LOSS_TYPES = [
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("DPO", {"loss_type": LOSS_TYPES, "label_smoothing": 0.1}),
+        ("DPO", {"loss_type": LOSS_TYPES, "label_smoothing": 0.1, "loss_weights": [0.03] * len(LOSS_TYPES)}),
         ("DPO", {"precompute_ref_log_probs": True, "ld_alpha": 0.5}),
         ("DPO", {"lora": False, "use_weighting": True}),
         ("GRPO", {"beta": 0.1, "temperature": 0.7}),
@@ -153,7 +154,7 @@ def test_a_fresh_adapter_in_bf16_gives_ln_2_and_rewards_of_zero(tokenizer, monke
     log = trainer.state.log_history[0]
     assert log["loss"] == pytest.approx(math.log(2)) and log["rewards/chosen"] == log["rewards/rejected"] == 0
     assert trainer.plan["fused_lora"].reason.startswith("14 of 14 LoRA layers fused")
-    assert re.match(r"\d+ calls of TRL's chunked head", trainer.plan["fused_loss"].reason)
+    assert re.match(r"\d+ calls of the fused loss scored", trainer.plan["fused_loss"].reason)
 
 
 def long_prompts(tokenizer, tokens):  # noqa: F811

@@ -192,3 +192,52 @@ def test_dpo_keeps_its_objective_and_still_offloads(tokenizer):
 
 def test_trl_parser_fills_the_config():
     assert TrlParser([LeanConfig]).parse_args_and_config(["--memory_budget", "14GB"])[0].memory_budget == "14GB"
+
+
+def ragged_rows():
+    for index, row in enumerate(COMPLETIONS * 40):
+        yield row | {"note": index if index % 2 else "text"}
+
+
+def test_a_stream_whose_unused_column_changes_its_type(tokenizer):
+    def build(kind):
+        args = arguments(2, 2, SFTConfig, bf16=False, remove_unused_columns=True)
+        data = datasets.IterableDataset.from_generator(ragged_rows)
+        return kind(llama(vocab_size=VOCAB), args, train_dataset=data, processing_class=tokenizer)
+
+    assert_same(updates(build(LeanSFTTrainer)), updates(build(SFTTrainer)), 1e-4)
+
+
+QUEUE = []
+
+
+def queued_rows():
+    while QUEUE:
+        yield QUEUE.pop(0)
+
+
+def test_a_stream_that_cannot_restart_loses_no_more_rows_than_under_stock(tokenizer):
+    def left(kind):
+        QUEUE[:] = COMPLETIONS * 40
+        data = datasets.IterableDataset.from_generator(queued_rows)
+        kind(
+            llama(vocab_size=VOCAB),
+            arguments(2, 2, SFTConfig, bf16=False),
+            train_dataset=data,
+            processing_class=tokenizer,
+        )
+        return len(QUEUE)
+
+    assert left(LeanSFTTrainer) == left(SFTTrainer)
+
+
+@pytest.mark.parametrize("first", [LeanSFTTrainer, SFTTrainer])
+def test_num_tokens_goes_on_after_resuming(tokenizer, first):
+    logging = 2 if first is LeanSFTTrainer else 1  # ours also knows the count between two logs
+    options = {"max_steps": 4, "save_strategy": "steps", "save_steps": 3, "logging_steps": logging}
+    (straight := sft(first, tokenizer, options=options)).train()
+    (resumed := sft(LeanSFTTrainer, tokenizer, options=options)).train("out/checkpoint-3")
+    assert resumed.state.log_history[-2]["num_tokens"] == straight.state.log_history[-2]["num_tokens"]
+    sft(SFTTrainer, tokenizer, options=options | {"restore_callback_states_from_checkpoint": True}).train(
+        "out/checkpoint-3"
+    )

@@ -4,6 +4,7 @@ import pytest
 import torch
 from peft import LoraConfig
 
+from lean_trainer.layers.gated_mlp import find_mlps, fused_mlps
 from lean_trainer.layers.lora import fused_lora
 from lean_trainer.layers.rms_norm import find_norms, fused_norms
 from lean_trainer.utils.model import lora_layers
@@ -29,7 +30,8 @@ def step(model, fused, autocast=None):
     model = copy.deepcopy(model)
     batch = {key: value.to(model.device) for key, value in BATCH.items()}
     torch.manual_seed(0)
-    with fused_lora(lora_layers(model) if fused else []), fused_norms(find_norms(model) if fused else []):
+    layers, norms, mlps = (find(model) if fused else [] for find in (lora_layers, find_norms, find_mlps))
+    with fused_lora(layers), fused_norms(norms), fused_mlps(mlps):
         with Allocations() as made, torch.autocast(model.device.type, autocast, enabled=autocast is not None):
             loss = model(**batch, use_cache=False).loss
         held = made.held

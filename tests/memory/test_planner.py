@@ -3,7 +3,6 @@ import sys
 import warnings
 from dataclasses import replace
 
-import datasets
 import pytest
 import torch
 from transformers import Trainer
@@ -31,6 +30,7 @@ from ..helpers import (
     weights,
     with_lora,
 )
+from ..packing.test_unpad import forward, one_pass, trainer_for
 
 
 @pytest.mark.parametrize(
@@ -60,6 +60,12 @@ def tensors_only(monkeypatch):
     monkeypatch.setattr(Planner, "_footprint", lambda *args: replace(whole(*args), other=0))
 
 
+def as_dataset(rows):
+    from datasets import Dataset  # here, so that the GPU tests below run without it
+
+    return Dataset.from_list(rows)
+
+
 def deep(**options):
     return with_lora(llama(num_hidden_layers=8, intermediate_size=256, max_position_embeddings=4096, **options))
 
@@ -80,7 +86,7 @@ def test_the_peak_stays_under_the_budget_and_remedies_come_in_order(tensors_only
     model, used = deep(attn_implementation=implementation), []
     rows = make_rows([1600 if implementation == "sdpa" else 600, 20, 30])
     expected = reference(model, collate(rows))[1]
-    for budget in (200, 50, 25, 8) if implementation == "sdpa" else (200, 40, 20):
+    for budget in (200, 36, 20, 8) if implementation == "sdpa" else (200, 40, 20):
         trainer = make_trainer(
             copy.deepcopy(model), rows, args=arguments(1, 3, checkpointing={}), lean={"memory_budget": f"{budget} MiB"}
         )
@@ -126,7 +132,7 @@ def test_a_budget_below_the_fixed_part_is_an_error_before_the_first_step():
     assert trainer.state.global_step == 0
 
 
-@pytest.mark.parametrize("wrap", [list, datasets.Dataset.from_list])
+@pytest.mark.parametrize("wrap", [list, as_dataset])
 def test_the_longest_row_is_checked_before_the_first_step(tensors_only, wrap):
     trainer = make_trainer(deep(), wrap(make_rows([20] * 30 + [4000])), lean={"memory_budget": "5 MiB"})
     with pytest.raises(ValueError, match="a sequence of 3,998 tokens needs"):
@@ -135,7 +141,7 @@ def test_the_longest_row_is_checked_before_the_first_step(tensors_only, wrap):
 
 
 def test_a_late_row_of_a_stream_over_the_budget_warns(tensors_only):
-    stream = datasets.Dataset.from_list(make_rows([20, 2000])).to_iterable_dataset()
+    stream = as_dataset(make_rows([20, 2000])).to_iterable_dataset()
     with pytest.warns(UserWarning, match="over its budget"):
         assert (
             train(deep(), stream, args=arguments(1, 1, max_steps=2), lean={"memory_budget": "4 MiB"}).state.global_step
@@ -200,6 +206,70 @@ def test_with_nothing_left_to_tighten_the_error_names_the_row(monkeypatch):
     with pytest.raises(torch.OutOfMemoryError, match="A sequence of 29 tokens .* shorten the sequences"):
         trainer.train()
     assert trainer._lean_engine.planner.attempt[1] == trainer._lean_engine.planner.budget.leanest(Shape.of(1, 29))
+
+
+def test_a_repeated_step_draws_the_dropout_masks_of_an_undisturbed_one(monkeypatch):
+    def run(fault):
+        trainer = make_trainer(llama(attention_dropout=0.5), kind=type("Ours", (LeanMixin, Custom), {}))
+        inject("backward", fault, trainer, monkeypatch)
+        trainer.train()
+        return trainer.kept.gradients
+
+    with pytest.warns(UserWarning, match="ran out of memory"):
+        assert_same(run(Fault({3})), run(Fault(())))
+
+
+def ranked(trainer, model, inputs):
+    return forward(model, inputs).logits.sort(-1).values[..., -2].mean()
+
+
+def test_a_loss_that_needs_real_logits_names_the_budget_that_they_break(tensors_only):
+    kind = type("Ours", (LeanMixin, trainer_for(ranked)), {})
+    with pytest.warns(UserWarning, match="memory_budget is 20 MiB, but .* needs at least"):
+        plan = train(llama(vocab_size=32_000), make_rows([200]), kind, lean={"memory_budget": "20 MiB"}).plan
+    assert (
+        "`sort` needs the full logits" in plan["fused_loss"].reason and "not guaranteed" in plan["memory_budget"].reason
+    )
+
+
+def test_a_forward_is_priced_from_what_reaches_the_backbone(tensors_only):
+    def loss(trainer, model, inputs):
+        batches = [{key: value[at : at + 1] for key, value in inputs["hidden away"].items()} for at in (0, 1)]
+        return sum(one_pass(trainer, model, batch) for batch in batches)
+
+    def run(kind, **lean):
+        trainer = make_trainer(
+            deep(),
+            make_rows([900, 900]),
+            kind,
+            arguments(2, 1, max_steps=2),
+            lambda rows: {"hidden away": collate(rows)},
+            **lean,
+        )
+        with Allocations() as made:
+            trainer.train()
+        return trainer, made.peak
+
+    (ours, peak), (stock, _) = (
+        run(type("Ours", (LeanMixin, trainer_for(loss)), {}), lean={"memory_budget": "30 MiB"}),
+        run(trainer_for(loss)),
+    )
+    assert_same(ours.kept.gradients, stock.kept.gradients, 1e-4)
+    assert peak < 30 << 20 and ours.plan["checkpointing"].enabled
+
+
+def test_a_measured_peak_above_the_budget_warns_and_tightens(monkeypatch):
+    peaks = iter([0, 9 << 30, 9 << 30])
+    monkeypatch.setattr("lean_trainer.utils.system.peak_bytes", lambda device: next(peaks))
+    with pytest.warns(UserWarning, match="Step 1 peaked at 9.00 GiB, above the memory_budget of 8.00 GiB"):
+        budget = train(llama(), args=arguments(max_steps=2), lean={"memory_budget": "8GiB"})._lean_engine.planner.budget
+    assert budget.room <= (budget.total - budget.fixed.total) / HEADROOM - (1 << 30)
+
+
+def test_a_cost_that_cannot_be_measured_is_in_the_plan_and_keeps_the_checkpointing(monkeypatch):
+    monkeypatch.setattr("lean_trainer.memory.planner.measure", lambda *args: 1 / 0)
+    plan = train(llama(), args=arguments(checkpointing={}), lean={"memory_budget": "20GB"}).plan
+    assert "could not be measured (ZeroDivisionError" in plan["memory_budget"].reason and plan["checkpointing"].enabled
 
 
 def test_other_errors_are_not_retried():

@@ -10,6 +10,7 @@ from transformers import Trainer, TrainerCallback
 from lean_trainer import LeanTrainer, estimate_memory
 from lean_trainer.layers.rms_norm import find_norms, fused_norms
 from lean_trainer.ops import cross_entropy, kernel_choice, varlen
+from lean_trainer.utils.precision import rounds_like_half
 
 from ..helpers import arguments, assert_same, collate, llama, make_rows, make_trainer, reference, shared_rows, with_lora
 from ..packing.test_unpad import PerSequence
@@ -81,7 +82,11 @@ def test_a_sliding_window_goes_only_to_the_kernel_whose_backward_honours_it(rows
 @not_on_sm_90
 @pytest.mark.parametrize(
     ("model_type", "options"),
-    [("gemma2", {"attn_implementation": "eager"}), ("gpt_oss", {"experts_implementation": "eager"}), ("llama", {"head_dim": 12, **GROUPED})],
+    [
+        ("gemma2", {"attn_implementation": "eager"}),
+        ("gpt_oss", {"experts_implementation": "eager"}),
+        ("llama", {"head_dim": 12, **GROUPED}),
+    ],
 )
 def test_softcaps_sinks_and_odd_heads_keep_the_loop(model_type, options):
     trainer = assert_matches(tiny_model(model_type, num_hidden_layers=2, **options), shared_rows())
@@ -148,15 +153,17 @@ def test_gemmas_norm_uses_torchs_kernel():
 
 
 @pytest.mark.skipif(simcuda.SM < 80, reason="TF32 came with sm_80")
-def test_tf32_trains(monkeypatch):
-    monkeypatch.setattr(torch.version, "cuda", "12.8")
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+def test_tf32_trains(request):
+    request.addfinalizer(lambda: setattr(torch.backends, "fp32_precision", "none"))
+    torch.backends.fp32_precision = "tf32"  # what tf32=True and torch_compile=True set
+    assert rounds_like_half(torch.float32, torch.device("cuda"))
     assert_matches(llama(), make_rows())
 
 
 @not_on_sm_90
-def test_fp16_accumulation_trains(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+def test_fp16_accumulation_trains(request):
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False))
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
     assert_matches(llama(), make_rows(), torch.float16)
 
 
@@ -173,7 +180,7 @@ def test_layers_on_two_devices_with_a_sliding_window():
 
 
 def test_verify_runs_on_the_card():
-    args = arguments(use_cpu=False, bf16=HALF == torch.bfloat16, fp16=HALF == torch.float16)
+    args = arguments(use_cpu=False, bf16=torch.bfloat16 == HALF, fp16=torch.float16 == HALF)
     result = make_trainer(with_lora(llama(**GROUPED).to(HALF)), shared_rows(), args=args).verify()
     assert result.ok and 0 < result.gradient_error < 0.05
 

@@ -1,0 +1,44 @@
+"""DPO on a JSON Lines file of preference pairs, or GRPO on made-up prompts, beside TRL's own trainer."""
+
+import json
+from pathlib import Path
+
+from . import contenders, harness
+
+
+def read_rows(options):
+    count = options.steps * options.batch * options.accumulation
+    if options.algorithm == "grpo":
+        words = ["red", "green", "tall", "old", "blue", "wide", "warm"]  # one token each
+        texts = (" ".join(words[(row + at * at) % 7] for at in range(options.prompt_tokens)) for row in range(count))
+        return [{"prompt": text} for text in texts]
+    rows = [json.loads(line) for line in Path(options.data).read_text(encoding="utf-8-sig").split("\n") if line.strip()]
+    return [{key: rows[index % len(rows)][key] for key in ("prompt", "chosen", "rejected")} for index in range(count)]
+
+
+def main():
+    parser = harness.parser(__doc__)
+    parser.add_argument("algorithm", nargs="?", choices=["dpo", "grpo"], default="grpo")
+    parser.add_argument("data", nargs="?", type=lambda path: str(Path(path).resolve()), help="the pairs, for DPO")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--batch", type=int, help="default: 4 pairs, or one prompt's 8 generations")
+    parser.add_argument("--accumulation", type=int, help="default: 2 for DPO, 1 for GRPO")
+    parser.add_argument("--steps", type=int, default=1)
+    parser.add_argument("--prompt-tokens", type=int, default=500, help="for GRPO")
+    parser.add_argument("--new-tokens", type=int, default=50, help="for GRPO")
+    parser.set_defaults(method="lora", max_length=1024)
+    options = parser.parse_args()
+    if harness.serve(options, lambda options: contenders.measure(options, read_rows)):
+        return
+    is_dpo = options.algorithm == "dpo"
+    if is_dpo and not (options.data and Path(options.data).is_file()):
+        parser.error("give the path of a JSON Lines file with `prompt`, `chosen` and `rejected`")
+    options.batch, options.accumulation = options.batch or (4 if is_dpo else 8), options.accumulation or 1 + is_dpo
+    stock = f"{options.algorithm.upper()}Trainer"
+    results = harness.contest("benchmarks.post_training", harness.settle(options), [stock, f"Lean{stock}"])
+    title = f"{options.algorithm}, {options.batch} x {options.accumulation}, {options.steps} steps"
+    print(f"{options.model}; {harness.machine(options)}\n\n{harness.comparison(title, results)}")
+
+
+if __name__ == "__main__":
+    main()

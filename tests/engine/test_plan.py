@@ -1,0 +1,102 @@
+"""The plan says what ran."""
+
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import pytest
+import torch
+from peft import AdaLoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, Trainer
+
+from lean_trainer import LeanConfig, LeanMixin
+from lean_trainer.core import Saving, switched_off
+from lean_trainer.engine import savings
+from lean_trainer.plan import Decision
+
+from ..helpers import ROOT, arguments, assert_same, collate, llama, make_rows, shared_rows, train, with_lora
+from ..packing.test_unpad import compare, one_pass, trainer_for
+from ..zoo import tiny_model
+
+
+def test_the_rows_count_what_ran():
+    plan = train(with_lora(llama()), args=arguments(max_steps=2), lean={"max_tokens_per_forward": 50}).plan
+    targets = int((collate(make_rows())["labels"][:, 1:] != -100).sum())
+    assert plan["fused_loss"].reason.startswith(f"6 calls made {2 * targets} rows")
+    assert "in 6 packs" in plan["regroup"].reason and plan["fused_lora"].reason == "14 of 14 LoRA layers fused"
+    assert plan["fused_layers"].reason == "5 of 5 RMS norms and 2 of 2 gated MLPs fused"
+    assert "not needed" in plan["unpad"].reason and "never used" in plan["share_prefixes"].reason
+
+
+def test_full_fine_tuning_has_its_own_row_for_the_fused_layers():
+    plan = train(llama()).plan
+    assert plan["fused_lora"] == Decision(False, "no LoRA layers to fuse") and plan["fused_layers"].enabled
+
+
+@pytest.mark.parametrize(
+    "name", ["fused_loss", "regroup", "fused_lora", "unpad", "share_prefixes", "fused_layers", "audit"]
+)
+def test_a_row_that_the_config_turns_off_says_what_turns_it_on(name):
+    assert train(with_lora(llama()), lean={name: False}).plan[name] == Decision(False, switched_off(name))
+
+
+def test_fused_layers_follows_fused_lora_unless_it_is_set():
+    assert not train(llama(), lean={"fused_lora": False}).plan["fused_layers"].enabled
+    assert train(llama(), lean={"fused_lora": False, "fused_layers": True}).plan["fused_layers"].enabled
+
+
+def test_a_fused_loss_that_is_never_called_says_so():
+    def loss(trainer, model, inputs):
+        return model.model(inputs["input_ids"][:, :4]).last_hidden_state.mean()
+
+    decision = train(llama(), kind=type("Ours", (LeanMixin, trainer_for(loss)), {})).plan["fused_loss"]
+    assert not decision.enabled and "never used" in decision.reason
+
+
+def test_norms_stay_fused_when_a_custom_loss_switches_the_mode_of_a_loaded_model():
+    def loss(trainer, model, inputs):
+        first = one_pass(trainer, model, inputs)
+        with torch.no_grad():
+            weight = one_pass(trainer, model.eval(), inputs)
+        model.train()
+        return first * weight
+
+    llama().save_pretrained("base")
+    trainer = compare(lambda: AutoModelForCausalLM.from_pretrained("base"), loss, options={"checkpointing": {}})
+    assert trainer.plan["fused_layers"].reason.startswith("5 of 5 RMS norms")
+
+
+def refusing_the_count():
+    (model := llama()).accepts_loss_kwargs = False
+    return model
+
+
+def adalora():
+    torch.manual_seed(0)
+    return get_peft_model(llama(), AdaLoraConfig(total_step=9, task_type="CAUSAL_LM", target_modules=["q_proj"]))
+
+
+@pytest.mark.parametrize(
+    "build", [llama, refusing_the_count, adalora, lambda: tiny_model("gpt2"), lambda: tiny_model("bart")]
+)
+def test_the_plan_says_so_exactly_where_trainers_gradient_differs(build):
+    ours, stock = train(build()), train(build(), kind=Trainer)
+    if "Trainer's gradient differs" in ours.plan["regroup"].reason:
+        with pytest.raises(AssertionError):
+            assert_same(ours.kept.gradients, stock.kept.gradients, 1e-3)
+    else:
+        assert_same(ours.kept.gradients, stock.kept.gradients)
+
+
+def test_a_new_saving_is_one_file_one_list_entry_and_one_config_field(monkeypatch):
+    """The class is the one that docs/contributing.md shows."""
+    names = {"Saving": Saving, "Decision": Decision, "contextmanager": contextmanager, "switched_off": switched_off}
+    exec((ROOT / "docs/contributing.md").read_text().split("```python\n")[1].split("```")[0], names)
+
+    @dataclass(frozen=True)
+    class Config(LeanConfig):
+        count_packs: bool = True
+
+    monkeypatch.setattr(savings, "SAVINGS", [*savings.SAVINGS, names["CountPacks"]])
+    for value, reason in ((True, "it ran on 1 pack"), (False, switched_off("count_packs"))):
+        plan = train(llama(), shared_rows(), lean=Config(count_packs=value)).plan
+        assert plan["count_packs"] == Decision(value, reason) and "count_packs" in str(plan)
