@@ -4,6 +4,7 @@ With no arguments it teaches SmolLM2-135M-Instruct to turn shop orders into JSON
 """
 
 import csv
+import io
 import json
 import random
 from dataclasses import dataclass, field
@@ -73,7 +74,11 @@ def shop_orders(count=480):
 
 def read_csv(path):
     """A table as a spreadsheet saves it: any usual separator, any letter case in the heading, and empty rows."""
-    table = pandas.read_csv(path, sep=None, engine="python", dtype=str, keep_default_na=False, encoding="utf-8-sig")
+    text = path.read_text(encoding="utf-8-sig").strip("\n")
+    if not text:
+        raise ValueError("it has no rows")
+    separator = "," if text.partition("\n")[0].strip('" ').lower() == "text" else None  # one column has none to find
+    table = pandas.read_csv(io.StringIO(text), sep=separator, engine="python", dtype=str, keep_default_na=False)
     return Dataset.from_pandas(table.rename(columns=lambda name: name.strip().lower()).fillna(""), preserve_index=False)
 
 
@@ -91,7 +96,9 @@ def load_rows(options):
     except (DatasetGenerationError, StopIteration, ValueError, csv.Error) as error:
         cause = error.__cause__ or error
         remedy = (
-            "Save it as UTF-8." if isinstance(cause, UnicodeError) else "It should hold one table and nothing else."
+            "Save it as UTF-8."
+            if isinstance(cause, UnicodeError)
+            else "It should hold one table, with no title above it."
         )
         raise SystemExit(
             f"--dataset {path} cannot be read as {kind}: {str(cause) or 'it has no rows'}. {remedy}"
@@ -113,7 +120,8 @@ def conversation(row):
     if row.get("text") is None:
         raise SystemExit(
             f"A row has the columns {[name for name, value in row.items() if value is not None]}; each needs `prompt` "
-            "and `completion`, `messages`, or `text`. A CSV file names its columns in its first line, with no title above."
+            "and `completion`, `messages`, or `text`. A CSV file names its columns in its first line, with no title "
+            "above."
         )
     return None
 

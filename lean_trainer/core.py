@@ -69,6 +69,7 @@ class Capabilities:
     counting: Counting = Counting()
     count_is_exact: bool = False
     extra_terms: str | None = None  # why the loss is more than a mean over tokens
+    loss_reads_padding: bool = False
     honours_count: bool = True  # it divides by `num_items_in_batch` when it is given one
 
 
@@ -160,6 +161,7 @@ class Pack:
     exact_targets: bool = False  # the loss is known to meet exactly `targets` labels, so it need not count them
     may_share: bool = True
     reads_padding: bool = False  # so the padded positions have to be computed
+    on_host: tuple[tuple[Tensor, np.ndarray], ...] = ()  # inputs whose values have been read already
     needs_logits: bool = False  # an evaluation's metrics will read all of them
     record: Record = field(default_factory=Record)
 

@@ -102,7 +102,7 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
 
     def get_train_dataloader(self) -> Any:
         """A stream that `verify` or `preview` has read from keeps its loader, which hands on what was read."""
-        dataset, loader = vars(self).pop(PEEKED_LOADER, (None, None))
+        dataset, loader = self.__dict__.pop(PEEKED_LOADER, (None, None))
         return super().get_train_dataloader() if loader is None or dataset is not self.train_dataset else loader
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:

@@ -163,7 +163,7 @@ def losses(trainer):
 
 
 def reference(model, batch):
-    """The untouched model's own loss and gradients on the whole window as one batch."""
+    """The untouched model's own loss and gradients on the whole global batch as one batch."""
     model = copy.deepcopy(model).train()
     if hasattr(model, "config"):
         model.config.use_cache = False

@@ -57,7 +57,8 @@ class Reads(TorchFunctionMode):
         tensors = [x for x in torch.utils._pytree.tree_leaves(args) if type(x) is torch.Tensor]
         on_host = bool(tensors) and all(getattr(x, "on_host", False) for x in tensors)
         name, caller = getattr(func, "__name__", ""), sys._getframe(1).f_globals["__name__"]
-        if name in READS and not on_host and caller.startswith("lean_trainer"):
+        is_upload = sys._getframe(1).f_code.co_name == "upload"  # which fills a buffer of its own on the host
+        if name in READS and not on_host and caller.startswith("lean_trainer") and not is_upload:
             self.reads.append(f"{name} in {caller}")
         if name == "cpu" or on_host:
             for x in torch.utils._pytree.tree_leaves(result):
@@ -67,7 +68,7 @@ class Reads(TorchFunctionMode):
 
 
 @pytest.mark.parametrize("regroup", [True, False])
-def test_a_window_reads_the_device_once_whatever_its_pieces_layers_and_chunks(regroup):
+def test_a_step_reads_the_device_once_whatever_its_packs_layers_and_chunks(regroup):
     lean = {"regroup": regroup, "max_tokens_per_forward": 40, "loss_chunk_tokens": 4}
     trainer = train(with_lora(llama(num_hidden_layers=4)), args=arguments(checkpointing={}), lean=lean)
     rows = make_rows()
@@ -80,7 +81,7 @@ def test_a_window_reads_the_device_once_whatever_its_pieces_layers_and_chunks(re
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])
-def test_a_piece_runs_on_a_device_that_has_no_values(dtype, implementation):
+def test_a_pack_runs_on_a_device_that_has_no_values(dtype, implementation):
     """Any read, in forward or backward, fails on a meta tensor, as does mixing it with one on the host."""
     model = with_lora(llama(attn_implementation=implementation).to(dtype), modules_to_save=["lm_head"])
     norms, mlps, attention = find_norms(model), find_mlps(model), LayoutAttention(model)

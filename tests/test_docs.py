@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lean_trainer
 
@@ -17,22 +17,33 @@ BLOCKS = {
 }
 
 
+def without_measurements(text):
+    """Losses, errors, times and sizes vary with the machine. Words and counts do not."""
+    return re.sub(r"[ ]*\d+(\.\d+(e-?\d+)?( [MG]iB)?| [MG]iB)( in \S+)?", " #", text.replace("e+", "e-")).strip()
+
+
 @pytest.mark.parametrize("block", BLOCKS)
-def test_the_code_runs(block, small_model):
+def test_the_code_runs_and_prints_what_is_shown(block, small_model):
+    printed = []
     names = {
         "model": AutoModelForCausalLM.from_pretrained(small_model),
+        "tokenizer": AutoTokenizer.from_pretrained(small_model),
         "args": arguments(),
         "data": make_rows(),
         "collator": collate,
         "batch": collate(make_rows()),
+        "print": lambda *values: printed.extend(map(str, values)),
     }
     exec(BLOCKS[block].replace("HuggingFaceTB/SmolLM2-135M-Instruct", small_model), names)
     assert any(getattr(value, "__module__", "").startswith("lean_trainer") for value in names.values())
+    if block == "tasks-0":
+        shown = re.findall(r"```text\n(.*?)```", (ROOT / "docs/tasks.md").read_text(), re.DOTALL)
+        assert list(map(without_measurements, printed)) == list(map(without_measurements, shown)), "\n".join(printed)
 
 
 def test_the_public_names_are_documented():
     reference = (ROOT / "docs/reference.md").read_text()
-    names = [*lean_trainer.__all__, "LeanSFTTrainer", *vars(lean_trainer.LeanConfig())]
+    names = [*lean_trainer.__all__, *lean_trainer._NEED_TRL, *vars(lean_trainer.LeanConfig())]
     assert [name for name in names if f"`{name}" not in reference] == []
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -32,8 +33,60 @@ def test_the_example_learns_from_a_file_and_saves_an_adapter(small_model, rows_f
     options = ["--model", small_model, "--dataset", rows_file, "--steps", 6, "--learning_rate", 0.02]
     output = run_python(ROOT / "examples/finetune.py", *options, *flags)
     assert logged_losses(output)[-1] < logged_losses(output)[0] and "Before:" in output and "After:" in output
+    assert "Merged:" in output and "⟦" in output and Path("outputs/adapter-merged/config.json").exists()
     model = AutoPeftModelForCausalLM.from_pretrained("outputs/adapter")
     assert all(weight.any() for name, weight in model.named_parameters() if "lora_B" in name)
+
+
+def example():
+    return runpy.run_path(ROOT / "examples/finetune.py")
+
+
+CLEAN = [{"prompt": "Add 1, 2; then stop", "completion": "3"}, {"prompt": "Café?", "completion": "NA"}]
+SAVED_AS = {
+    "commas": 'prompt,completion\n"Add 1, 2; then stop",3\nCafé?,NA\n',
+    "semicolons and a BOM": '\ufeffprompt;completion\r\n"Add 1, 2; then stop";3\r\nCafé?;NA\r\n',
+    "tabs": "prompt\tcompletion\nAdd 1, 2; then stop\t3\nCafé?\tNA\n",
+    "capitals and empty rows": 'Prompt, Completion\n\n"Add 1, 2; then stop",3\n,\nCafé?,NA\n,\n',
+}
+
+
+@pytest.mark.parametrize("name", SAVED_AS)
+def test_the_example_reads_csv_files_as_spreadsheets_save_them(name):
+    Path("rows.csv").write_bytes(SAVED_AS[name].encode())
+    names = example()
+    assert names["load_rows"](names["Options"](dataset="rows.csv")).to_list() == CLEAN
+
+
+def test_the_example_reads_a_csv_file_of_one_column():
+    Path("rows.csv").write_text('Text\nthe first text\n"the next, longer"\n')
+    names = example()
+    assert names["load_rows"](names["Options"](dataset="rows.csv"))["text"] == ["the first text", "the next, longer"]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (SAVED_AS["commas"].encode("cp1252"), "UTF-8"),
+        (b"My rows\n" + SAVED_AS["commas"].encode(), "title"),
+        (b"", "no rows"),
+    ],
+)
+def test_the_example_names_the_cause_when_it_cannot_read_a_file(content, cause):
+    Path("rows.csv").write_bytes(content)
+    names = example()
+    with pytest.raises(SystemExit, match=cause):
+        names["conversation"](names["load_rows"](names["Options"](dataset="rows.csv"))[0])
+
+
+def test_the_dpo_benchmark_prints_its_table(small_model):
+    Path("pairs.jsonl").write_text(
+        "".join(json.dumps({"prompt": p["prompt"], "chosen": p["completion"], "rejected": " no"}) + "\n" for p in PAIRS)
+    )
+    options = ["--model", small_model, "--rounds", 1, "--only", "LeanDPOTrainer"]
+    assert re.search(
+        r"\| LeanDPOTrainer \| [\d.]+ \|", run_python("-m", "benchmarks.post_training", "dpo", "pairs.jsonl", *options)
+    )
 
 
 def test_the_training_benchmark_prints_its_table(small_model, rows_file):
@@ -43,10 +96,10 @@ def test_the_training_benchmark_prints_its_table(small_model, rows_file):
 
 
 def test_the_gpu_command_writes_one_table():
-    options = ["--tiny", "--dtype", "float32", "--only", "lean_trainer", "+ offload"]
+    options = ["--tiny", "--dtype", "float32", "--only", "lean_trainer", "LeanTrainer, pairwise"]
     run_python("-m", "benchmarks.gpu", *options)
     table = Path("gpu-results.md").read_text()
-    assert re.search(r"\| lean_trainer \| [\d.]+ \|", table) and re.search(r"\| \+ offload \| [\d.,]+ \|", table)
+    assert re.search(r"\| lean_trainer \| [\d.]+ \|", table) and re.search(r"pairwise \| [\d.,]+ \|.*\| ok, ", table)
 
 
 IMPORT_ALONE = """
@@ -65,7 +118,7 @@ except ImportError as error:
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_it_installs_and_runs_outside_the_checkout(source, tmp_path):
+def test_it_installs_and_runs_outside_the_checkout(source, tmp_path, request):
     copy, target = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "lean_trainer", copy / "lean_trainer", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("setup.cfg", "setup.py", "README.md", "LICENSE"):
@@ -81,3 +134,8 @@ def test_it_installs_and_runs_outside_the_checkout(source, tmp_path):
     output = run_python("-c", IMPORT_ALONE, PYTHONPATH=str(target))
     assert f"{target / 'lean_trainer' / '__init__.py'} 1.609 LeanSFTTrainer needs TRL" in output
     assert (target / "lean_trainer/py.typed").exists() and not (target / "tests").exists()
+    if source == "wheel":
+        options = ["--model", request.getfixturevalue("small_model"), "--steps", 1, "--batch_size", 2]
+        assert "Merged:" in run_python(
+            shutil.copy(ROOT / "examples/finetune.py", tmp_path), *options, PYTHONPATH=str(target)
+        )

@@ -1,4 +1,4 @@
-"""Every causal LM in transformers, with every saving on, against its own gradient on the whole window."""
+"""Every causal LM in transformers, with every saving on, against its own gradient on the whole global batch."""
 
 import json
 import os
@@ -8,9 +8,10 @@ import pytest
 from .helpers import arguments, assert_same, collator_for, make_rows, moved, reference, shared_rows, train
 from .zoo import BUILDABLE, tiny_model
 
-# Their loss changes with the padded width, so the window as one batch is the only one with the same answer.
+# Their loss changes with the padded width, so the global batch as one batch is the only one with the same answer.
 WIDTH_DEPENDENT = {"cpmant", "prophetnet", "kolibri1_1"}
-BUILDS_LOGITS = {"prophetnet"}  # its loss is not a cross-entropy
+# On the shared sequences its own fp32 gradient is 5e-4 from the one in fp64, so ours is judged against that too.
+ROUNDS_BADLY = {"dory"}
 with open(os.path.join(os.path.dirname(__file__), "zoo_packs.json")) as listing:
     PACKS = set(json.load(listing))
 
@@ -31,24 +32,26 @@ def test_at_least_120_architectures_are_held_to_packing():
 def test_an_accumulated_step_matches(model_type, monkeypatch):
     model = tiny_model(model_type)
     collator, shape = collator_for(model), (8, 1) if model_type in WIDTH_DEPENDENT else (2, 4)
-    expected = reference(model, collator(make_rows()))[1]
+    expected, with_sharing = (reference(model, collator(rows()))[1] for rows in (make_rows, shared_rows))
 
     trainer = train(model, collator=collator, args=arguments(*shape, learning_rate=0.0))
     assert_same(trainer.kept.gradients, expected, 1e-4)
-    assert trainer.plan["fused_loss"].enabled != (model_type in BUILDS_LOGITS)
+    assert trainer.plan["fused_loss"].enabled
     assert model_type not in PACKS or "packed" in trainer.plan["regroup"].reason
     assert model_type not in WIDTH_DEPENDENT or not trainer.plan["regroup"].enabled
 
     monkeypatch.setattr("lean_trainer.memory.planner.tile_tokens", lambda device: 8)
     args, rows = arguments(*shape, learning_rate=0.0, checkpointing={}), shared_rows()
-    model.zero_grad()
-    expected = reference(model, collator(rows))[1]
     trainer = train(model, rows, collator=collator, args=args, lean={"offload": "disk"})
-    assert_same(trainer.kept.gradients, expected, 1e-4)
+    if model_type in ROUNDS_BADLY:
+        truth = reference(tiny_model(model_type).double(), collator(rows))[1]
+        ours, stock = (
+            sum((each[name] - truth[name]).norm() for name in truth) for each in (trainer.kept.gradients, with_sharing)
+        )
+        assert ours <= 2 * stock
+    else:
+        assert_same(trainer.kept.gradients, with_sharing, 1e-4)
     sharing = trainer.plan["share_prefixes"]
-    open("/tmp/shares.txt", "a").write(
-        f"{model_type} {sharing.enabled} {[(n, d.reason[:150]) for n, d in trainer.plan.items() if 'audit' in d.reason]} {sharing.reason[:60]}\n"
-    )
     assert sharing.enabled or (model_type not in SHARES and "never used" not in sharing.reason)
     assert not any("in the audit" in each.reason for each in trainer.plan.values())
     if model.supports_gradient_checkpointing:

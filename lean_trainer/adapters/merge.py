@@ -46,7 +46,8 @@ def _is_quantised_layer(module: nn.Module, name: str) -> bool:
         return False
     if dense_weight(module) is None:
         raise ValueError(
-            f"{name.rstrip('.')} is a {type(module).__name__}, whose weights cannot be dequantised here. Merge the adapter into the dense base model with PEFT instead."
+            f"{name.rstrip('.')} is a {type(module).__name__}, whose weights cannot be dequantised here. Merge the "
+            "adapter into the dense base model with PEFT instead."
         )
     return True
 
@@ -80,11 +81,11 @@ def _dense_copy(module: Any, name: str) -> Any:
     """An independent copy on the host, in fp32 and eval mode, without hooks."""
     if _is_quantised_layer(module, name):
         weight: Any = dense_weight(module)()  # type: ignore[misc]
-        twin = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+        twin: Any = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
         twin.weight = nn.Parameter(weight.to("cpu", torch.float32), False)
         twin.bias = (
             None if module.bias is None else nn.Parameter(module.bias.to("cpu", torch.float32, copy=True), False)
-        )  # type: ignore[assignment]
+        )
         return twin
     twin = object.__new__(next(kind for kind in type(module).__mro__ if not kind.__name__.startswith("FSDP")))
     skipped = ("forward", compat.HOOKED_FORWARD, compat.DEVICE_HOOK)
@@ -133,6 +134,7 @@ def _merged(module: nn.Module, name: str) -> nn.Module:
         raise ValueError(f"{name} ({kind}) cannot be merged: {error} Save the adapter with save_pretrained.") from error
     if expected is not None and not (layer(x) - expected).norm() <= 1e-3 * expected.norm():
         raise ValueError(
-            f"{name} ({kind}) cannot be merged: no plain linear layer computes what its adapter does. Save the adapter with save_pretrained."
+            f"{name} ({kind}) cannot be merged: no plain linear layer computes what its adapter does. Save the adapter "
+            "with save_pretrained."
         )
     return layer

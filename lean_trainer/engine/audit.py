@@ -29,7 +29,7 @@ from .guard import TokenMean, unpadded
 
 _LENGTHS, _SHARED = (13, 10, 7), 4
 _SAMPLED, _LARGEST_SAMPLED = 12, 1 << 22  # parameters, and the elements of one
-_LAYER_SAVINGS = ("fused_loss", "fused_lora", "fused_layers")
+_NOT_OF_LAYERS = ("checkpointing", "regroup", "unpad", "share_prefixes")
 
 
 def is_due(engine: Engine) -> bool:
@@ -45,7 +45,7 @@ def audit(engine: Engine, batches: Sequence[Any]) -> None:
     if not comparison.start():
         return
     engine.audits += 1
-    on = [name for name in _LAYER_SAVINGS if not engine.savings.why_off(name)]
+    on = list(dict.fromkeys(each.name for each in engine.savings.all if each.name not in _NOT_OF_LAYERS))
     regroups = engine.counts_targets(batches) and not engine.savings.why_off("regroup")
     if all_agree(regroups, engine.context.device):
         comparison.blame([*on, "regroup", "share_prefixes"])

@@ -15,7 +15,7 @@ from ..packing.batcher import Batcher, GlobalBatch
 from ..packing.loss_probe import LossProbe
 from ..packing.sequences import Batch, TokenSequence, has_token_labels, to_host
 from ..plan import Decision, Notices, counted
-from ..utils.distributed import gather, sharding_of, world_size
+from ..utils.distributed import gather, reshard, sharding_of, world_size
 from ..utils.fallback import Fallback
 from ..utils.origin import read_origin
 from ..utils.precision import autocast
@@ -45,7 +45,10 @@ class Engine:
         """Run the model for a check."""
         eagerly = torch.compiler.set_stance("force_eager") if self.context.compiled else nullcontext()
         with eagerly, autocast(self.context.device, self.context.autocast):
-            return self.called(**inputs)
+            outputs = self.called(**inputs)
+        if self.context.sharding == "FSDP":
+            reshard(self.model)
+        return outputs
 
     def hold(self, models: Mapping[str, nn.Module]) -> None:
         """Give the trainer's other models their own savings. One that runs foreign code is looked at afresh."""
@@ -85,6 +88,9 @@ class Engine:
             return
         if world_size() > 1:
             probe.settle()
+        if context.compiled:  # the layout's attention would be compiled again for every pack
+            why = "torch.compile needs sequences in padded groups"
+            found = replace(found, no_packing=found.no_packing or why, no_sharing=why)
         self.probe, self.capabilities = probe, self.objective.adjust(found, self.model)
         if self.objective.is_the_models and context.accumulates:
             if context.trainer_passes_count and found.extra_terms:

@@ -64,7 +64,7 @@ class TokenMean:
         self.problem: Fallback | None = None  # on several ranks, where one cannot stop alone
 
     def __call__(self, model: Any, inputs: Any, return_outputs: bool = False, **_: Any) -> Any:
-        engine, pack, own = self.engine, self.pack, []  # type: ignore[var-annotated]
+        engine, pack, own = self.engine, self.pack, []
         watched = pack.is_micro_batch and not pack.reads_padding
         watched = watched and (self.always_watched or bool(engine.watcher.origin.foreign))
         with engine.model.register_forward_hook(lambda module, args, outputs: own.append(outputs)):

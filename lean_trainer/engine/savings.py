@@ -28,7 +28,7 @@ SAVINGS: list[type[Saving]] = [FusedLoss, TrlHead, FusedLora, FusedLayers, Check
 class ModelSavings:
     def __init__(self, model: nn.Module, context: RunContext) -> None:
         self.model, self.record = model, Record()
-        self.all = [kind() for kind in SAVINGS]  # type: ignore[abstract]
+        self.all = [kind() for kind in SAVINGS]
         keep_4bit_trainable(model)
         self.setup(context, Capabilities())
 

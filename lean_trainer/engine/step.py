@@ -79,14 +79,13 @@ class Step:
         engine = self.engine
         if not self.given:
             self.check()
-            self.start = TrainerState(self.trainer)
+            self.random_state = RandomState(engine.context.device)
         self.given += 1
         if self._counts_targets() and not self.is_complete:
             return torch.zeros((), device=engine.context.device)
         loss = self._recovering(training_step, count, self.is_global_batch and engine.context.may_repeat_step)
         self.reported = self.given
         if self.is_complete:
-            del self.start  # it holds the trainer's attributes, and among them this step
             engine.keep(self.records)
             engine.steps += 1
             engine.plan_memory().review(self.trainer.state.global_step + 1)
@@ -115,7 +114,7 @@ class Step:
     def _recovering(self, training_step: TrainingStep, count: Any, may_repeat: bool) -> Tensor:
         """Run what is due. If a saving falls back or memory runs out, undo the attempt and run it again."""
         engine, first = self.engine, self.reported
-        latest = TrainerState(self.trainer) if first else self.start
+        state = TrainerState(self.trainer)
         while True:
             engine.plan_memory().attempt, self.backward_began = None, False
             try:
@@ -137,8 +136,8 @@ class Step:
             if self.backward_began:  # the earlier micro-batches' gradients go too
                 self.trainer.model.zero_grad()
                 system.release(engine.context.device)  # outside the handler, whose traceback holds the activations
-                first, latest, self.records = 0, self.start, []
-            latest.restore()
+                state.random, first, self.records = self.random_state if first else state.random, 0, []
+            state.restore()
             if isinstance(problem, Fallback):
                 engine.fall_back(problem)
             elif problem is None:

@@ -69,7 +69,7 @@ def wants_offload(args: Any) -> bool:
 
 
 class TrlHead(Saving):
-    """TRL's own chunked head, which scores every position unless it has its Triton kernel, is given only the targets."""
+    """TRL's chunked head scores every position unless it has its Triton kernel. This scores only the targets."""
 
     name = "fused_loss"
 
@@ -107,7 +107,7 @@ class _Scoring:
         is_simple = all(kwargs.get(name) is None for name in ("shift_labels", "support_ids", "score_ids"))
         if self.context.device.type in ("cuda", "xpu") or labels is None or not is_simple:
             return self.stock(*args, **kwargs)
-        used, hidden = labels[:, 1:] != IGNORE, []  # type: ignore[var-annotated]
+        used, hidden = labels[:, 1:] != IGNORE, []
         if not len(targets := labels[:, 1:][used]):
             return self.stock(*args, **kwargs)
         self.record.counts.update({"TRL head targets": len(targets), "TRL head positions": used.numel()})
@@ -144,7 +144,7 @@ class _Scoring:
         usable = is_covered and is_plain and is_local and self.context.masks_padding
         return settings["logit_scale"] / settings["temperature"] if usable else None
 
-    def _score(self, hidden: Tensor, targets: Tensor, scale: float) -> dict[str, Tensor]:
+    def _score(self, hidden: Tensor, targets: Tensor, scale: float) -> dict[str, Any]:
         head, chunk = self.model.get_output_embeddings(), self.context.config.loss_chunk_tokens
         projection = Projection(len(head.weight), compute_dtype(hidden.device, head.weight.dtype))
         inputs = LossInputs(projection, torch.arange(len(targets)), targets, RowSpec(scale, statistics=True), chunk)
@@ -159,7 +159,7 @@ class _Scoring:
             "mean_logits": means * scale,
             "is_top1": rows.argmax == targets,
             "label_mask": ones,
-        }  # type: ignore[dict-item]
+        }
 
 
 class SFTLoss(NextTokenLoss):

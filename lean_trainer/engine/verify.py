@@ -20,7 +20,7 @@ from ..memory.checkpointing import Layers
 from ..packing.sequences import has_token_labels
 from ..plan import html_table
 from ..utils import compat, system
-from ..utils.distributed import all_agree, gather, sharding_of, world_size
+from ..utils.distributed import all_agree, gather, reshard, sharding_of, world_size
 from ..utils.model import input_embeddings
 from ..utils.patch import swap
 from ..utils.precision import narrowest_dtype, rounds_like_half
@@ -97,7 +97,8 @@ def verify(trainer: Any) -> Verification:
     is_unplaced = all(parameter.device.type != device.type for parameter in model.parameters())
     if is_unplaced or (sharding_of(model) == "ZeRO-3" and trainer.model_wrapped is model):
         raise RuntimeError(
-            "The model is placed and sharded only when training starts. Call verify() from a callback's on_train_begin, or after train()."
+            "The model is placed and sharded only when training starts. Call verify() from a callback's "
+            "on_train_begin, or after train()."
         )
     with loader_of(trainer) as loader:
         batches = first_batches(loader, trainer.args.gradient_accumulation_steps, trainer.lean.label_check != "off")
@@ -256,7 +257,7 @@ def _collecting(engine: Engine, gradients: dict[str, Tensor], scale: float) -> I
         return
     with ExitStack() as stack:
         if engine.context.sharding:  # FSDP reduces into the sharded parameters themselves
-            _reshard(engine)
+            reshard(engine.model)
             named = {name: parameter for name, parameter in engine.model.named_parameters() if parameter.requires_grad}
             for parameter in named.values():
                 stack.callback(setattr, parameter, "grad", parameter.grad)
@@ -273,10 +274,3 @@ def _collecting(engine: Engine, gradients: dict[str, Tensor], scale: float) -> I
                 dist.all_reduce(gradient)
                 gradient /= world_size()
             gradients[name] = gradient.cpu() / scale
-
-
-def _reshard(engine: Engine) -> None:
-    """After a forward without a backward, FSDP's root still holds its gathered parameters."""
-    for module in engine.model.modules():
-        if hasattr(module, "reshard"):
-            module.reshard()

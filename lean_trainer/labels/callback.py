@@ -59,8 +59,8 @@ class LabelCheckCallback(TrainerCallback):
         self._told, self._awaits_verdict = set(), False
         if self.mode == "off":
             return
-        loader, processor = kwargs.get("train_dataloader"), kwargs.get("processing_class")
-        processor = processor or getattr(getattr(loader, "collate_fn", None), "tokenizer", None)
+        loader: Any = kwargs.get("train_dataloader")
+        processor = kwargs.get("processing_class") or getattr(getattr(loader, "collate_fn", None), "tokenizer", None)
         self._tokenizer = getattr(processor, "tokenizer", processor)
         self._tally = Tally(is_causal_lm(kwargs["model"]), getattr(self._tokenizer, "eos_token_id", None))
         self._traps = DataTraps(

@@ -35,7 +35,8 @@ class Preview:
     def _summary(self) -> str:
         return (
             f"In {counted(self.sequences, 'sequence')}, {self.targets:,} of {self.tokens:,} tokens are targets, "
-            f"{self.padding:,} more positions are padding, and {self.at_limit:,} reach the length limit of {self.limit:,}."
+            f"{self.padding:,} more positions are padding, and {self.at_limit:,} reach the length limit of "
+            f"{self.limit:,}."
         )
 
     def __repr__(self) -> str:

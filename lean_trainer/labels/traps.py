@@ -42,7 +42,7 @@ class DataTraps:
             return
         ids, mask, counts = ids.cpu(), batch.get("attention_mask"), self.counts
         has_mask = isinstance(mask, Tensor) and mask.shape == ids.shape
-        real = mask.cpu() != 0 if has_mask else torch.ones_like(ids, dtype=torch.bool)  # type: ignore[union-attr]
+        real = mask.cpu() != 0 if has_mask else torch.ones_like(ids, dtype=torch.bool)
         counts["sequences"] += len(ids)
         if self.bos is not None and (has_mask or self.bos != getattr(self.tokenizer, "pad_token_id", None)):
             counts["two BOS"] += sum(
@@ -67,17 +67,17 @@ class DataTraps:
             yield (
                 "shifted",
                 (
-                    f"{counts['shifted']:,} of {counts['labels']:,} labels checked are the next position's token. The model "
-                    "shifts labels itself, so they are shifted twice and it would learn the token after next. Give labels "
-                    "that line up with input_ids, or pass the shifted ones as `shift_labels`."
+                    f"{counts['shifted']:,} of {counts['labels']:,} labels checked are the next position's token. The "
+                    "model shifts labels itself, so they are shifted twice and it would learn the token after next. "
+                    "Give labels that line up with input_ids, or pass the shifted ones as `shift_labels`."
                 ),
             )
         if counts["two BOS"]:
             yield (
                 "two BOS",
                 (
-                    f"{counts['two BOS']:,} of {counts['sequences']:,} sequences checked begin with two BOS tokens. The text "
-                    "probably has one from a chat template, and the tokenizer added another. Tokenize with "
+                    f"{counts['two BOS']:,} of {counts['sequences']:,} sequences checked begin with two BOS tokens. "
+                    "The text probably has one from a chat template, and the tokenizer added another. Tokenize with "
                     "add_special_tokens=False, or use tokenize_chat."
                 ),
             )
@@ -85,8 +85,8 @@ class DataTraps:
             yield (
                 "placeholders",
                 (
-                    f"{counts['placeholders']:,} image, video or audio placeholder tokens have labels, so the model would "
-                    "learn to predict them. The collator probably copies input_ids; set those labels to -100."
+                    f"{counts['placeholders']:,} image, video or audio placeholder tokens have labels, so the model "
+                    "would learn to predict them. The collator probably copies input_ids; set those labels to -100."
                 ),
             )
         if (token := self._unlearnable_stop_token()) is not None:
@@ -98,9 +98,10 @@ class DataTraps:
             yield (
                 "frozen stop token",
                 (
-                    f"The sequences end in token {token}{name}, whose row in the head is frozen and like the rows of other "
-                    "untrained tokens, so the model could never learn to stop. It was probably added after pretraining. "
-                    f"Train it with trainable_token_indices={{'embed_tokens': [{token}], 'lm_head': [{token}]}}, or with "
+                    f"The sequences end in token {token}{name}, whose row in the head is frozen and like the rows of "
+                    "other untrained tokens, so the model could never learn to stop. It was probably added after "
+                    "pretraining. Train it with "
+                    f"trainable_token_indices={{'embed_tokens': [{token}], 'lm_head': [{token}]}}, or with "
                     "modules_to_save=['embed_tokens', 'lm_head']."
                 ),
             )
@@ -155,9 +156,9 @@ class CollatorSpy:
             collator, self.remaining = _collator_name(self.collator), 0
             name = getattr(collator, "__name__", type(collator).__name__)
             warnings.warn(
-                f"The rows mask their prompts, but the collator, {name}, overwrites the labels: {learnt:,} labels became "
-                f"{now:,} in one batch, so the model would train on the prompts. Use DataCollatorForSeq2Seq, which "
-                "keeps and pads them.",
+                f"The rows mask their prompts, but the collator, {name}, overwrites the labels: {learnt:,} labels "
+                f"became {now:,} in one batch, so the model would train on the prompts. Use DataCollatorForSeq2Seq, "
+                "which keeps and pads them.",
                 stacklevel=1,
             )
         return batch
@@ -190,6 +191,7 @@ def unsaved_weights(model: nn.Module) -> str | None:
     if not (lost := [name for name in suspects if trained[name].data_ptr() not in saved]):
         return None
     return (
-        f"{len(lost):,} weights outside the adapter train, such as {lost[0]}, but checkpoints hold only the adapter and "
-        "would leave them out. Name their modules in the adapter's modules_to_save, in place of unfreezing them by hand."
+        f"{len(lost):,} weights outside the adapter train, such as {lost[0]}, but checkpoints hold only the adapter "
+        "and would leave them out. Name their modules in the adapter's modules_to_save, in place of unfreezing them by "
+        "hand."
     )

@@ -12,7 +12,7 @@ from ..adapters.pooled import PooledLinear
 from ..core import Capabilities, Pack, Record, RunContext, Saving, switched_off
 from ..plan import Decision
 from ..utils.fallback import first_order
-from ..utils.model import lora_layers
+from ..utils.model import find_head, lora_layers
 from ..utils.patch import has_class_forward, own_forward, swap_forward
 from ..utils.quantised import dequantiser
 from .inputs import keep_input
@@ -38,7 +38,7 @@ class FusedLora(Saving):
     name = "fused_lora"
 
     def setup(self, model: nn.Module, context: RunContext, capabilities: Capabilities) -> None:
-        head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+        head = find_head(model)
         # The fused loss replays an adapted head, and dequantises it once for all chunks.
         self.layers = [layer for layer in lora_layers(model) if layer is not head or not context.config.fused_loss]
         self.obstacle = why_layers_stay(context) if context.config.fused_lora else switched_off(self.name)

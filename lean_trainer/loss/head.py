@@ -84,7 +84,8 @@ class LazyHead:
             yield
             return
         self.forward, self.linear, self.options = own_forward(self.head), is_linear(self.head), options
-        self.calls = calls = weakref.WeakSet()
+        calls: weakref.WeakSet[HeadCall] = weakref.WeakSet()
+        self.calls = calls
         try:
             with swap_forward(self.head, self.stand_in):
                 yield

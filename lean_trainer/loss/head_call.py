@@ -49,8 +49,9 @@ class Terms(NamedTuple):
 
 
 def mark_token_mean(loss: Tensor, targets: Tensor | int) -> None:
-    if loss.grad_fn is not None:
-        loss.grad_fn.metadata[TOKEN_MEAN] = targets
+    node: Any = loss.grad_fn
+    if node is not None:
+        node.metadata[TOKEN_MEAN] = targets
 
 
 @dataclass(eq=False)

@@ -204,7 +204,7 @@ def _max(func: Any, like: Tensor, x: Tensor, dim: Any = None, keepdim: bool = Fa
         return None
     indices = x.argmax(-1, keepdim=True)
     pair = x.gather(-1, indices), indices
-    return torch.return_types.max(pair if keepdim else [each.squeeze(-1) for each in pair])
+    return torch.return_types.max(pair if keepdim else (pair[0].squeeze(-1), pair[1].squeeze(-1)))
 
 
 def _kl_div(func: Any, like: Tensor, x: Tensor, target: Tensor, reduction: str = "mean", **other: Any) -> Tensor | None:

@@ -175,7 +175,7 @@ def _skeleton(config: Any, method: str, rank: int, dtype: torch.dtype) -> nn.Mod
 def _costs(model: nn.Module, layers: Layers, dtype: torch.dtype, lacks_kernel: bool) -> tuple[Cost, Cost]:
     """Trainer's and ours. Fake CPU tensors, unlike meta ones, choose an attention kernel that is linear in memory.
 
-    With `lacks_kernel`, Trainer gives SDPA grouped keys and no mask on a card where only the quadratic kernel takes them.
+    With `lacks_kernel`, Trainer gives SDPA grouped keys and no mask where only the quadratic kernel takes them.
     """
     config = text_config(model)
     is_grouped = (getattr(config, "num_key_value_heads", None) or math.inf) < getattr(config, "num_attention_heads", 0)

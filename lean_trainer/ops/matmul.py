@@ -42,7 +42,7 @@ def prefers_onednn(right: Tensor) -> bool:
     if not (right.is_cpu and right.dtype == torch.float32 and type(right) is Tensor) or min(right.shape) < _NARROWEST:
         return False
     is_dense = right.is_contiguous() or right.T.is_contiguous()
-    return is_dense and torch.backends.mkldnn.enabled and _onednn_is_faster()
+    return is_dense and bool(torch.backends.mkldnn.enabled) and _onednn_is_faster()
 
 
 def product(left: Tensor, right: Tensor, scale: float = 1.0) -> Tensor:

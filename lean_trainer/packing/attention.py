@@ -147,20 +147,19 @@ def _plain_attention(query: Tensor, key: Tensor, value: Tensor, mask: LayoutMask
     query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     with autocast(device, None):
         if query.is_cuda:
-            flat = [tensor[0].transpose(0, 1) for tensor in (query, key, value)]
-            kernel = (
-                choose_kernel(*flat[:2], scale, mask.window, p)
-                if key.shape == value.shape
-                else "keys and values differ in size"
-            )
+            queries, keys, values = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+            is_uneven = "keys and values differ in size" if key.shape != value.shape else None
+            kernel = is_uneven or choose_kernel(queries, keys, scale, mask.window, p)
             if not isinstance(kernel, str):
                 mask.record.note("attention", f"one {kernel.name} call a layer")
-                return varlen_attention(flat[0], flat[1], flat[2], mask.spans(device), kernel)[None]
+                return varlen_attention(queries, keys, values, mask.spans(device), kernel)[None]
             mask.record.note("attention", f"a loop, as {kernel}")
         blocks = mask.blocks(device, _BLOCK_QUERIES.get(device.type, 2048), math.inf)
         if query.is_cpu and not p and key.shape == value.shape:
             return cpu_attention(query, key, value, blocks, scale)
-        return _loop(lambda *operands: dense_attention(*operands, scale, p).transpose(1, 2), query, key, value, blocks)
+        return _loop(
+            lambda q, k, v, m: dense_attention(q, k, v, m, scale, p).transpose(1, 2), query, key, value, blocks
+        )
 
 
 def _loop(attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, blocks: list[Block]) -> Tensor:

@@ -108,8 +108,9 @@ class Batcher:
         used, mask = target_mask(host, self.capabilities.counting), host.get("attention_mask")
         shift = int("shift_labels" not in host and not self.capabilities.counting.first)
         reads = mask is not None and (mask.shape != used.shape or (used & (np.roll(mask, shift, 1) == 0)).any())
-        shape = Shape.of(*host["labels"].shape)
-        return Pack(dict(batch), shape, int(used.sum()), exact_targets=exact, reads_padding=bool(reads))
+        shape, reads = Shape.of(*host["labels"].shape), bool(reads) or self.capabilities.loss_reads_padding
+        on_host = tuple((batch[key], array) for key, array in host.items())
+        return Pack(dict(batch), shape, int(used.sum()), exact_targets=exact, reads_padding=reads, on_host=on_host)
 
     def _join(self, sequences: list[TokenSequence], limits: PackLimits) -> list[Pack]:
         found, lengths = self.capabilities, [len(each) for each in sequences]

@@ -44,7 +44,7 @@ def scoring(head: nn.Module, scored: Tensor) -> AbstractContextManager[Any]:
 class Probe:
     """Probes a backbone, whose output is its hidden states.
 
-    `call` runs the model as the trainer would. With `together`, all ranks ask each question at the same time, and agree.
+    `call` runs the model as the trainer would. With `together`, all ranks ask each question at once, and agree.
     """
 
     def __init__(

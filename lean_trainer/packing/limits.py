@@ -16,7 +16,7 @@ def with_limits(found: Capabilities, model: nn.Module) -> Capabilities:
     if any(getattr(each, "output_router_logits", False) for each in configs(model)):
         found = replace(found, extra_terms="the router loss depends on which sequences share a batch")
     elif getattr(config, "z_loss_coefficient", 0):
-        found = replace(found, extra_terms="the z-loss averages over padding")
+        found = replace(found, extra_terms="the z-loss averages over padding", loss_reads_padding=True)
     if any(name.endswith("attn_chunk_length") for name in vars(config)):
         found = replace(found, no_splitting="this model trains only on widths that its attention chunks divide")
     if getattr(config, "attention_chunk_size", None):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core import Branch, Layout, Record, RunContext
+from ..core import Branch, Layout, Pack, RunContext
 from ..utils.transfer import download, upload
 from . import binning
 from .capabilities import Probe
@@ -33,10 +33,9 @@ class Part:
 class PaddedCall:
     """`parts` are the calls to make, and `places` gives the row of their joined outputs for each padded position."""
 
-    def __init__(
-        self, inputs: dict[str, Any], probe: Probe, context: RunContext, may_share: bool, record: Record
-    ) -> None:
-        self.inputs, self.probe, self.record, found = inputs, probe, record, probe.found
+    def __init__(self, inputs: dict[str, Any], probe: Probe, context: RunContext, pack: Pack) -> None:
+        record, found = pack.record, probe.found
+        self.inputs, self.probe, self.record = inputs, probe, record
         if found.no_splitting:
             raise PassThrough(found.stateful or probe.failure or found.no_splitting)
         tokens = inputs["input_ids"] if inputs.get("input_ids") is not None else inputs.get("inputs_embeds")
@@ -44,7 +43,7 @@ class PaddedCall:
             raise PassThrough("the call has no batch of tokens")
         self.shape, self.device = (tokens.shape[0], tokens.shape[1]), tokens.device
         self.per_token = self._per_token_inputs()
-        self._read_spans()
+        self._read_spans({id(tensor): array for tensor, array in pack.on_host})
         self.may_be_several = context.sharding is None  # sharded ranks must gather their weights equally often
         self.rows = np.zeros(self.shape, np.int64)
         self.parts: list[Part] = []
@@ -53,7 +52,7 @@ class PaddedCall:
             record.note("no sharing", found.no_packing or "this model cannot be packed with its own positions")
             self._group()
         else:
-            self._pack(may_share)
+            self._pack(pack.may_share)
             shared = int(self.real.sum()) - self.computed
         if self.computed == self.real.size and (self.device.type != "cuda" or self.parts[0].layout is None):
             raise PassThrough("the batches have no padding and share nothing")
@@ -79,8 +78,8 @@ class PaddedCall:
                 raise PassThrough(f"the call has `{name}`, which does not go by position")
         return names
 
-    def _read_spans(self) -> None:
-        """Find each sequence's real tokens. This is the call's one wait for the device."""
+    def _read_spans(self, known: dict[int, np.ndarray]) -> None:
+        """Find each sequence's real tokens. Unless the values are `known`, this waits for the device once."""
         mask, positions = self.inputs.get("attention_mask"), self.inputs.get("position_ids")
         self.masks = mask if isinstance(mask, dict) else None  # a multimodal wrapper has built them already
         wanted = {"mask": _real_tokens(mask, self.shape), "ids": self.inputs.get("input_ids")}
@@ -88,8 +87,10 @@ class PaddedCall:
             if positions.shape[-1] != self.shape[1] or positions.is_floating_point():
                 raise PassThrough("the position ids have an unknown form")
             wanted["positions"] = positions.expand(*positions.shape[:-2], *self.shape)
-        wanted = {name: tensor for name, tensor in wanted.items() if tensor is not None}
-        self.host = dict(zip(wanted, download(list(wanted.values())), strict=True)) if wanted else {}
+        tensors = {name: tensor for name, tensor in wanted.items() if tensor is not None}
+        self.host = {name: known[id(tensor)] for name, tensor in tensors.items() if id(tensor) in known}
+        if unread := [name for name in tensors if name not in self.host]:
+            self.host |= zip(unread, download([tensors[name] for name in unread]), strict=True)
         given = self.host.get("mask", np.ones(self.shape, np.int64))
         self.real = given != 0
         self.starts, self.lengths = self.real.argmax(1), self.real.sum(1)

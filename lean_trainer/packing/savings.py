@@ -18,9 +18,10 @@ class Regroup(Saving):
     name = "regroup"
 
     def setup(self, model: nn.Module, context: RunContext, capabilities: Capabilities) -> None:
-        self.attention, self.capabilities = LayoutAttention(model), capabilities
+        self.attention = LayoutAttention(model)
         self.obstacle = context.users_objective or (None if context.config.regroup else switched_off(self.name))
         self.obstacle = self.obstacle or (NEFTUNE if context.noisy_embeddings else None)
+        self.capabilities = capabilities
         if capabilities.vocab:  # the model has been probed
             self.obstacle = self.obstacle or capabilities.extra_terms or capabilities.no_splitting
 

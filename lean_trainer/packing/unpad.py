@@ -57,7 +57,7 @@ class Unpad(Saving):
     @contextmanager
     def apply(self, pack: Pack) -> Iterator[None]:
         if pack.is_micro_batch and pack.reads_padding:
-            pack.record.note("passed through", "a padded position has a label, or predicts one")
+            pack.record.note("passed through", "the loss reads padded positions")
         if not pack.is_micro_batch or pack.reads_padding:
             yield
             return
@@ -124,7 +124,7 @@ class _Forward:
             if watch is not None:
                 watch.require_equal(named)
             try:
-                call = PaddedCall(named, saving.probed(self.stock), saving.context, self.pack.may_share, record)
+                call = PaddedCall(named, saving.probed(self.stock), saving.context, self.pack)
             except PassThrough as reason:
                 record.note("passed through", str(reason))
                 call = None
@@ -158,7 +158,8 @@ class _Forward:
             if [value.shape[:1] for value in values] != [(math.prod(part.shape),) for part in call.parts]:
                 raise Fallback(("unpad",), "an output of the backbone does not have one row for each position")
             rows = values[0] if len(values) == 1 else torch.cat(values)
-            tensor = _Scatter.apply(rows, call.places.to(rows.device), call.is_padding.to(rows.device), self.saving)
+            checker = None if watch is None else self.saving  # a known objective needs no check
+            tensor = _Scatter.apply(rows, call.places.to(rows.device), call.is_padding.to(rows.device), checker)
             if watch is not None and call.has_padding:
                 padding = call.is_padding.to(rows.device).view(-1, *[1] * (rows.ndim - 1))
                 watch.set_twin(tensor, torch.where(padding, _other_values(tensor.detach()), tensor.detach()))
@@ -181,13 +182,13 @@ class _Scatter(torch.autograd.Function):
     """Flat rows to the caller's positions. A shared token gets the sum of its positions' gradients, taken in fp32."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, places: Tensor, is_padding: Tensor, saving: Unpad) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, places: Tensor, is_padding: Tensor, saving: Unpad | None) -> Tensor:
         ctx.places, ctx.is_padding, ctx.saving, ctx.shape = places, is_padding, saving, rows.shape
         return rows.index_select(0, places)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        if not ctx.saving.context.masks_padding:
+        if ctx.saving is not None:
             ctx.saving.gradients_at_padding.append((gradient.flatten(1).any(1) & ctx.is_padding).any())
         wide = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
         return wide.new_zeros(ctx.shape).index_add(0, ctx.places, wide), None, None, None

@@ -35,3 +35,10 @@ def sharding_of(model: torch.nn.Module) -> str | None:
         if hasattr(parameter, "ds_id") or type(parameter).__name__ == "DTensor":
             return "ZeRO-3" if hasattr(parameter, "ds_id") else "FSDP"
     return None
+
+
+def reshard(model: torch.nn.Module) -> None:
+    """After a forward without a backward, such as a probe's, FSDP still holds some of the gathered parameters."""
+    for module in model.modules():
+        if callable(release := getattr(module, "reshard", None)):
+            release()

@@ -42,7 +42,7 @@ class Origin:
 def read_origin(model: nn.Module, hooks_act: bool = False) -> Origin:
     """With `hooks_act`, a user's forward hook has been seen to change a tensor, so hooks count as foreign code."""
     modules = list(model.modules())
-    classes = {kind: _is_known_class(kind) and is_known(kind.forward) for kind in set(map(type, modules))}
+    classes = {kind: _is_known_class(kind) and is_known(kind.forward) for kind in {type(each) for each in modules}}
     foreign = tuple(module for module in modules if not (classes[type(module)] and _has_known_additions(module)))
     hooked = tuple(module for module in modules if any(compat.forward_hooks(module)) and foreign_hooks(module))
     foreign = tuple(dict.fromkeys(foreign + hooked)) if hooks_act else foreign

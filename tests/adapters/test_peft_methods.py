@@ -27,6 +27,7 @@ OPTIONS = {
     "OFT": {"oft_block_size": 8},
     "PSOFT": {"r": 4},
     "ROAD": {"group_size": 8},
+    "SHADOW": {"target_modules": None},
     "SHIRA": {"r": 2},
     "TRAINABLE_TOKENS": {"target_modules": ["embed_tokens"], "token_indices": [10, 30]},
     "VBLORA": {"vector_length": 8},

@@ -1,4 +1,4 @@
-"""Inputs on which Trainer is right and a careless saving would be wrong. Each must give Trainer's result at every step."""
+"""Inputs on which Trainer is right and a careless saving would be wrong. Each must match it at every step."""
 
 import copy
 import threading

@@ -13,7 +13,7 @@ from lean_trainer.core import Saving, switched_off
 from lean_trainer.engine import savings
 from lean_trainer.plan import Decision
 
-from ..helpers import ROOT, arguments, assert_same, collate, llama, make_rows, shared_rows, train, with_lora
+from ..helpers import ROOT, arguments, assert_same, collate, llama, make_rows, train, with_lora
 from ..packing.test_unpad import compare, one_pass, trainer_for
 from ..zoo import tiny_model
 
@@ -98,5 +98,5 @@ def test_a_new_saving_is_one_file_one_list_entry_and_one_config_field(monkeypatc
 
     monkeypatch.setattr(savings, "SAVINGS", [*savings.SAVINGS, names["CountPacks"]])
     for value, reason in ((True, "it ran on 1 pack"), (False, switched_off("count_packs"))):
-        plan = train(llama(), shared_rows(), lean=Config(count_packs=value)).plan
+        plan = train(llama(), make_rows([9]), lean=Config(count_packs=value)).plan
         assert plan["count_packs"] == Decision(value, reason) and "count_packs" in str(plan)

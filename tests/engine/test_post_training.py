@@ -12,10 +12,21 @@ from peft import LoraConfig
 
 import lean_trainer
 
-from ..helpers import ROOT, arguments, assert_same, llama, positions, wake_adapters, weights
+from ..helpers import (
+    ROOT,
+    arguments,
+    assert_same,
+    llama,
+    positions,
+    shared_rows,
+    train,
+    wake_adapters,
+    weights,
+    with_lora,
+)
 from ..zoo import tiny_config, tiny_model
 from .test_evidence import our_warnings
-from .test_sft import PAIRS, VOCAB, tokenizer  # noqa: F401
+from .test_sft import PAIRS, VOCAB, sft, tokenizer  # noqa: F401
 
 PROMPT = "Say red Say tall Say old "
 PREFERENCES = [{"prompt": PROMPT + q, "chosen": a, "rejected": "No. " * (1 + len(q) % 4)} for q, a in PAIRS]
@@ -184,3 +195,12 @@ def test_a_budget_on_grpo_keeps_the_checkpointing_and_says_what_it_cannot_promis
     assert trainer.plan["checkpointing"].reason == "2 of 2 layers checkpointed"
     assert "not guaranteed" in trainer.plan["memory_budget"].reason
     assert trainer._lean_engine.planner.attempt[0].shape.longest > 800
+
+
+def test_the_table_in_the_docs_for_supervised_training(tokenizer):  # noqa: F811
+    lean, lora = {"offload": "disk"}, LoraConfig(target_modules="all-linear")
+    trainer = train(with_lora(llama()), shared_rows(), args=arguments(checkpointing={}), lean=lean)
+    assert_documented("LeanTrainer", trainer.plan)
+    rows = [{"prompt": PROMPT + question, "completion": answer} for question, answer in PAIRS]
+    (trainer := sft(lean_trainer.LeanSFTTrainer, tokenizer, rows, peft_config=lora, lean=lean)).train()
+    assert_documented("LeanSFTTrainer", trainer.plan)

@@ -81,7 +81,7 @@ def test_weights_match_and_the_savings_run(tokenizer, case):
 
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("loss_type", ["nll", "dft"])
-def test_logged_metrics_match_where_a_window_is_one_batch(tokenizer, fused, loss_type):
+def test_logged_metrics_match_where_a_step_is_one_batch(tokenizer, fused, loss_type):
     class Mine(LeanMixin, SFTTrainer):
         pass
 

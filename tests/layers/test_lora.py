@@ -25,13 +25,13 @@ from ..zoo import tiny_model
 BATCH = collate(make_rows())
 
 
-def step(model, fused, autocast=None):
+def step(model, fused, autocast=None, with_mlps=True):
     """Returns the gradients, and the bytes held between forward and backward."""
     model = copy.deepcopy(model)
     batch = {key: value.to(model.device) for key, value in BATCH.items()}
     torch.manual_seed(0)
     layers, norms, mlps = (find(model) if fused else [] for find in (lora_layers, find_norms, find_mlps))
-    with fused_lora(layers), fused_norms(norms), fused_mlps(mlps):
+    with fused_lora(layers), fused_norms(norms), fused_mlps(mlps if with_mlps else []):
         with Allocations() as made, torch.autocast(model.device.type, autocast, enabled=autocast is not None):
             loss = model(**batch, use_cache=False).loss
         held = made.held
@@ -118,7 +118,7 @@ def test_everything_else_runs_through_peft(build, reason):
 def test_rms_norms_are_found_by_what_they_compute(model_type, count):
     model = tiny_model(model_type)
     assert len(find_norms(model)) == count
-    (_, held), (_, stock_held) = step(model.bfloat16(), True), step(model, False)
+    (_, held), (_, stock_held) = step(model.bfloat16(), True, with_mlps=False), step(model, False)
     assert (held < stock_held) == bool(count)
 
 

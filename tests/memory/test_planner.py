@@ -103,7 +103,7 @@ def test_the_peak_stays_under_the_budget_and_remedies_come_in_order(tensors_only
     assert implementation == "eager" or used[-1] == (8, True, True)
 
 
-def test_pieces_shrink_before_any_layer_is_checkpointed(tensors_only):
+def test_packs_shrink_before_any_layer_is_checkpointed(tensors_only):
     trainer = train(deep(), make_rows([100] * 8), args=arguments(8, 1), lean={"memory_budget": "12 MiB"})
     assert 100 <= int(trainer.plan["max_tokens_per_forward"].reason.split(";")[0]) < 400
     assert trainer.plan["offload"].reason == "no layer is checkpointed"
@@ -225,8 +225,8 @@ def ranked(trainer, model, inputs):
 
 def test_a_loss_that_needs_real_logits_names_the_budget_that_they_break(tensors_only):
     kind = type("Ours", (LeanMixin, trainer_for(ranked)), {})
-    with pytest.warns(UserWarning, match="memory_budget is 20 MiB, but .* needs at least"):
-        plan = train(llama(vocab_size=32_000), make_rows([200]), kind, lean={"memory_budget": "20 MiB"}).plan
+    with pytest.warns(UserWarning, match="memory_budget is 50 MiB, but .* needs at least"):
+        plan = train(llama(vocab_size=32_000), make_rows([200]), kind, lean={"memory_budget": "50 MiB"}).plan
     assert (
         "`sort` needs the full logits" in plan["fused_loss"].reason and "not guaranteed" in plan["memory_budget"].reason
     )

@@ -56,7 +56,7 @@ def test_no_lengths_masks_padding_or_batching_make_a_difference(name, masks, sid
     rows = make_rows(list(map(len, masks)))
     for row, mask in zip(rows, masks, strict=True):
         row["labels"] = [token if keep else -100 for token, keep in zip(row["input_ids"], mask, strict=True)]
-    whole = collate(rows, side=side)  # left padding moves positions, so every micro-batch has the window's width
+    whole = collate(rows, side=side)  # left padding moves positions, so every micro-batch has the global batch's width
     rows = [{key: value[index] for key, value in whole.items()} for index in range(len(rows))]
     args = arguments(batch, -(-len(rows) // batch))
     assert_step_matches(
@@ -275,7 +275,7 @@ def test_the_probe_keeps_only_a_sample_of_a_wide_vocabulary():
 
 
 @pytest.mark.parametrize("shape", [(1, 16), (4, 4)])
-def test_the_default_piece_needs_no_more_memory_than_stocks_batch(shape):
+def test_the_default_pack_needs_no_more_memory_than_stocks_batch(shape):
     peaks, model = [], with_lora(llama(num_hidden_layers=4, vocab_size=2000))
     for options in ({}, {"kind": Trainer}):
         trainer = make_trainer(copy.deepcopy(model), make_rows(range(100, 116)), args=arguments(*shape), **options)

@@ -80,7 +80,7 @@ def test_an_empty_micro_batch_matches_with_one_warning(regroup):
 
 
 @pytest.mark.parametrize("regroup", [True, False])
-def test_empty_windows_leave_the_weights_finite_with_one_warning(regroup):
+def test_empty_global_batches_leave_the_weights_finite_with_one_warning(regroup):
     model = llama()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -12,6 +12,7 @@ from transformers import DataCollatorWithFlattening, Trainer
 
 from lean_trainer.core import PackLimits
 from lean_trainer.packing import attention, binning
+from lean_trainer.packing import layout as layout_module
 from lean_trainer.packing.layout import flatten, lay_out, sharing_order
 
 from ..helpers import (
@@ -176,3 +177,10 @@ def test_a_prompt_longer_than_the_usual_pack_is_still_computed_once():
     with positions(model) as seen:
         train(model, rows, args=arguments(1, 8))
     assert seen == [distinct(rows)]
+
+
+def test_laying_out_thousands_of_sequences_compares_only_neighbours(monkeypatch):
+    rows, calls, common = long_prompt(4096, 60, 4), [], layout_module._common
+    monkeypatch.setattr(layout_module, "_common", lambda *keys: calls.append(1) or common(*keys))
+    order, depths = sharing_order([np.array(row["input_ids"]) for row in rows])
+    assert len(calls) == 4095 and lay_out([64] * 4096, depths).tokens == distinct(rows)
