@@ -151,9 +151,15 @@ def comparison(title, results):
             continue
         gap = max(abs(a - b) / max(abs(b), 0.01) for a, b in zip(runs[0]["losses"], first[0]["losses"], strict=False))
         speed_up = f"{median(first, 'seconds') / median(runs, 'seconds'):.2f}"
-        figures = spread(runs, "seconds", 1), speed_up, spread(runs, "mib", 0), f"{runs[0]['positions']:,}"
+        figures = (
+            spread(runs, "seconds", 1),
+            speed_up,
+            spread(runs, "step"),
+            spread(runs, "mib", 0),
+            f"{runs[0]['positions']:,}",
+        )
         rows.append([name, *figures, f"{gap:.2%}"])
-    return table([title, "seconds", "speed-up", "peak MiB", "positions", "loss gap"], rows)
+    return table([title, "seconds", "speed-up", "a later step", "peak MiB", "positions", "loss gap"], rows)
 
 
 def machine(options):

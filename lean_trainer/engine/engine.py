@@ -24,6 +24,8 @@ from .objectives import ModelLoss
 from .savings import ModelSavings
 from .watchers import ModelWatcher
 
+NOT_A_TOKEN_MEAN = ("token mean",)  # in a `Fallback`, in place of the names of savings
+
 
 class Engine:
     """`wrapped` is the model as the trainer calls it. Making an engine runs nothing; `setup` does."""
@@ -36,7 +38,8 @@ class Engine:
         self.capabilities = Capabilities()
         self.probe: LossProbe | None = None  # None while the objective is the user's
         self.planner: Planner | None = None
-        self.extra_terms: str | None = None  # found during the run
+        self.extra_terms: str | None = None  # found during the run, and so is the next
+        self.stateful: str | None = None
         self.unlike_trainer: str | None = None
         self.steps = self.audits = 0
         self.is_unaudited = self.is_trial = False
@@ -103,9 +106,10 @@ class Engine:
 
     def _refresh(self) -> None:
         """Bring the savings up to date with what is known."""
-        found = self.capabilities = replace(
-            self.capabilities, extra_terms=self.extra_terms or self.capabilities.extra_terms
-        )
+        found = replace(self.capabilities, extra_terms=self.extra_terms or self.capabilities.extra_terms)
+        if self.stateful:
+            found = replace(found, stateful=self.stateful, no_splitting=self.stateful)
+        self.capabilities = found
         if self.probe and self.objective.is_the_models and found.extra_terms and self.watcher.origin.owns_loss:
             self._leave_objective("this model's own loss is not a mean over tokens, so Trainer scales it")
         self.savings.setup(self.context, self.capabilities)
@@ -113,6 +117,12 @@ class Engine:
         is_news = self.savings.record.counts["packs"] or self.watcher.origin.foreign  # or else the plan says it
         if self.probe and self.context.config.regroup and reason and is_news:
             self.warn_of("regroup", reason)
+
+    def note_state(self, reason: str) -> None:
+        """A check has seen a forward move the model's own state."""
+        if not self.stateful:
+            self.stateful = reason
+            self._refresh()
 
     def _leave_objective(self, reason: str) -> None:
         self.context = replace(self.context, users_objective=reason)
@@ -124,7 +134,7 @@ class Engine:
 
     def fall_back(self, fallback: Fallback, affected_step: int | None = None) -> None:
         """Switch savings off for the rest of the run, with one warning."""
-        if fallback.savings == ("token mean",):
+        if fallback.savings == NOT_A_TOKEN_MEAN:
             self.extra_terms = fallback.reason
             names = "regroup"
         else:
@@ -188,6 +198,7 @@ class Engine:
         """Everything that one pack needs, from its forward to the end of its backward."""
         if self.watcher.origin.owns_loss:
             pack = replace(pack, exact_targets=False)
+        plain = Pack(pack.inputs, pack.shape, needs_logits=pack.needs_logits, reads_padding=pack.reads_padding)
         with ExitStack() as stack:
             if self.planner is not None:
                 stack.enter_context(self.planner.pricing(pack))
@@ -195,17 +206,7 @@ class Engine:
             stack.enter_context(self.watcher.noticing_hooks())
             for savings in self.others.values() if pack.is_micro_batch else ():
                 record = Record() if pack.policy is None else savings.record
-                stack.enter_context(
-                    savings.apply(
-                        Pack(
-                            pack.inputs,
-                            pack.shape,
-                            needs_logits=pack.needs_logits,
-                            reads_padding=pack.reads_padding,
-                            record=record,
-                        )
-                    )
-                )
+                stack.enter_context(savings.apply(replace(plain, record=record)))
             yield
 
     def unpadders(self) -> list[Any]:

@@ -62,6 +62,7 @@ class Evaluation:
                     return result
                 engine.setup()
             except Fallback as fallback:
+                fallback.with_traceback(None)  # or it would keep the attempt's tensors
                 if fallback.savings == ("unpad",) and not self.reads_padding:  # training may not read it
                     self.reads_padding = True
                 else:

@@ -13,11 +13,11 @@ from ..utils.model import loss_of
 from ..utils.precision import wide_dtype
 from ..utils.system import is_out_of_memory
 from ..utils.twins import Watch
-from .engine import Engine
+from .engine import NOT_A_TOKEN_MEAN, Engine
 from .watchers import targets_of_token_mean
 
 READS_PADDING = Fallback(("unpad",), "the objective reads padded positions or the layers' own tensors")
-EXTRA_TERMS = Fallback(("token mean",), "the model's loss is more than a mean over tokens")
+EXTRA_TERMS = Fallback(NOT_A_TOKEN_MEAN, "the model's loss is more than a mean over tokens")
 
 
 def unpadded(engine: Engine, function: Callable[[], Any], watched: bool) -> tuple[Any, Fallback | None]:

@@ -163,6 +163,7 @@ def top_half(module, y):
 MIXES = {
     "top half in train mode": top_half,
     "on a schedule": lambda module, y: y + 0.5 * y.cumsum(1) if module.step >= 2 else y,
+    "only on many tokens": lambda module, y: y + y.mean(1, keepdim=True) if y.shape[1] > 60 else y,
     "through a gate that starts at zero": lambda module, y: y + module.gate * y.mean(1, keepdim=True),
 }
 

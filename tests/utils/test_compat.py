@@ -55,11 +55,12 @@ PRIVATE = re.compile(r"_[a-zA-Z]\w*(?<!__)")
 
 def private_names(tree):
     names = set()
+    pieces_of_text = {part for node in ast.walk(tree) if isinstance(node, ast.JoinedStr) for part in node.values}
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom) and not node.level:
             names.update(node.module.split("."), (alias.name for alias in node.names))
-        if isinstance(node, ast.JoinedStr):
-            node.values.clear()  # pieces of text
+        if node in pieces_of_text:
+            continue
         names.add(
             node.attr if isinstance(node, ast.Attribute) else node.value if isinstance(node, ast.Constant) else ""
         )
@@ -80,8 +81,9 @@ def own_names(tree):
 
 
 def test_no_other_file_uses_a_private_name_of_another_library():
+    ours = set().union(*map(own_names, SOURCES.values()))
     for path, tree in SOURCES.items():
-        foreign = {name for name in private_names(tree) - own_names(tree) if not name.startswith("_lean")}
+        foreign = {name for name in private_names(tree) - ours if not name.startswith("_lean")}
         assert path.name == "compat.py" or not foreign, (path.name, foreign)
 
 
