@@ -181,8 +181,6 @@ class _Comparison:
             yield [twin for twin, own in zip(twins, trained, strict=True) if id(own) in self.sampled]
             self.was_random = before.torch_has_moved()
         engine.objective.begin()
-        for unpad in engine.unpadders():
-            unpad.gradients_at_padding.clear()
         if traces.stateful:
             engine.note_state(f"{traces.stateful} keeps state from one forward to the next")
 

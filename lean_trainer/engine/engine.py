@@ -20,6 +20,7 @@ from ..utils.fallback import Fallback
 from ..utils.origin import read_origin
 from ..utils.precision import autocast
 from ..utils.probing import trial_ids
+from ..utils.twins import Watch
 from .objectives import ModelLoss
 from .savings import ModelSavings
 from .watchers import ModelWatcher
@@ -41,6 +42,7 @@ class Engine:
         self.extra_terms: str | None = None  # found during the run, and so is the next
         self.stateful: str | None = None
         self.unlike_trainer: str | None = None
+        self.watches: list[Watch] = []  # of the forwards whose backward is still to be checked
         self.steps = self.audits = 0
         self.is_unaudited = self.is_trial = False
 
@@ -212,8 +214,10 @@ class Engine:
     def unpadders(self) -> list[Any]:
         return [savings["unpad"] for savings in (self.savings, *self.others.values()) if savings["unpad"].is_on]
 
-    def padding_took_gradient(self) -> bool:
-        return sum(unpad.padding_took_gradient() for unpad in self.unpadders()) > 0
+    def padding_was_read(self) -> bool:
+        """After backward: whether an objective has used its padding in a way that its forward did not show."""
+        watches, self.watches = self.watches, []
+        return any(watch.found_later() for watch in watches)
 
     def keep(self, records: Sequence[Record]) -> None:
         """Add what has trained to the plan, and warn once about what could not be used."""

@@ -58,6 +58,7 @@ class Evaluation:
                         result = self._regrouped(stock, self._without_repeats(batch)), None, None
                     else:
                         result = self._with_logits(stock, batch)
+                engine.watches.clear()
                 if hooks_acted == engine.watcher.hooks_act or world_size() > 1:
                     return result
                 engine.setup()

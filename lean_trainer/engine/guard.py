@@ -44,6 +44,7 @@ def unpadded(engine: Engine, function: Callable[[], Any], watched: bool) -> tupl
                 ("unpad",), f"the objective needs the backbone's own outputs ({type(error).__name__})"
             )
     watch.require_equal(result[0] if isinstance(result, tuple) else result)
+    engine.watches.append(watch)
     return result, READS_PADDING if watch.found_dependence() else None
 
 

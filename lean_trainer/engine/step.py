@@ -114,16 +114,19 @@ class Step:
     def _recovering(self, training_step: TrainingStep, count: Any, may_repeat: bool) -> Tensor:
         """Run what is due. If a saving falls back or memory runs out, undo the attempt and run it again."""
         engine, first = self.engine, self.reported
-        state = TrainerState(self.trainer)
+        state, tried = TrainerState(self.trainer), set()
         while True:
-            engine.plan_memory().attempt, self.backward_began = None, False
+            engine.plan_memory().attempt, engine.watches, self.backward_began = None, [], False
             try:
                 if self._counts_targets():
                     return self._run_packs(training_step, may_repeat)
                 return self._run_micro_batches(training_step, count, first, may_repeat)
             except Fallback as fallback:
-                if self.backward_began and not may_repeat and (first or world_size() > 1):
+                if fallback.savings in tried or (
+                    self.backward_began and not may_repeat and (first or world_size() > 1)
+                ):
                     raise
+                tried.add(fallback.savings)
                 problem: Exception | None = fallback.with_traceback(None)
             except _Recheck:
                 problem = None
@@ -155,7 +158,7 @@ class Step:
                 with self._accumulating(pack is not packs[-1]), engine.apply(pack), self._computing(objective):
                     loss += training_step(pack.inputs, None).to(loss.device)
                 problems.append(objective.problem)
-        problems.append(READS_PADDING if engine.padding_took_gradient() else None)
+        problems.append(READS_PADDING if engine.padding_was_read() else None)
         self._settle(next(filter(None, problems), None), hooks_acted, may_repeat)
         engine.objective.finish(global_batch.real_tokens, training=True)
         self._warn_of_rounding(len(packs))
@@ -173,9 +176,8 @@ class Step:
             with self._accumulating(index < self.given - 1), engine.apply(pack), self._computing(objective):
                 losses.append(training_step(copy.copy(pack.inputs), count))
             records.append(pack.record)
-        if not engine.context.masks_padding and engine.unpadders():
-            took_gradient = engine.padding_took_gradient()
-            self._settle(READS_PADDING if took_gradient else None, hooks_acted, may_repeat)
+        if not engine.context.masks_padding:
+            self._settle(READS_PADDING if engine.padding_was_read() else None, hooks_acted, may_repeat)
         self.records += records
         if self.is_complete:
             targets = _stock_count(self.batches, count, trainer.args.world_size)

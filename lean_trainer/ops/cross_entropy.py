@@ -53,9 +53,11 @@ def torch_row_step(logits: Tensor, targets: Tensor, spec: RowSpec, gain: float |
     """Unless `gain` is None, overwrite `logits` with `gain / spec.slope` times each row's gradient."""
     rows, vocab = logits.shape
     step = block_rows(vocab, logits.device)
-    scratch = logits.new_empty((min(step, rows), vocab), dtype=wide_dtype(logits.dtype))
+    dtype = wide_dtype(logits.dtype)
+    in_place = gain is not None and logits.dtype == dtype and logits.is_contiguous()
+    scratch = None if in_place else logits.new_empty((min(step, rows), vocab), dtype=dtype)
     results = [
-        _block(block, scratch[: len(block)], column, spec, gain)
+        _block(block, block if scratch is None else scratch[: len(block)], column, spec, gain)
         for block, column in zip(logits.split(step), targets[:, None].split(step), strict=True)
     ]
     losses, entropies, argmaxes = zip(*results, strict=True)

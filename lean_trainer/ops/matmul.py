@@ -41,13 +41,13 @@ def prefers_onednn(right: Tensor) -> bool:
     """Whether products with this right-hand matrix go to oneDNN, which writes only to a new tensor."""
     if not (right.is_cpu and right.dtype == torch.float32 and type(right) is Tensor) or min(right.shape) < _NARROWEST:
         return False
-    is_dense = right.is_contiguous() or right.T.is_contiguous()
+    is_dense = right.is_contiguous() or right.T.is_contiguous()  # its kernel for a slice is 400 times slower
     return is_dense and bool(torch.backends.mkldnn.enabled) and _onednn_is_faster()
 
 
 def product(left: Tensor, right: Tensor, scale: float = 1.0) -> Tensor:
     """`scale * left @ right`. Not differentiable."""
-    if scale == 1 and len(left) > _MOST_RANKS and prefers_onednn(right):
+    if scale == 1 and len(left) > _MOST_RANKS and left.is_contiguous() and prefers_onednn(right):
         return compat.onednn_linear(left, right.T, None)
     return product_into(left.new_empty(len(left), right.shape[1]), left, right, scale=scale)
 
@@ -100,10 +100,7 @@ def product_into(out: Tensor, left: Tensor, right: Tensor, start: Tensor | None 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """`total += left @ right`, summed in total's dtype, which may be wider, with no temporary of total's size."""
-    if total.dtype == left.dtype and prefers_onednn(right):
-        for block, rows in zip(total.split(4 * _BLOCK), left.split(4 * _BLOCK), strict=True):
-            block += compat.onednn_linear(right.T, rows, None).T
-    elif total.dtype == left.dtype:
+    if total.dtype == left.dtype:
         product_into(total, left, right, total)
     elif total.is_cuda and not (left.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation):
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)

@@ -44,7 +44,6 @@ class Unpad(Saving):
             self.probe = None
         backbone, self.context, self.origin = find_backbone(model), context, capabilities.origin
         self.backbone: Any = backbone
-        self.gradients_at_padding: list[Tensor] = []
         reasons = (
             None if context.config.unpad else switched_off(self.name),
             context.unsupported or capabilities.stateful or self.origin.needs_stock_batches,
@@ -81,11 +80,6 @@ class Unpad(Saving):
             self.probe = probe
         self.probe.call = partial(forward, use_cache=False)
         return self.probe
-
-    def padding_took_gradient(self) -> bool:
-        """Whether a gradient has reached a placeholder since the last call. This waits for the device."""
-        flags, self.gradients_at_padding = self.gradients_at_padding, []
-        return bool(flags) and bool(torch.stack([flag.to(flags[0].device) for flag in flags]).any())
 
     def status(self, record: Record) -> dict[str, Decision]:
         calls, passed = record.counts["unpadded calls"], record.noted("passed through")
@@ -158,8 +152,8 @@ class _Forward:
             if [value.shape[:1] for value in values] != [(math.prod(part.shape),) for part in call.parts]:
                 raise Fallback(("unpad",), "an output of the backbone does not have one row for each position")
             rows = values[0] if len(values) == 1 else torch.cat(values)
-            checker = None if watch is None else self.saving  # a known objective needs no check
-            tensor = _Scatter.apply(rows, call.places.to(rows.device), call.is_padding.to(rows.device), checker)
+            flags = None if watch is None else watch.gradients  # a known objective needs no check
+            tensor = _Scatter.apply(rows, call.places.to(rows.device), call.is_padding.to(rows.device), flags)
             if watch is not None and call.has_padding:
                 padding = call.is_padding.to(rows.device).view(-1, *[1] * (rows.ndim - 1))
                 watch.set_twin(tensor, torch.where(padding, _other_values(tensor.detach()), tensor.detach()))
@@ -182,13 +176,13 @@ class _Scatter(torch.autograd.Function):
     """Flat rows to the caller's positions. A shared token gets the sum of its positions' gradients, taken in fp32."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, places: Tensor, is_padding: Tensor, saving: Unpad | None) -> Tensor:
-        ctx.places, ctx.is_padding, ctx.saving, ctx.shape = places, is_padding, saving, rows.shape
+    def forward(ctx: Any, rows: Tensor, places: Tensor, is_padding: Tensor, flags: list[Tensor] | None) -> Tensor:
+        ctx.places, ctx.is_padding, ctx.flags, ctx.shape = places, is_padding, flags, rows.shape
         return rows.index_select(0, places)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.saving is not None:
-            ctx.saving.gradients_at_padding.append((gradient.flatten(1).any(1) & ctx.is_padding).any())
+        if ctx.flags is not None:
+            ctx.flags.append((gradient.flatten(1).any(1) & ctx.is_padding).any())
         wide = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
         return wide.new_zeros(ctx.shape).index_add(0, ctx.places, wide), None, None, None

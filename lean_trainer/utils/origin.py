@@ -34,7 +34,7 @@ class Origin:
 
     foreign: tuple[nn.Module, ...] = ()  # modules that run code from outside the known libraries
     hooked: tuple[nn.Module, ...] = field(default=(), compare=False)  # with such forward hooks, which may only look
-    owns_loss: bool = False  # whether the code that makes the loss is among these
+    owns_loss: bool = False  # whether the code that makes the loss is among these, or is an unknown adapter's
     needs_stock_batches: str | None = None  # why the model must see exactly the batches that Trainer gives it
     fingerprint: tuple[Any, ...] = ()
 
@@ -48,11 +48,12 @@ def read_origin(model: nn.Module, hooks_act: bool = False) -> Origin:
     foreign = tuple(dict.fromkeys(foreign + hooked)) if hooks_act else foreign
     outermost = (model, without_peft(model))
     tables = [module.num_embeddings for module in modules if isinstance(module, nn.Embedding)]
+    unknown_adapter = _unknown_adapter(model, modules)
     return Origin(
         foreign,
         hooked,
-        owns_loss=any(module in foreign for module in outermost),
-        needs_stock_batches=_unknown_adapter(model, modules) or _keeps_statistics(modules),
+        owns_loss=any(module in foreign for module in outermost) or unknown_adapter is not None,
+        needs_stock_batches=unknown_adapter or _keeps_statistics(modules),
         fingerprint=(*map(id, modules), *tables),
     )
 

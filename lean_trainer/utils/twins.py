@@ -5,6 +5,7 @@ that reads a tensor with a twin also runs on the twin. A result that equals its 
 Twins take no gradient and end with the watch.
 """
 
+import gc
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -30,12 +31,19 @@ def _differs(one: Tensor, other: Tensor) -> Tensor:
     return (one != other) & ((one == one) | (other == other))  # NaN in both is no difference
 
 
+def _any(flags: list[Tensor]) -> bool:
+    return bool(flags) and bool(torch.stack([flag.to(flags[0].device) for flag in flags]).any())
+
+
 class Watch(compat.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.twins: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self.private: weakref.WeakSet[Any] = weakref.WeakSet()  # storages that the watched code may not read at all
+        self.dtypes: weakref.WeakKeyDictionary[Any, torch.dtype] = weakref.WeakKeyDictionary()
+        self.survivors: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
         self.suspects: list[Tensor] = []  # flags on the device, read together at the end
+        self.gradients: list[Tensor] = []  # whether each backward has sent one to a placeholder
         self.has_escaped = self.is_paused = self.is_collecting = False
 
     @contextmanager
@@ -61,6 +69,7 @@ class Watch(compat.DispatchMode):
         else:
             twin = twin if twin.stride() == tensor.stride() else torch.empty_like(tensor).copy_(twin)
             self.twins[tensor.untyped_storage()] = twin.untyped_storage()
+            self.dtypes[tensor.untyped_storage()] = tensor.dtype
 
     def moved(self, tensor: Tensor) -> Tensor:
         """True where a tensor differs from its twin."""
@@ -76,9 +85,18 @@ class Watch(compat.DispatchMode):
 
     def found_dependence(self) -> bool:
         """Whether anything that left the watch depended on the placeholders. This waits for the device."""
+        for storage in list(self.twins):
+            whole = torch.empty(0, dtype=self.dtypes[storage], device=storage.device).set_(storage)
+            self.survivors[storage] = self.moved(whole).any()
         self.twins.clear()
-        flags = [flag.to(self.suspects[0].device) for flag in self.suspects]
-        return self.has_escaped or (bool(flags) and bool(torch.stack(flags).any()))
+        return self.has_escaped or _any(self.suspects)
+
+    def found_later(self) -> bool:
+        """After backward: whether a placeholder took a gradient, or a tensor that depends on one has been kept."""
+        if not _any([*self.gradients, *self.survivors.values()]):
+            return False
+        gc.collect()
+        return _any([*self.gradients, *self.survivors.values()])
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -99,7 +117,7 @@ class Watch(compat.DispatchMode):
     def _run_both(self, func: Any, args: Any, kwargs: Any, device: torch.device) -> Any:
         for written in filter(_is_plain, compat.tree_leaves(compat.written_arguments(func, args, kwargs))):
             if (storage := written.untyped_storage()) not in self.twins:
-                self.twins[storage] = storage.clone()
+                self.twins[storage], self.dtypes[storage] = storage.clone(), written.dtype
         other_args, other_kwargs = compat.tree_map_only(Tensor, self.twin, (args, kwargs))
         with borrowed_randomness(device) if torch.Tag.nondeterministic_seeded in func.tags else nullcontext():
             other = func(*other_args, **other_kwargs)

@@ -67,7 +67,7 @@ def test_a_method_is_regrouped_only_if_it_treats_each_position_alone(method):
     else:
         shape = (8, 1) if method == "ADALORA" else (2, 4)  # Trainer adds its penalty once for each micro-batch
         trainer = same_as_trainer(lambda: build(method), shared_rows(), shape=shape, learning_rate=0.01)
-        assert method == "ADALORA" or not any("fell back" in text for text in trainer.warned)
+        assert method in ("ADALORA", "SHADOW") or not any("fell back" in text for text in trainer.warned)
     assert trainer.plan["regroup"].enabled == (method in POSITION_WISE_METHODS and method != "ADALORA")
     assert trainer.plan["share_prefixes"].enabled == (method in POSITION_WISE_METHODS and not is_prompt)
 

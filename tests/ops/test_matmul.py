@@ -7,8 +7,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lean_trainer import fused_linear_cross_entropy
 from lean_trainer.layers.lora import fused_lora, lora_layers
 from lean_trainer.ops import matmul
+from lean_trainer.utils import compat
 
-from ..helpers import Allocations, assert_same, gradients, llama, with_lora
+from ..engine.test_evidence import same_as_trainer
+from ..helpers import Allocations, assert_same, gradients, llama, shared_rows, with_lora
 
 
 @pytest.fixture(params=[True, False], ids=["emulated", "native"])
@@ -80,3 +82,17 @@ def test_the_loss_and_fused_lora_avoid_emulation_and_keep_stocks_gradients(emula
     got, dtypes = step(model, True)
     assert dtypes == {torch.float32 if emulated else torch.bfloat16}
     assert_same(got, expected, 4 * torch.finfo(torch.bfloat16).eps)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("adapters", [True, False], ids=["lora", "full"])
+def test_onednn_gives_stocks_gradients_and_never_gets_a_slice_of_a_matrix(adapters, monkeypatch):
+    real, weights = compat.onednn_linear, []
+    monkeypatch.setattr(matmul, "_onednn_is_faster", lambda: True)
+    monkeypatch.setattr(matmul, "_NARROWEST", 16)
+    monkeypatch.setattr(matmul, "_BLOCK", 4)
+    monkeypatch.setattr(
+        compat, "onednn_linear", lambda x, weight, bias: weights.append(weight) or real(x, weight, bias)
+    )
+    same_as_trainer(lambda: with_lora(llama()) if adapters else llama(), shared_rows())
+    assert weights and all(weight.is_contiguous() or weight.T.is_contiguous() for weight in weights)

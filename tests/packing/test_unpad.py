@@ -157,6 +157,20 @@ def test_a_loss_on_what_a_hook_captured_gets_stocks_result():
     )
 
 
+@pytest.mark.parametrize("masked", [True, False])
+def test_outputs_that_are_kept_for_later_have_stocks_values_at_the_padding(masked):
+    kept = []
+
+    def loss(trainer, model, inputs):
+        logits = forward(model, inputs).logits.detach()
+        kept.append(logits.logsumexp(-1) * inputs["attention_mask"] if masked else logits)
+        return one_pass(trainer, model, inputs)
+
+    assert compare(llama, loss).plan["unpad"].enabled == masked
+    for ours, stock in zip(kept[-8:-4], kept[-4:], strict=True):
+        torch.testing.assert_close(ours + 0, stock, rtol=1e-4, atol=1e-4)
+
+
 def test_the_objective_is_called_once_for_each_micro_batch():
     calls = []
 
