@@ -3,7 +3,6 @@
 With no arguments it teaches SmolLM2-135M-Instruct to turn shop orders into JSON. `--help` lists the flags.
 """
 
-import csv
 import io
 import json
 import random
@@ -77,9 +76,13 @@ def read_csv(path):
     text = path.read_text(encoding="utf-8-sig").strip("\n")
     if not text:
         raise ValueError("it has no rows")
-    separator = "," if text.partition("\n")[0].strip('" ').lower() == "text" else None  # one column has none to find
-    table = pandas.read_csv(io.StringIO(text), sep=separator, engine="python", dtype=str, keep_default_na=False)
-    return Dataset.from_pandas(table.rename(columns=lambda name: name.strip().lower()).fillna(""), preserve_index=False)
+    separator = max(",;\t|", key=text.partition("\n")[0].count)  # pandas would split a lone heading at a letter
+    # Read as a row, the heading makes a longer row an error. Otherwise pandas takes its first cell for an index.
+    cells = {"header": None, "dtype": str, "keep_default_na": False, "skipinitialspace": True}
+    heading, *rows = pandas.read_csv(io.StringIO(text), sep=separator, **cells).values.tolist()
+    return Dataset.from_list(
+        [{name.strip().lower(): cell for name, cell in zip(heading, row, strict=True)} for row in rows]
+    )
 
 
 def load_rows(options):
@@ -93,7 +96,7 @@ def load_rows(options):
     kind = LOADERS[path.suffix.lower()]
     try:
         rows = read_csv(path) if kind == "csv" else load_dataset(kind, data_files=str(path), split="train")
-    except (DatasetGenerationError, StopIteration, ValueError, csv.Error) as error:
+    except (DatasetGenerationError, StopIteration, ValueError) as error:
         cause = error.__cause__ or error
         remedy = (
             "Save it as UTF-8."
@@ -101,7 +104,7 @@ def load_rows(options):
             else "It should hold one table, with no title above it."
         )
         raise SystemExit(
-            f"--dataset {path} cannot be read as {kind}: {str(cause) or 'it has no rows'}. {remedy}"
+            f"--dataset {path} cannot be read as {kind}: {str(cause).strip() or 'it has no rows'}. {remedy}"
         ) from None
     if not len(rows := rows.filter(lambda row: any(str(value or "").strip() for value in row.values()))):
         raise SystemExit(f"--dataset {path} has no rows.")

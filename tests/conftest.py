@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -36,6 +37,13 @@ def small_model(tmp_path):
     for part in (model, tokenizer):
         part.save_pretrained(tmp_path / "small")
     return str(tmp_path / "small")
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """Each `train()` collects garbage. Walking the imported libraries every time would double the suite's time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

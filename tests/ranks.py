@@ -1,5 +1,6 @@
 """What each of two processes does in `test_distributed.py`. Usage: python -m tests.ranks MODE FOLDER."""
 
+import gc
 import sys
 from pathlib import Path
 
@@ -77,6 +78,8 @@ def fresh_arguments(mode, folder, **overrides):
     from accelerate.state import AcceleratorState
     from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
+    gc.collect()
+    gc.freeze()  # as in conftest.py
     unset_hf_deepspeed_config()
     AcceleratorState._reset_state()
     return rank_arguments(mode, folder, **overrides)

@@ -47,6 +47,7 @@ SAVED_AS = {
     "commas": 'prompt,completion\n"Add 1, 2; then stop",3\nCafé?,NA\n',
     "semicolons and a BOM": '\ufeffprompt;completion\r\n"Add 1, 2; then stop";3\r\nCafé?;NA\r\n',
     "tabs": "prompt\tcompletion\nAdd 1, 2; then stop\t3\nCafé?\tNA\n",
+    "spaces after the commas": 'prompt, completion\n"Add 1, 2; then stop", "3"\nCafé?, NA\n',
     "capitals and empty rows": 'Prompt, Completion\n\n"Add 1, 2; then stop",3\n,\nCafé?,NA\n,\n',
 }
 
@@ -69,6 +70,8 @@ def test_the_example_reads_a_csv_file_of_one_column():
     [
         (SAVED_AS["commas"].encode("cp1252"), "UTF-8"),
         (b"My rows\n" + SAVED_AS["commas"].encode(), "title"),
+        (b"text\nan unquoted, and so longer, row\n", "line 2"),
+        (b"prompt,completion\n", "no rows"),
         (b"", "no rows"),
     ],
 )

@@ -31,12 +31,13 @@ class Preview:
     padding: int
     at_limit: int
     limit: int
+    limit_is_set: bool  # or else it is the longest length seen, where truncation shows as a pile
 
     def _summary(self) -> str:
+        limit = "the length limit" if self.limit_is_set else "the greatest length"
         return (
             f"In {counted(self.sequences, 'sequence')}, {self.targets:,} of {self.tokens:,} tokens are targets, "
-            f"{self.padding:,} more positions are padding, and {self.at_limit:,} reach the length limit of "
-            f"{self.limit:,}."
+            f"{self.padding:,} more positions are padding, and {self.at_limit:,} reach {limit}, {self.limit:,}."
         )
 
     def __repr__(self) -> str:
@@ -77,7 +78,8 @@ def preview(trainer: Any, count: int) -> Preview:
     lengths = [len(ids) for ids, _ in sequences]
     processor = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
     tokenizer = getattr(processor, "tokenizer", processor)
-    limit = getattr(trainer.args, "max_length", None) or max(lengths)  # without a setting, truncation shows as a pile
+    setting = getattr(trainer.args, "max_length", None)
+    limit = setting or max(lengths)
     shown = itertools.islice((each for batch in first for each in _sequences(batch, shifts)), count)
     return Preview(
         tuple(_runs(ids, learnt, tokenizer) for ids, learnt in shown),
@@ -87,6 +89,7 @@ def preview(trainer: Any, count: int) -> Preview:
         sum(batch["input_ids"].numel() for batch in batches) - sum(lengths),
         sum(length >= limit for length in lengths),
         limit,
+        bool(setting),
     )
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..utils import compat
 
@@ -39,7 +39,8 @@ def is_emulated(tensor: Tensor) -> bool:
 
 def prefers_onednn(right: Tensor) -> bool:
     """Whether products with this right-hand matrix go to oneDNN, which writes only to a new tensor."""
-    if not (right.is_cpu and right.dtype == torch.float32 and type(right) is Tensor) or min(right.shape) < _NARROWEST:
+    is_plain = type(right) in (Tensor, nn.Parameter)
+    if not (right.is_cpu and right.dtype == torch.float32 and is_plain) or min(right.shape) < _NARROWEST:
         return False
     is_dense = right.is_contiguous() or right.T.is_contiguous()  # its kernel for a slice is 400 times slower
     return is_dense and bool(torch.backends.mkldnn.enabled) and _onednn_is_faster()

@@ -76,9 +76,11 @@ class Probe:
                 return None
             self.found = with_limits(replace(self.found, no_splitting=self.found.stateful, no_packing=None), self.model)
             no_splitting = self.found.no_splitting or (None if self._is_causal() else _NOT_ALONE)
-            no_packing = no_splitting or self.found.no_packing or self._why_not_packed()
-            no_splitting = no_splitting or (_NOT_ALONE if no_packing and not self._runs_alone() else None)
+            no_packing = no_splitting or self.found.no_packing or self._why_no_layout()
             no_sharing = no_packing or self._why_not_shared()
+            if no_sharing and not no_packing and not self._keeps_apart([0]):  # a model that shares also packs
+                no_sharing = no_packing = "this model does not keep packed sequences apart"
+            no_splitting = no_splitting or (_NOT_ALONE if no_packing and not self._runs_alone() else None)
             self.found = replace(self.found, no_splitting=no_splitting, no_packing=no_packing, no_sharing=no_sharing)
             self._finish()
         stateful = traces.stateful and f"{traces.stateful} keeps state from one forward to the next"
@@ -155,44 +157,44 @@ class Probe:
         got = self._output(padded(self.sequences[2:3], self.filler))
         return self._agree(self._error(got, [2]) <= self._bounds()[1])
 
-    def _why_not_packed(self) -> str | None:
+    def _why_no_layout(self) -> str | None:
         if not self.attention.is_available:
             return f"attention is {self.attention.implementation!r}; load the model with attn_implementation='sdpa'"
-        if self.found.has_prefix:
-            return "virtual tokens come before each sequence"
-        for position in (0, self.found.pad_id + 1):  # some models count from after the pad token's id
-            self.found = replace(self.found, first_position=position)
-            if (first := self._packed([0, 1, 2])) is not None:
-                break
-        same_shape, any_shape = self._bounds()
-        # The same tokens again, so that each expert gets as many. See "Same shape, same bits".
-        second = self._packed([1, 0, 2]) if first is not None and same_shape < any_shape else first
-        if first is not None and second is not None:  # noqa: SIM102
-            if self._agree(max(difference(first[index], second[index]) for index in first) <= same_shape):
-                return None
-        self.found = replace(self.found, first_position=0)
-        return "this model does not keep packed sequences apart"
-
-    def _packed(self, order: list[int]) -> dict[int, Tensor] | None:
-        """Each sequence's output when they are packed in this order, if it is the reference's."""
-        lengths = [_LENGTHS[index] for index in order]
-        layout, sequences = lay_out(lengths), [self.sequences[index] for index in order]
-        inputs = packed(sequences, layout, Counting(), self.found.first_position) | self.attention.inputs(layout)
-        got = self._output(inputs, self.attention.running(layout, Record()))
-        same = self._agree(self._error(got, order) <= self._bounds()[1])
-        return dict(zip(order, got[0].split(lengths), strict=True)) if same and got is not None else None
+        return "virtual tokens come before each sequence" if self.found.has_prefix else None
 
     def _why_not_shared(self) -> str | None:
         if self.attention.is_native:
             return "flash-attn runs the attention; load the model with attn_implementation='sdpa' to share prefixes"
-        layout, pair = lay_out([_LENGTHS[0], _LENGTHS[3]], [0, _PREFIX]), [self.sequences[0], self.sequences[3]]
-        inputs = packed(pair, layout, self.found.counting, self.found.first_position) | self.attention.inputs(layout)
+        return None if self._keeps_apart([0, 3]) else "this model's output changes when its sequences share tokens"
+
+    def _keeps_apart(self, tree: list[int]) -> bool:
+        """Whether these sequences, laid out beside two others, give the outputs that they give in a padded batch."""
+        for position in (0, self.found.pad_id + 1):  # some models count from after the pad token's id
+            self.found = replace(self.found, first_position=position)
+            if (first := self._packed([*tree, 1, 2])) is not None:
+                break
+        same_shape, any_shape = self._bounds()
+        # The same tokens again, so that each expert gets as many. See "Same shape, same bits".
+        second = self._packed([1, *tree, 2]) if first is not None and same_shape < any_shape else first
+        if first is not None and second is not None:  # noqa: SIM102
+            if self._agree(max(difference(first[index], second[index]) for index in first) <= same_shape):
+                return True
+        self.found = replace(self.found, first_position=0)
+        return False
+
+    def _packed(self, order: list[int]) -> dict[int, Tensor] | None:
+        """Each sequence's output when they are laid out in this order, if it is the reference's."""
+        lengths, depths = [_LENGTHS[index] for index in order], [_PREFIX * (index == 3) for index in order]
+        layout, sequences = lay_out(lengths, depths), [self.sequences[index] for index in order]
+        inputs = packed(sequences, layout, self.found.counting, self.found.first_position)
         inputs = {name: value for name, value in inputs.items() if name not in ("scored", "repeats", "labels")}
-        scored = torch.from_numpy(np.concatenate(layout.paths))
-        got = self._scored_output(inputs, scored, self.attention.running(layout, Record()))
-        if self._agree(self._error(got, [0, 3]) <= self._bounds()[1]):
-            return None
-        return "this model's output changes when its sequences share tokens"
+        inputs, running = inputs | self.attention.inputs(layout), self.attention.running(layout, Record())
+        if any(depths):
+            got = self._scored_output(inputs, torch.from_numpy(np.concatenate(layout.paths)), running)
+        else:
+            got = self._output(inputs, running)
+        same = self._agree(self._error(got, order) <= self._bounds()[1])
+        return dict(zip(order, got[0].split(lengths), strict=True)) if same and got is not None else None
 
     def _scored_output(self, inputs: dict[str, Any], scored: Tensor, running: Any) -> Tensor | None:
         got = self._output(inputs, running)

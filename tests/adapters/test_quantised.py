@@ -10,6 +10,7 @@ from ..helpers import (
     assert_same,
     collate,
     gradients,
+    in_a_check,
     llama,
     make_rows,
     make_trainer,
@@ -84,7 +85,7 @@ def test_a_quantised_head_is_dequantised_once_and_not_kept(targets, monkeypatch)
 
     def spy(data, state, **options):
         dense = dequantise(data, state, **options)
-        if len(dense) == 160 and trainer._run.attempt:
+        if len(dense) == 160 and not in_a_check():
             made.append(torch.multiprocessing.reductions.StorageWeakRef(dense.untyped_storage()))
         return dense
 

@@ -96,3 +96,16 @@ def test_onednn_gives_stocks_gradients_and_never_gets_a_slice_of_a_matrix(adapte
     )
     same_as_trainer(lambda: with_lora(llama()) if adapters else llama(), shared_rows())
     assert weights and all(weight.is_contiguous() or weight.T.is_contiguous() for weight in weights)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_onednn_takes_the_frozen_weights_products_in_both_passes(monkeypatch):
+    real, calls, model = compat.onednn_linear, [], with_lora(llama())
+    monkeypatch.setattr(matmul, "_onednn_is_faster", lambda: True)
+    monkeypatch.setattr(matmul, "_NARROWEST", 16)
+    monkeypatch.setattr(compat, "onednn_linear", lambda *args: calls.append(args) or real(*args))
+    with fused_lora(lora_layers(model)):
+        output = model.base_model.model.model.layers[0].mlp(torch.ones(40, 32, requires_grad=True))
+        assert len(calls) == 3
+        output.sum().backward()
+    assert len(calls) == 6
