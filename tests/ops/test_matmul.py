@@ -92,7 +92,7 @@ def test_onednn_gives_stocks_gradients_and_never_gets_a_slice_of_a_matrix(adapte
     monkeypatch.setattr(matmul, "_NARROWEST", 16)
     monkeypatch.setattr(matmul, "_BLOCK", 4)
     monkeypatch.setattr(
-        compat, "onednn_linear", lambda x, weight, bias: weights.append(weight) or real(x, weight, bias)
+        compat, "onednn_linear", lambda x, weight, bias: weights.append(weight.detach()) or real(x, weight, bias)
     )
     same_as_trainer(lambda: with_lora(llama()) if adapters else llama(), shared_rows())
     assert weights and all(weight.is_contiguous() or weight.T.is_contiguous() for weight in weights)
