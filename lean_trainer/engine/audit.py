@@ -20,7 +20,7 @@ from ..utils.distributed import all_agree, gather
 from ..utils.fallback import Fallback
 from ..utils.model import find_backbone, input_vocab
 from ..utils.precision import narrowest_dtype, rounds_like_half
-from ..utils.probing import detached_twins, switch_off_dropout, trial, trial_ids
+from ..utils.probing import detached_twins, dithered, switch_off_dropout, trial, trial_ids
 from ..utils.state import RandomState
 from ..utils.system import is_out_of_memory
 from ..utils.transfer import upload
@@ -30,6 +30,7 @@ from .guard import EXTRA_TERMS, TokenMean, unpadded
 # The most tokens of each sequence. Foreign code gets more, since what it does may depend on the tokens or the length.
 _LENGTHS, _FOREIGN_LENGTHS, _SHARED = (13, 10, 7), (64, 48, 40, 32, 32, 24), 4
 _SAMPLED, _LARGEST_SAMPLED = 12, 1 << 22  # parameters, and the elements of one
+_NOISE_MARGIN = 3
 _NOT_OF_LAYERS = ("checkpointing", "regroup", "unpad", "share_prefixes")
 _PLAIN_KEYS = {"input_ids", "attention_mask", "labels"}
 
@@ -94,13 +95,14 @@ class _Comparison:
         self.is_token_mean = engine.probe is not None
         self.sampled = set(map(id, _sampled_parameters(engine)))
         self.expected: list[Tensor] = []
-        dtype = min(
+        self.dtype = min(
             engine.context.autocast or torch.float32,
             narrowest_dtype(engine.model, self.device),
             key=lambda each: each.itemsize,
         )
         # For the loss and the gradients. In half precision a flipped choice of expert is ordinary rounding.
-        self.bounds = (0.1, 0.5) if rounds_like_half(dtype, self.device) else (1e-4, 2e-3)
+        self.is_half = rounds_like_half(self.dtype, self.device)
+        self.bounds = [0.1, 0.5] if self.is_half else [1e-4, 2e-3]
 
     def start(self) -> bool:
         """Run the stock way. False if the model cannot run on token ids alone."""
@@ -121,6 +123,10 @@ class _Comparison:
         if problem is EXTRA_TERMS:
             self.engine.fall_back(problem)
             return
+        if self.is_half:
+            self._allow_for_rounding()
+            if (problem := self._problem(names)) is None:
+                return
         layout = [name for name in names if name in ("regroup", "unpad")]
         guilty = [name for name in names if name != "share_prefixes" and self._problem([name])]
         if "share_prefixes" in names and layout and not set(layout) & set(guilty):
@@ -132,6 +138,14 @@ class _Comparison:
             guilty.append("unpad")
         self.engine.fall_back(Fallback(tuple(guilty or names), problem.reason))
 
+    def _allow_for_rounding(self) -> None:
+        """Some models amplify rounding past the usual bounds, so measure what it does to the stock way."""
+        with dithered(self.engine.model, self.dtype):
+            moved = self._run(())
+        if not isinstance(moved, Fallback):
+            for index, noise in enumerate(self._errors(moved)):
+                self.bounds[index] = max(self.bounds[index], _NOISE_MARGIN * noise if noise < np.inf else 0)
+
     def _problem(self, names: Collection[str]) -> Fallback | None:
         """What is wrong with these savings on, on any rank."""
         got = self._run(names)
@@ -142,9 +156,13 @@ class _Comparison:
             return EXTRA_TERMS if extra_terms else None
         return problem or Fallback((), "the audit found a difference on another rank")
 
-    def _mismatch(self, got: list[Tensor]) -> Fallback | None:
+    def _errors(self, got: list[Tensor]) -> list[float]:
         pairs = zip(got, self.expected, strict=True)
-        errors = [float(((a - b).norm() / b.norm().clamp(min=1e-20)).nan_to_num(torch.inf)) for a, b in pairs]
+        errors = ((a - b).norm() / b.norm().clamp(min=1e-20) for a, b in pairs)
+        return [float(error.nan_to_num(torch.inf, torch.inf)) for error in errors]
+
+    def _mismatch(self, got: list[Tensor]) -> Fallback | None:
+        errors = self._errors(got)
         if all(error <= bound for error, bound in zip(errors, self.bounds, strict=False)):
             return None
         return Fallback((), f"in the audit at step {self.engine.steps + 1} it changed the result by {max(errors):.1%}")

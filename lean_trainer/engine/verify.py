@@ -4,7 +4,7 @@ import copy
 import math
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -24,7 +24,7 @@ from ..utils.distributed import all_agree, gather, reshard, sharding_of, world_s
 from ..utils.model import input_embeddings
 from ..utils.patch import swap
 from ..utils.precision import narrowest_dtype, rounds_like_half
-from ..utils.probing import detached_twins, switch_off_dropout, trial
+from ..utils.probing import detached_twins, dithered, switch_off_dropout, trial
 from .context import other_models
 from .engine import Engine, batch_shape
 from .step import Step, TrainerState
@@ -148,7 +148,7 @@ def _compare(trainer: Any, batches: list[Any]) -> Verification:
     dtype = min(context.autocast or torch.float32, narrowest_dtype(lean.model, device), key=lambda each: each.itemsize)
     bound, worst_bound = _FP32_BOUND, 4 * _FP32_BOUND
     if rounds_like_half(dtype, device) and expected.gradients:
-        with _dithered(lean.model, 2.0**-8 if dtype == torch.bfloat16 else 2.0**-10):
+        with dithered(lean.model, dtype):
             noise, worst_noise, _ = _errors(_run(trainer, stock, batches).gradients, expected.gradients)
         bound = min(max(_NOISE_MARGIN * noise, _HALF_BOUNDS[0]), _HALF_BOUNDS[1])
         worst_bound = max(_NOISE_MARGIN * worst_noise, 4 * bound)
@@ -159,18 +159,6 @@ def _compare(trainer: Any, batches: list[Any]) -> Verification:
     total, worst, name = _errors(got.gradients, expected.gradients)
     ok = loss_error <= bound / 2 and not total > bound and not worst > worst_bound
     return Verification(ok, loss_error, total, name, worst, bound, got.way, expected.way, tuple(notes))
-
-
-def _dithered(model: Any, size: float) -> Any:
-    """Move the embeddings by about one rounding step, after which every later operation rounds differently."""
-
-    def dither(module: Any, args: Any, output: Tensor) -> Tensor:
-        return output + output.detach() * torch.arange(output.shape[-1], device=output.device).sin().mul(size).to(
-            output.dtype
-        )
-
-    embeddings = input_embeddings(model)
-    return nullcontext() if embeddings is None else embeddings.register_forward_hook(dither)
 
 
 def _errors(got: dict[str, Tensor], expected: dict[str, Tensor]) -> tuple[float, float, str]:

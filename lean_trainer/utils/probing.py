@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from . import compat
-from .model import input_vocab
+from .model import input_embeddings, input_vocab
 from .patch import swap_item
 from .precision import rounds_like_half
 from .state import Snapshot, borrowed_randomness
@@ -115,6 +116,18 @@ def difference(got: Tensor, expected: Tensor) -> float:
 def tolerances(dtype: torch.dtype, device: torch.device) -> tuple[float, float]:
     """Bounds on `difference` between runs of the same shape, and between runs whose shapes round differently."""
     return (4e-3, 0.15) if rounds_like_half(dtype, device) else (2e-4, 2e-4)
+
+
+def dithered(model: nn.Module, dtype: torch.dtype) -> AbstractContextManager[Any]:
+    """Move the embeddings by about one rounding step, after which every later operation rounds differently."""
+    size = 2.0**-8 if dtype == torch.bfloat16 else 2.0**-10
+
+    def dither(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        pattern = torch.arange(output.shape[-1], device=output.device).sin() * size
+        return output + output.detach() * pattern.to(output.dtype)
+
+    embeddings = input_embeddings(model)
+    return nullcontext() if embeddings is None else embeddings.register_forward_hook(dither)
 
 
 @contextmanager

@@ -350,6 +350,19 @@ def test_the_audit_raises_no_false_alarm_in_bf16_or_with_dropout(model_type):
     assert not warned
 
 
+def test_the_audit_allows_for_a_model_that_amplifies_rounding():
+    model = tiny_model("cpmant").bfloat16()  # one rounding step moves its own gradient by about 100%
+    assert train(model, shared_rows(), args=arguments(bf16=True)).plan["fused_layers"].enabled
+
+
+def test_the_audit_still_catches_a_wrong_backward_in_bf16(monkeypatch):
+    silu = gated_mlp._ACTIVATIONS[0]
+    wrong = silu._replace(backward=lambda gradient, x: -3 * silu.backward(gradient, x))
+    monkeypatch.setattr(gated_mlp, "_ACTIVATIONS", (wrong,))
+    with pytest.warns(UserWarning, match="fused_layers fell back.*in the audit"):
+        train(llama().bfloat16(), shared_rows(), args=arguments(bf16=True))
+
+
 def test_the_z_loss_of_the_config_keeps_batches_whole_even_where_the_probe_sees_none():
     assert "z-loss" in assert_step_matches(llama(z_loss_coefficient=0.1)).plan["regroup"].reason
 
