@@ -159,6 +159,8 @@ def test_dpo_with_a_router_loss(tokenizer):  # noqa: F811
 @pytest.mark.parametrize("emulated", [False, True])
 def test_a_fresh_adapter_in_bf16_gives_ln_2_and_rewards_of_zero(tokenizer, monkeypatch, precompute, emulated):  # noqa: F811
     monkeypatch.setattr("lean_trainer.ops.matmul._cpu_emulates", lambda dtype: emulated and dtype.itemsize == 2)
+    # TRL caches the reference's log-probabilities by data and weights, which all the cases have in common.
+    monkeypatch.setattr("datasets.fingerprint._TEMP_DIR_FOR_TEMP_CACHE_FILES", None)
     model = llama(vocab_size=VOCAB, hidden_size=128, intermediate_size=256).bfloat16()
     trainer = build("DPO", True, tokenizer, model, bf16=True, max_steps=1, precompute_ref_log_probs=precompute)
     trainer.train()
