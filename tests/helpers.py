@@ -4,6 +4,7 @@ import copy
 import os
 import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from transformers import TrainerCallback, TrainingArguments
+from transformers import AutoModelForCausalLM, TrainerCallback, TrainingArguments
 
 from lean_trainer import LeanTrainer
 from lean_trainer.memory.checkpointing import Layers
@@ -30,6 +31,13 @@ LENGTHS = (23, 7, 14, 31, 5, 18, 9, 12)
 
 def llama(**overrides):
     return tiny_model("llama", **{"num_hidden_layers": 2, **overrides})
+
+
+def pretrained(model, **options):
+    """The model as a user gets it: saved, and then loaded by `from_pretrained` with its defaults."""
+    folder = tempfile.mkdtemp(dir=".")
+    model.save_pretrained(folder)
+    return AutoModelForCausalLM.from_pretrained(folder, **options)
 
 
 def with_lora(model, **options):

@@ -23,6 +23,7 @@ from .helpers import (
     llama,
     make_rows,
     make_trainer,
+    pretrained,
     reference,
     shared_rows,
     train,
@@ -103,7 +104,8 @@ def test_a_pack_runs_on_a_device_that_has_no_values(dtype, implementation):
 
 @pytest.mark.gpu
 def test_a_whole_step_with_every_saving_on_a_gpu():
-    model = with_lora(llama(num_hidden_layers=4, max_position_embeddings=9000), modules_to_save=["lm_head"]).cuda()
+    model = pretrained(llama(num_hidden_layers=4, max_position_embeddings=9000), device_map="cuda")
+    model = with_lora(model, modules_to_save=["lm_head"])
     rows = make_rows([8500, 300, 20])
     expected = reference(model, collate(rows))[1]
     trainer = make_trainer(model, rows, args=arguments(1, 3, use_cpu=False, checkpointing={}), lean={"offload": "host"})
@@ -131,7 +133,8 @@ def test_training_and_evaluation_make_no_float64_which_apples_mps_lacks():
 @pytest.mark.parametrize("half", [False, True])
 @pytest.mark.parametrize("window", [None, 5])
 def test_the_variable_length_kernels_on_a_gpu(half, window):
-    model = with_lora(tiny_model("mistral", sliding_window=window, num_attention_heads=4)).cuda()
+    built = tiny_model("mistral", sliding_window=window, num_attention_heads=4)
+    model = with_lora(pretrained(built, device_map="cuda"))
     is_new = torch.cuda.get_device_capability()[0] >= 8
     expected = reference(model, collate(shared_rows()))[1]
     trainer = make_trainer(model, shared_rows(), args=arguments(use_cpu=False, bf16=half and is_new))

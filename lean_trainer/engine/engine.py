@@ -17,7 +17,7 @@ from ..packing.sequences import Batch, TokenSequence, has_token_labels, to_host
 from ..plan import Decision, Notices, counted
 from ..utils.distributed import gather, reshard, sharding_of, world_size
 from ..utils.fallback import Fallback
-from ..utils.origin import read_origin
+from ..utils.origin import Origin, read_origin
 from ..utils.precision import autocast
 from ..utils.probing import trial_ids
 from ..utils.twins import Watch
@@ -59,11 +59,20 @@ class Engine:
         """Give the trainer's other models their own savings. One that runs foreign code is looked at afresh."""
         self.others = {name: each for name, each in self.others.items() if models.get(name) is each.model}
         for name, model in models.items():
-            if name not in self.others or self.others[name]["unpad"].origin.foreign:
+            if name not in self.others or (self.others[name]["unpad"].origin.foreign and self.context.config.audit):
                 context = replace(self.context, sharding=sharding_of(model), users_objective="it is not the policy")
                 self.others.setdefault(name, ModelSavings(model, context)).setup(
                     context, Capabilities(read_origin(model))
                 )
+                self._warn_of_repeated_checks(name, self.others[name]["unpad"].origin)
+
+    def _warn_of_repeated_checks(self, name: str, origin: Origin) -> None:
+        if origin.foreign and self.context.config.audit:
+            self.notices.warn(
+                "repeated checks",
+                f"`{name}` is probed again before every step, which takes a few short forwards, because "
+                f"{origin.cause}. If that code behaves alike at every step, LeanConfig(audit=False) probes it once.",
+            )
 
     def setup(self) -> None:
         """Probe the model if it is new, has changed or runs foreign code. All ranks call this together."""
@@ -74,6 +83,7 @@ class Engine:
         foreign = bool(watcher.origin.foreign) and self.context.config.audit
         changed, foreign = map(any, gather([changed, foreign], self.context.device))
         if changed or foreign:
+            self._warn_of_repeated_checks("model", watcher.origin)
             with watcher.noticing_hooks():
                 self._probe()
         if changed or foreign or differs:
@@ -237,7 +247,8 @@ class Engine:
         if self.unlike_trainer:
             note = f". Trainer's gradient differs from this one, as {self.unlike_trainer}"
             rows["regroup"] = replace(rows["regroup"], reason=rows["regroup"].reason + note)
-        again = "; foreign code is probed at every step" if self.watcher.origin.foreign else ""
+        cause = self.watcher.origin.cause
+        again = f"; foreign code is probed at every step, because {cause}" if cause else ""
         done = f"{counted(self.audits, 'comparison')} with the stock way on real sequences{again}"
         if not self.context.config.audit:
             rows["audit"] = Decision(False, switched_off("audit"))

@@ -110,6 +110,7 @@ def verify(trainer: Any) -> Verification:
             for each in (model, *other_models(trainer).values()):
                 stack.enter_context(trial(each, device, each is model or each.training))
                 switch_off_dropout(each)
+            model.train()  # transformers then puts its kernels for training in place of those for inference
             layers = Layers(model)
             if getattr(trainer.args, compat.checkpointing_flag(trainer.args)) and not layers.obstacle:
                 stack.enter_context(layers.checkpointed(layers.enabled() or range(len(layers.all))))

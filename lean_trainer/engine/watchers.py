@@ -56,6 +56,8 @@ class ModelWatcher:
             attributes = vars(module)
             outline += type(module), len(attributes), id(attributes.get("forward")), attributes.get("num_embeddings")
             outline += compat.own_children(module).values()
+            for wrapper in compat.kernel_functions(module).values():
+                outline.append(vars(wrapper).get("forward"))
             for table in (*compat.forward_hooks(module), *compat.backward_hooks(module)):
                 outline += table
         return outline

@@ -25,7 +25,7 @@ class FusedLayers(Saving):
         self.model = model
         self._find()
         if not (self.obstacle or self.norms or self.mlps):
-            self.obstacle = "the model has no plain RMS norm or gated MLP, or runs them through kernels of its own"
+            self.obstacle = "the model has no plain RMS norm or gated MLP, or has other code in place of their forwards"
 
     def _find(self) -> None:
         self.norms, self.mlps = ([], []) if self.obstacle else (find_norms(self.model), find_mlps(self.model))

@@ -18,6 +18,7 @@ from torch.nn import functional as F
 from ..core import Record
 from ..utils import compat
 from ..utils.fallback import first_order
+from ..utils.hub_kernels import computes_as_its_class, without_default_kernels
 from ..utils.patch import has_class_forward, has_hooks, own_forward, swap, swap_forward
 from ..utils.probing import settings_of, trial
 from .inputs import keep_input
@@ -68,6 +69,8 @@ def find_mlps(model: nn.Module) -> Mlps:
         has_weights = any(True for child in others for _ in child.parameters())
         if len(names) not in (2, 3) or has_weights or not has_class_forward(module):
             continue
+        if not all(map(computes_as_its_class, others)):
+            continue
         key = type(module), names, settings_of(module), tuple((type(child), settings_of(child)) for child in others)
         if key not in known:
             known[key] = _form(module, names)
@@ -103,7 +106,7 @@ def _form(module: nn.Module, names: tuple[str, ...]) -> Form | None:
 
 def _run_on(module: nn.Module, names: Sequence[str], layers: Sequence[Any], x: Tensor, training: bool) -> Tensor:
     """The module's own forward, with these functions in place of its projections."""
-    with trial(module, _HOST, training), ExitStack() as stack:
+    with trial(module, _HOST, training), without_default_kernels(module), ExitStack() as stack:
         for name, layer in zip(names, layers, strict=True):
             stack.enter_context(swap(module, name, layer))
         return type(module).forward(module, x)

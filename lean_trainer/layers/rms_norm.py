@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from ..core import Record
 from ..ops.rms_norm import Formula, rms_norm
 from ..utils import compat
-from ..utils.patch import has_class_forward, is_offloaded, own_forward, swap_forward, swap_item
+from ..utils.hub_kernels import computes_as_its_class
+from ..utils.patch import is_offloaded, own_forward, swap_forward, swap_item
 from ..utils.precision import autocast_dtype
 from ..utils.probing import settings_of, trial
 from .inputs import mark_recomputable
@@ -34,7 +35,7 @@ def find_norms(model: nn.Module) -> Norms:
         if weights or not simple or compat.own_children(module) or compat.own_buffers(module):
             continue
         epsilons = [value for value in vars(module).values() if type(value) is float and 0 < value < 0.01]
-        if not epsilons or not has_class_forward(module) or is_offloaded(module):
+        if not epsilons or not computes_as_its_class(module) or is_offloaded(module):
             continue
         key = type(module), None if weight is None else weight.shape, settings_of(module)
         if key not in known:
@@ -60,7 +61,7 @@ def _formula(module: nn.Module, own_weight: Tensor | None, epsilons: list[float]
         for training in (False, True):
             try:
                 with trial(module, _HOST, training), swap_item(compat.own_parameters(module), "weight", weight):
-                    expected.append(results(own_forward(module)(x)))
+                    expected.append(results(type(module).forward(module, x)))
             except (RuntimeError, TypeError, ValueError, AttributeError, IndexError):  # it is something else
                 return None
         for formula in (Formula(epsilon, offset) for epsilon in epsilons for offset in (0.0, 1.0)):
@@ -75,7 +76,7 @@ def fused_norms(norms: Norms, record: Record | None = None) -> Iterator[None]:
     dtypes: dict[Any, torch.dtype] = {}
     with ExitStack() as stack:
         for module, formula in norms:
-            if has_class_forward(module):  # or else it has been given a kernel
+            if computes_as_its_class(module):  # or else the user has replaced its forward
                 stack.enter_context(swap_forward(module, _FusedNorm(module, formula, dtypes, record or Record())))
         yield
 

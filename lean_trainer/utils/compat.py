@@ -134,6 +134,29 @@ def counts_shifted_labels(trainer: Any) -> bool:
 OBJECTIVE_METHODS = ("compute_loss", "training_step", "_prepare_inputs", "_get_num_items_in_batch")
 PREPARE_INPUTS = "_prepare_inputs"
 
+# transformers' hub kernels, which the `kernels` library installs
+
+KERNEL_REPOSITORY = "_kernel_repo"  # the mark on a module whose forward is a kernel
+
+
+def kernel_functions(module: nn.Module) -> dict[str, nn.Module]:
+    """The module's own wrappers, by name, of the functions that a kernel may replace, such as the rotary embedding."""
+    return vars(module).get("_kernel_funcs") or {}
+
+
+def default_kernels() -> dict[str, Any]:
+    from transformers.integrations import hub_kernels
+
+    return hub_kernels.get_kernel_mapping_transformers() if hub_kernels.is_kernels_available() else {}
+
+
+def loaded_kernel(repository: Any) -> type[nn.Module] | None:
+    """The layer that has been loaded from this repository. Asking the repository itself would download it."""
+    from kernels import LayerRepository
+
+    return sys.modules[LayerRepository.__module__]._CACHED_LAYER.get(repository)
+
+
 # accelerate
 
 DEVICE_HOOK, HOOKED_FORWARD = "_hf_hook", "_old_forward"

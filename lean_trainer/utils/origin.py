@@ -1,6 +1,7 @@
 """Whose code a model runs: libraries whose behaviour is tested here, or someone else's.
 
-Known code is checked once. A user's subclass, a replaced forward and remote code are checked at every step.
+Known code is checked once, and includes the hub kernels that transformers installs. A user's subclass, a replaced
+forward, a kernel of the user's choice and remote code are checked at every step.
 """
 
 import functools
@@ -12,7 +13,9 @@ from typing import Any
 from torch import nn
 
 from . import compat
+from .hub_kernels import has_default_kernel
 from .model import without_peft
+from .patch import own_forward
 
 _KNOWN = frozenset(
     {"torch", "transformers", "peft", "trl", "accelerate", "deepspeed", "bitsandbytes", "torchao", "hqq", "kernels"}
@@ -34,6 +37,7 @@ class Origin:
 
     foreign: tuple[nn.Module, ...] = ()  # modules that run code from outside the known libraries
     hooked: tuple[nn.Module, ...] = field(default=(), compare=False)  # with such forward hooks, which may only look
+    cause: str | None = field(default=None, compare=False)  # what makes the first foreign module so
     owns_loss: bool = False  # whether the code that makes the loss is among these, or is an unknown adapter's
     needs_stock_batches: str | None = None  # why the model must see exactly the batches that Trainer gives it
     fingerprint: tuple[Any, ...] = ()
@@ -43,15 +47,24 @@ def read_origin(model: nn.Module, hooks_act: bool = False) -> Origin:
     """With `hooks_act`, a user's forward hook has been seen to change a tensor, so hooks count as foreign code."""
     modules = list(model.modules())
     classes = {kind: _is_known_class(kind) and is_known(kind.forward) for kind in {type(each) for each in modules}}
-    foreign = tuple(module for module in modules if not (classes[type(module)] and _has_known_additions(module)))
     hooked = tuple(module for module in modules if any(compat.forward_hooks(module)) and foreign_hooks(module))
-    foreign = tuple(dict.fromkeys(foreign + hooked)) if hooks_act else foreign
+    causes = {}
+    for module in modules:
+        name = type(module).__name__
+        if not classes[type(module)]:
+            causes[module] = f"the class {name} has code from outside the known libraries"
+        elif addition := _foreign_addition(module):
+            causes[module] = f"{addition} of a {name} comes from outside the known libraries"
+        elif hooks_act and module in hooked:
+            causes[module] = f"a {name} has a forward hook, and hooks have changed tensors"
+    foreign = tuple(causes)
     outermost = (model, without_peft(model))
     tables = [module.num_embeddings for module in modules if isinstance(module, nn.Embedding)]
     unknown_adapter = _unknown_adapter(model, modules)
     return Origin(
         foreign,
         hooked,
+        cause=next(iter(causes.values()), None),
         owns_loss=any(module in foreign for module in outermost) or unknown_adapter is not None,
         needs_stock_batches=unknown_adapter or _keeps_statistics(modules),
         fingerprint=(*map(id, modules), *tables),
@@ -82,11 +95,23 @@ def _is_known_class(kind: type) -> bool:
     return not any(isinstance(value, types.FunctionType | property | staticmethod | classmethod) for value in members)
 
 
-def _has_known_additions(module: nn.Module) -> bool:
-    """Whether the functions set on this instance, such as a forward or a loss, and its backward hooks are known."""
-    if not all(map(is_known, filter(callable, vars(module).values()))):
-        return False
-    return all(is_known(hook) for table in compat.backward_hooks(module) for hook in table.values())
+def _foreign_addition(module: nn.Module) -> str | None:
+    """The first unknown function on this instance, such as a forward, a loss, a kernel or a backward hook."""
+    for name, function in vars(module).items():
+        if callable(function) and not is_known(function) and not _is_default_kernel(module, function):
+            return f"the `{name}`"
+    for name, wrapper in compat.kernel_functions(module).items():
+        if not (is_known(wrapper.forward) or has_default_kernel(wrapper)):
+            return f"the kernel for `{name}`"
+    if not all(is_known(hook) for table in compat.backward_hooks(module) for hook in table.values()):
+        return "a backward hook"
+    return None
+
+
+def _is_default_kernel(module: nn.Module, function: Any) -> bool:
+    """Whether it is such a kernel, or accelerate's device hook around one."""
+    is_hook = isinstance(function, functools.partial) and is_known(function.func)
+    return (is_hook or function is own_forward(module)) and has_default_kernel(module)
 
 
 def _unknown_adapter(model: nn.Module, modules: list[nn.Module]) -> str | None:

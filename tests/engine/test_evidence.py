@@ -179,7 +179,7 @@ def mixing(mix):
 def test_a_module_that_mixes_positions(name, base):
     trainer = same_as_trainer(lambda: mixing(MIXES[name]), base=base, steps=3)
     assert all(trainer.plan[saving].enabled for saving in ("fused_loss", "fused_layers"))
-    assert len(trainer.warned) <= 1
+    assert len(trainer.warned) <= 2 and "probed again" in trainer.warned[0]
 
 
 @pytest.mark.parametrize("start", [0, 2])
@@ -195,7 +195,9 @@ def test_a_hook_that_begins_to_mix(start):
 
 def test_foreign_code_that_treats_positions_alone_keeps_every_saving_and_is_audited_on_schedule():
     trainer = same_as_trainer(lambda: mixing(lambda module, y: y.tanh()), shared_rows(), steps=5)
-    assert not trainer.warned and trainer.plan["share_prefixes"].enabled
+    (warning,) = trainer.warned
+    assert "before every step" in warning and "the class Mixing" in warning and trainer.plan["share_prefixes"].enabled
+    assert not same_as_trainer(lambda: mixing(lambda module, y: y.tanh()), lean={"audit": False}).warned
     assert trainer.plan["audit"].reason.startswith("3 comparisons")
     assert train(llama(), args=arguments(max_steps=5)).plan["audit"].reason.startswith("1 comparison ")
 

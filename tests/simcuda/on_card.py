@@ -1,73 +1,27 @@
 """Whole steps through the branches that a GPU takes. Every figure here is a count, and none is a measurement."""
 
-import copy
-
 import pytest
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
-from transformers import Trainer, TrainerCallback
+from transformers import Trainer
 
 from lean_trainer import LeanTrainer, estimate_memory
 from lean_trainer.layers.rms_norm import find_norms, fused_norms
-from lean_trainer.ops import cross_entropy, kernel_choice, varlen
+from lean_trainer.ops import varlen
 from lean_trainer.utils.precision import rounds_like_half
 
 from ..helpers import arguments, assert_same, collate, llama, make_rows, make_trainer, reference, shared_rows, with_lora
 from ..packing.test_unpad import PerSequence
 from ..zoo import tiny_model
 from . import simcuda
-
-HALF = torch.bfloat16 if simcuda.SM >= 80 else torch.float16
-KERNEL = {torch.float32: "efficient varlen", HALF: "flash varlen" if simcuda.SM >= 80 else "efficient varlen"}
-TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.01, torch.bfloat16: 0.08}
-GROUPED = {"num_attention_heads": 4, "num_key_value_heads": 2}
-not_on_sm_90 = pytest.mark.skipif(simcuda.SM == 90, reason="this takes the same branches as on sm_80")
-
-
-@pytest.fixture(autouse=True)
-def without_triton(monkeypatch):
-    monkeypatch.setattr(kernel_choice, "checked_row_step", lambda *args: cross_entropy.torch_row_step)
-
-
-class CountLastStep(TrainerCallback):
-    def on_step_begin(self, *args, **kwargs):
-        simcuda.listen(True)
-
-    def on_pre_optimizer_step(self, *args, **kwargs):
-        self.kernels, self.syncs, self.attention = map(copy.copy, (simcuda.kernels, simcuda.syncs, simcuda.attention))
-        simcuda.listen(False)
-
-
-def run(model, rows, dtype=torch.float32, shape=(2, 4), kind=LeanTrainer, checkpointing=None, lean=None, **options):
-    """Two steps that change no weight. The trainer's `counts` are the second's, when the checks are over."""
-    options = {"bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16, "learning_rate": 0.0, **options}
-    args = arguments(*shape, use_cpu=False, max_steps=2, checkpointing=checkpointing, **options)
-    counts = CountLastStep()
-    trainer = make_trainer(model, rows, kind, args, callbacks=[counts], **({"lean": lean} if lean else {}))
-    trainer.counts = counts
-    if dtype == torch.float16:
-        trainer.accelerator.scaler._init_scale = 256.0
-    trainer.train()
-    return trainer
-
-
-def assert_matches(model, rows, dtype=torch.float32, tolerance=None, **options):
-    loss, expected = reference(model, collate(rows))
-    trainer = run(model, rows, dtype, **options)
-    assert_same(
-        {name: each.cpu() for name, each in trainer.kept.gradients.items()}, expected, tolerance or TOLERANCE[dtype]
-    )
-    assert trainer.evaluate(rows)["eval_loss"] == pytest.approx(loss, rel=tolerance or TOLERANCE[dtype])
-    assert all(trainer.plan[name].enabled for name in ("fused_loss", "regroup", "fused_layers", "audit")), trainer.plan
-    return trainer
+from .steps import GROUPED, HALF, KERNEL, assert_matches, loaded, not_on_sm_90, run
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, HALF])
 @pytest.mark.parametrize(("method", "checkpointing"), [("lora", None), ("full", {})])
 @pytest.mark.parametrize("rows", [make_rows, shared_rows])
 def test_a_step_matches_with_one_attention_call_a_layer(dtype, method, checkpointing, rows):
-    model = with_lora(llama(**GROUPED)) if method == "lora" else llama(**GROUPED)
-    trainer = assert_matches(model, rows(), dtype, checkpointing=checkpointing)
+    trainer = assert_matches(llama(**GROUPED), rows(), dtype, lora=method == "lora", checkpointing=checkpointing)
     assert trainer.counts.attention == {KERNEL[dtype]: 2 if checkpointing is None else 4}
     assert trainer.plan["share_prefixes"].enabled == (rows is shared_rows)
     assert "call a layer" in trainer.plan["regroup"].reason
@@ -81,29 +35,29 @@ def test_a_sliding_window_goes_only_to_the_kernel_whose_backward_honours_it(rows
 
 @not_on_sm_90
 @pytest.mark.parametrize(
-    ("model_type", "options"),
+    ("model_type", "shape", "loading"),
     [
-        ("gemma2", {"attn_implementation": "eager"}),
-        ("gpt_oss", {"experts_implementation": "eager"}),
-        ("llama", {"head_dim": 12, **GROUPED}),
+        ("gemma2", {}, {"attn_implementation": "eager"}),
+        ("gpt_oss", {}, {}),
+        ("llama", {"head_dim": 12, **GROUPED}, {}),
     ],
 )
-def test_softcaps_sinks_and_odd_heads_keep_the_loop(model_type, options):
-    trainer = assert_matches(tiny_model(model_type, num_hidden_layers=2, **options), shared_rows())
+def test_softcaps_sinks_and_odd_heads_keep_the_loop(model_type, shape, loading):
+    trainer = assert_matches(tiny_model(model_type, num_hidden_layers=2, **shape), shared_rows(), loading=loading)
     assert "a loop, as" in trainer.plan["regroup"].reason and set(trainer.counts.attention) <= {"efficient"}
 
 
 @pytest.mark.parametrize("lengths", [[30], [12] * 4])
 @pytest.mark.parametrize("dtype", [torch.float32, HALF])
 def test_one_sequence_and_equal_lengths_get_the_kernel_too(lengths, dtype):
-    trainer = run(with_lora(llama(**GROUPED)), make_rows(lengths), dtype, (len(lengths), 1))
+    trainer = run(with_lora(loaded(llama(**GROUPED))), make_rows(lengths), dtype, (len(lengths), 1))
     assert set(trainer.counts.attention) == {KERNEL[dtype]}
 
 
 @not_on_sm_90
 def test_a_custom_loss_is_unpadded_with_the_kernel():
     ours, stock = (
-        run(with_lora(llama(**GROUPED)), shared_rows(), shape=(4, 2), kind=kind)
+        run(with_lora(loaded(llama(**GROUPED))), shared_rows(), shape=(4, 2), kind=kind)
         for kind in (type("Ours", (PerSequence, LeanTrainer), {}), PerSequence)
     )
     assert_same(ours.kept.gradients, stock.kept.gradients, 1e-4)
@@ -122,7 +76,7 @@ def test_a_kernel_that_disagrees_with_the_loop_is_not_used(monkeypatch):
 
 def test_a_step_makes_fewer_launches_than_trainers_and_waits_once_more():
     def counts(kind, number=32, shape=None):
-        model = with_lora(llama(num_hidden_layers=4, **GROUPED).to(HALF))
+        model = with_lora(loaded(llama(num_hidden_layers=4, **GROUPED).to(HALF)))
         return run(model, make_rows(range(8, 8 + number)), HALF, shape or (number, 1), kind).counts
 
     ours, stock = counts(LeanTrainer), counts(Trainer)
@@ -181,7 +135,7 @@ def test_layers_on_two_devices_with_a_sliding_window():
 
 def test_verify_runs_on_the_card():
     args = arguments(use_cpu=False, bf16=torch.bfloat16 == HALF, fp16=torch.float16 == HALF)
-    result = make_trainer(with_lora(llama(**GROUPED).to(HALF)), shared_rows(), args=args).verify()
+    result = make_trainer(with_lora(loaded(llama(**GROUPED).to(HALF))), shared_rows(), args=args).verify()
     assert result.ok and 0 < result.gradient_error < 0.05
 
 

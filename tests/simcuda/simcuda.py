@@ -3,7 +3,8 @@
 Import it before torch, in a process of its own, with `SIM_SM` set to 75, 80 or 90. The first import compiles
 `simcuda.cpp` with g++. It shows tensors on the wrong device, CUDA autocast and autograd's device thread, and it counts
 launches (`kernels`), waits for the device (`syncs`) and attention backends (`attention`). It does not show time, the
-real kernels' rounding, memory or the ordering of streams. An operator refuses what the real kernel refuses.
+real kernels' rounding, memory or the ordering of streams. An operator refuses what the real kernel refuses, and
+`from_pretrained` gets stand-ins for the hub's kernels.
 """
 
 import collections
@@ -86,6 +87,7 @@ def listen(on):
 
 def _pretend():
     card = {"name": f"sim sm_{SM}", "major": SM // 10, "minor": SM % 10, "total_memory": MEMORY}
+    card |= {"memory_clock_rate": 1_215_000, "memory_bus_width": 5120}
     properties = types.SimpleNamespace(**card, multi_processor_count=40, is_integrated=False)
     answers = {
         **dict.fromkeys(["is_available", "is_initialized"], True),
@@ -122,8 +124,16 @@ def _addmm(total, a, b, dtype, *, beta=1, alpha=1, out):
     assert a.dtype == b.dtype and total.dtype in (dtype, a.dtype) and out.dtype == dtype
     if a.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation:
         raise RuntimeError("gemm input type at::Half and output type float is not supported with allowFP16Accumulation")
+    if a.dtype == torch.bfloat16 and SM < 80:
+        raise RuntimeError("gemm input type at::BFloat16 and output type float needs compute capability 8.0 or higher")
     with one_kernel("addmm"):
         return torch.addmm(total, a.to(dtype), b.to(dtype), beta=beta, alpha=alpha, out=out)
+
+
+def _histc(values, bins=100, min=0, max=0):
+    """CUDA's kernel takes integers, and the CPU's does not."""
+    with one_kernel("histc"):
+        return torch.histc(values.cpu().float(), bins, min, max).to(values)
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -168,9 +178,11 @@ def _sdpa(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None
 _pretend()
 aten = torch.library.Library("aten", "IMPL")
 aten.impl("addmm.dtype_out", _addmm, "CUDA")
+aten.impl("histc", _histc, "CUDA")
 aten.impl("rms_norm", lambda x, shape, weight=None, eps=None: _RmsNorm.apply(x, weight, eps), "AutogradCUDA")
 aten.impl("scaled_dot_product_attention", _sdpa, "AutogradCUDA")
 
-from . import varlen  # noqa: E402
+from . import hub, varlen  # noqa: E402
 
 varlen.register(aten, SM, one_kernel, attention)
+hub.register()

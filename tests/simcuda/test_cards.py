@@ -1,4 +1,4 @@
-"""Runs `on_card.py` on each simulated card, in a process of its own."""
+"""Runs the files named `on_*.py` on each simulated card, in a process of its own."""
 
 import shutil
 
@@ -12,4 +12,4 @@ from ..helpers import ROOT, run_python
 @pytest.mark.parametrize("card", ["75", "80", "90"])
 def test_whole_steps_on_a_simulated_card(card):
     command = ["-m", "pytest", "-p", "tests.simcuda.simcuda", "-q", "--tb=short", "--show-capture=no", "-W", "ignore"]
-    assert " passed" in run_python(*command, ROOT / "tests/simcuda/on_card.py", SIM_SM=card, USE_HUB_KERNELS="0")
+    assert " passed" in run_python(*command, *sorted(ROOT.glob("tests/simcuda/on_*.py")), SIM_SM=card)

@@ -50,6 +50,7 @@ HOMES = {
     "bitsandbytes.functional": "_convert_weight_packed_for_cpu_inverse",
     "datasets.iterable_dataset": "_ex_iterable",
 }
+KERNELS_NAMES = "_kernel_repo _kernel_funcs _CACHED_LAYER"  # their module has moved between versions
 PRIVATE = re.compile(r"_[a-zA-Z]\w*(?<!__)")
 
 
@@ -88,7 +89,15 @@ def test_no_other_file_uses_a_private_name_of_another_library():
 
 
 def test_every_private_name_is_listed_here():
-    assert private_names(ast.parse(inspect.getsource(compat))) <= set(" ".join(HOMES.values()).split())
+    assert private_names(ast.parse(inspect.getsource(compat))) <= set(
+        " ".join([*HOMES.values(), KERNELS_NAMES]).split()
+    )
+
+
+def test_the_kernels_library_still_has_its_names():
+    kernels = pytest.importorskip("kernels", reason="transformers 5.17 does not require it")
+    source = inspect.getsource(inspect.getmodule(kernels.LayerRepository))
+    assert [name for name in KERNELS_NAMES.split() if name not in source] == []
 
 
 @pytest.mark.parametrize("home", HOMES)
