@@ -143,7 +143,9 @@ class _FusedMlp:
 def _prepare(layer: nn.Module, x: Tensor) -> tuple[LinearCall, Operands] | None:
     if isinstance(forward := own_forward(layer), FusedLayer):
         return forward.prepare(x)
-    return None if (call := LinearCall.of(layer, x)) is None else (call, base_operands(layer))
+    operands = base_operands(layer)
+    call = LinearCall.of(layer, x, operands)
+    return None if call is None else (call, operands)
 
 
 def _groups(values: Sequence[Any], size: int, count: int) -> list[Sequence[Any]]:

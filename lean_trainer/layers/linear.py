@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..ops.matmul import product, sum_of_products
+from ..ops.matmul import product, sum_of_products, weight_gradient
 from ..utils.patch import has_class_forward, has_hooks, is_offloaded
 from ..utils.precision import autocast_dtype, compute_dtype, wide_dtype
 from ..utils.quantised import dequantiser, is_4bit, is_quantised
@@ -48,17 +48,18 @@ def is_untouched(module: nn.Module) -> bool:
 
 @dataclass(frozen=True)
 class LinearCall:
-    """One call of a layer. Autograd casts each gradient to its operand's dtype, so fp32 master weights get fp32."""
+    """One call of a layer. It computes in `dtype`, and fp32 master weights get their gradients in fp32."""
 
     dtype: torch.dtype
     output_dtype: torch.dtype
     dequantise: Callable[[], Tensor] | None
     transposed: bool
+    trained_dtype: torch.dtype
     scale: float = 1.0
     dropout: float = 0.0
 
     @staticmethod
-    def of(base: Any, x: Tensor, scale: float = 1.0, dropout: float = 0.0) -> "LinearCall | None":
+    def of(base: Any, x: Tensor, operands: Operands, scale: float = 1.0, dropout: float = 0.0) -> "LinearCall | None":
         """None if the layer's own code has to run on this input."""
         dequantise = None if is_dense(base) else dequantiser(base)
         dtype = compute_dtype(x.device, vars(base).get("compute_dtype") or x.dtype)
@@ -67,7 +68,10 @@ class LinearCall:
         elsewhere = next(base.parameters(), x).device != x.device
         if unscaled or elsewhere or not x.numel() or (dequantise is None and not is_dense(base)):
             return None
-        return LinearCall(dtype, x.dtype if is_4bit(base) else dtype, dequantise, is_transposed(base), scale, dropout)
+        trained = operands.weight if operands.down is None else operands.down
+        trained_dtype = dtype if trained is None else trained.dtype
+        output_dtype = x.dtype if is_4bit(base) else dtype
+        return LinearCall(dtype, output_dtype, dequantise, is_transposed(base), trained_dtype, scale, dropout)
 
     @staticmethod
     def reads_input(needs: Sequence[bool]) -> bool:
@@ -99,12 +103,15 @@ class LinearCall:
         weight, kept, narrow, down, up = saved
         d_weight = d_down = d_up = d_x = None
         if needs[0]:
-            d_weight = product(rows.T, gradient) if self.transposed else product(gradient.T, rows)
+            left, right = (rows, gradient) if self.transposed else (gradient, rows)
+            d_weight = weight_gradient(left.T, right, self.trained_dtype)
         small = None
         if narrow is not None:
             d_narrow = product(gradient, up, self.scale / (1 - self.dropout))
-            d_up = product(gradient.T, narrow, self.scale) if needs[3] else None
-            d_down = product(d_narrow.T, rows if kept is None else rows * kept) if needs[2] else None
+            if needs[3]:
+                d_up = weight_gradient(gradient.T, narrow, self.trained_dtype, self.scale)
+            if needs[2]:
+                d_down = weight_gradient(d_narrow.T, rows if kept is None else rows * kept, self.trained_dtype)
             small = d_narrow, down, 1.0
         if want_input and small is not None and kept is not None:
             d_x = sum_of_products(gradient, self._weight(weight), product(*small).mul_(kept))

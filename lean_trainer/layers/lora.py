@@ -112,7 +112,7 @@ class FusedLayer:
             up, dropout = layer.lora_B[name], layer.lora_dropout[name]
             operands = operands._replace(down=layer.lora_A[name].weight, up=up.weight, up_bias=up.bias)
             scale, rate = layer.scaling[name], getattr(dropout, "p", 0.0) if dropout.training else 0.0
-        if (call := LinearCall.of(base, x, scale, rate)) is None:
+        if (call := LinearCall.of(base, x, operands, scale, rate)) is None:
             self.record.note("LoRA call left to PEFT", "fusing needs one device for a layer, and fp16=True for fp16")
             return None
         self.record.note("fused LoRA layer", id(layer))

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 
 from ..utils import compat
 from ..utils.fallback import first_order
+from ..utils.precision import is_ampere_or_later
 from .matmul import is_emulated
 
 _MOST_PAIRS_IN_CACHE = 512**2  # beyond this the scores leave the cache, and torch's blocked backward wins
@@ -33,7 +34,7 @@ class Block:
 
 
 def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cuda" and dtype.itemsize == 2 and torch.cuda.get_device_capability(device)[0] >= 8
+    return dtype.itemsize == 2 and is_ampere_or_later(device)
 
 
 def dense_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, p: float) -> Tensor:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..utils import compat
+from ..utils.precision import is_ampere_or_later
 
 _BLOCK = 1024  # on each side, so that the three copies take at most 12 MiB
 _MOST_RANKS = 16  # a left-hand matrix this short is an adapter's
@@ -51,6 +52,28 @@ def product(left: Tensor, right: Tensor, scale: float = 1.0) -> Tensor:
     if scale == 1 and len(left) > _MOST_RANKS and left.is_contiguous() and prefers_onednn(right):
         return compat.onednn_linear(left, right.T, None)
     return product_into(left.new_empty(len(left), right.shape[1]), left, right, scale=scale)
+
+
+def weight_gradient(left: Tensor, right: Tensor, dtype: torch.dtype, scale: float = 1.0) -> Tensor:
+    """`product` as the gradient of a weight of `dtype`. Over a whole pack's tokens, the sum could overflow fp16."""
+    is_narrow = left.itemsize == 2 and dtype == torch.float32
+    if is_narrow and _sums_into_fp32(left):
+        out = left.new_empty((len(left), right.shape[1]), dtype=dtype)
+        return torch.addmm(out, left, right, out_dtype=dtype, beta=0, alpha=scale, out=out)
+    if is_narrow and left.dtype == torch.float16:
+        total = left.new_zeros((len(left), right.shape[1]), dtype=dtype)
+        add_product(total, left, right)
+        return total.mul_(scale)
+    return product(left, right, scale)
+
+
+def _sums_into_fp32(operand: Tensor) -> bool:
+    """Whether one matmul can take half-precision operands like this one, and write its result in fp32."""
+    if not operand.is_cuda:
+        return False
+    if operand.dtype == torch.bfloat16:
+        return is_ampere_or_later(operand.device)
+    return not torch.backends.cuda.matmul.allow_fp16_accumulation
 
 
 def sum_of_products(
@@ -103,7 +126,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """`total += left @ right`, summed in total's dtype, which may be wider, with no temporary of total's size."""
     if total.dtype == left.dtype:
         product_into(total, left, right, total)
-    elif total.is_cuda and not (left.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation):
+    elif _sums_into_fp32(left):
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     elif not total.is_cpu and left.dtype == torch.float16:  # a sum can overflow fp16
         for block, rows in zip(total.split(16 * _BLOCK), left.split(16 * _BLOCK), strict=True):

@@ -1,9 +1,16 @@
 """Reading and setting autocast on any device, also one that has none."""
 
+import functools
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+
+
+@functools.cache
+def is_ampere_or_later(device: torch.device) -> bool:
+    """Whether the device is a CUDA card with bf16 matmuls and flash attention."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:

@@ -14,7 +14,7 @@ from ..helpers import arguments, assert_same, collate, llama, make_rows, make_tr
 from ..packing.test_unpad import PerSequence
 from ..zoo import tiny_model
 from . import simcuda
-from .steps import GROUPED, HALF, KERNEL, assert_matches, loaded, not_on_sm_90, run
+from .steps import GROUPED, HALF, KERNEL, assert_matches, loaded, not_on_sm_90, only_on, run
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, HALF])
@@ -146,3 +146,8 @@ def test_the_estimate_knows_the_card():
     )
     assert here.lean == on_a100.lean
     assert (here.stock.activations > 20 * on_a100.stock.activations) == (simcuda.SM < 80)
+
+
+@only_on(75)
+def test_bf16_with_a_trained_head_keeps_the_fused_loss_on_a_card_without_bf16():
+    assert_matches(llama(**GROUPED), shared_rows(), torch.bfloat16)
