@@ -33,6 +33,7 @@ class RunContext:
     noisy_embeddings: bool = False
     average_across_ranks: bool = True
     may_repeat_step: bool = True
+    may_repeat_together: bool = True  # once the step has ended on every rank
     wants_offload: bool = False
     accumulates: bool = False  # a global batch has several micro-batches
     trainer_passes_count: bool = False  # Trainer would give the model `num_items_in_batch`

@@ -54,6 +54,7 @@ def read_context(trainer: Any) -> RunContext:
         noisy_embeddings=trainer.neftune_noise_alpha is not None,
         average_across_ranks=args.average_tokens_across_devices,
         may_repeat_step=args.world_size == 1 and not unrepeatable,
+        may_repeat_together=not unrepeatable,
         wants_offload=bool(options.get("offload")) or trl.wants_offload(args),
         accumulates=args.gradient_accumulation_steps * args.world_size > 1,
         trainer_passes_count=trainer.model_accepts_loss_kwargs,

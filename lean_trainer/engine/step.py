@@ -31,6 +31,7 @@ from . import audit
 from .context import other_models
 from .engine import Engine, batch_shape
 from .guard import EXTRA_TERMS, READS_PADDING, TokenMean, users_loss
+from .loss_scale import LossScale
 from .objectives import LazyLabelSmoother
 
 TrainingStep = Callable[[Any, Any], Tensor]  # Trainer's own, from the inputs and the count
@@ -54,6 +55,10 @@ class _Recheck(Exception):
     """A hook that had only looked has begun to change tensors, so the model has to be checked again."""
 
 
+class _Overflow(Exception):
+    """The loss scale has been lowered, so the step has to be run again."""
+
+
 class Step:
     def __init__(
         self, trainer: Any, engine: Engine, model: nn.Module, batches: Sequence[Any], is_global_batch: bool = True
@@ -63,6 +68,7 @@ class Step:
         self.given = self.reported = 0  # micro-batches that Trainer has handed over, and whose loss it has received
         self.records: list[Record] = []
         self.targets, self.has_gap, self.backward_began = 0, False, False
+        self.loss_scale = LossScale(trainer.accelerator.scaler, engine.model, engine.context.device)
 
     def expects(self, inputs: Any) -> bool:
         return not self.is_complete and inputs is self.batches[self.given]
@@ -119,15 +125,20 @@ class Step:
             engine.plan_memory().attempt, engine.watches, self.backward_began = None, [], False
             try:
                 if self._counts_targets():
-                    return self._run_packs(training_step, may_repeat)
-                return self._run_micro_batches(training_step, count, first, may_repeat)
+                    loss = self._run_packs(training_step, may_repeat)
+                else:
+                    loss = self._run_micro_batches(training_step, count, first, may_repeat)
+                self._check_loss_scale()
+                return loss
+            except _Overflow as overflow:
+                problem: Exception | None = overflow.with_traceback(None)
             except Fallback as fallback:
                 if fallback.savings in tried or (
                     self.backward_began and not may_repeat and (first or world_size() > 1)
                 ):
                     raise
                 tried.add(fallback.savings)
-                problem: Exception | None = fallback.with_traceback(None)
+                problem = fallback.with_traceback(None)
             except _Recheck:
                 problem = None
             except (RuntimeError, MemoryError) as error:
@@ -145,6 +156,18 @@ class Step:
                 engine.fall_back(problem)
             elif problem is None:
                 self.check()
+
+    def _check_loss_scale(self) -> None:
+        context = self.engine.context
+        is_scaled = self.loss_scale.scaler is not None and self.loss_scale.scaler.is_enabled()
+        is_whole_step = self.is_complete and self.is_global_batch and not self.engine.is_trial
+        if not (is_scaled and is_whole_step and context.may_repeat_together):
+            return
+        terms = max([1, *(terms for record in self.records for terms in record.noted("summed sequences"))])
+        if any(record.counts["packs"] for record in self.records):
+            terms *= len(self.batches)
+        if self.loss_scale.lower_after_overflow(terms):
+            raise _Overflow
 
     def _run_packs(self, training_step: TrainingStep, may_repeat: bool) -> Tensor:
         engine, trainer = self.engine, self.trainer

@@ -7,6 +7,8 @@ cannot know their weights yet, and repeat it in backward.
 Scale last
     Gradients are stored unnormalised and multiplied in fp32 by what arrives in backward. Dividing by the token
     count first would flush most of them to zero in fp16, before the loss scale could lift them.
+    Until then every sum over rows is kept in fp32, as no loss scale could save one that has overflowed. A head that
+    is replayed in fp16 makes such sums itself, so it waits for backward and gets the true gradient of its logits.
 """
 
 from dataclasses import dataclass, field
@@ -22,6 +24,8 @@ from ..utils.precision import autocast, wide_dtype
 from .projection import Projection, Weights
 
 MIN_CHUNK_TOKENS = 32
+# Unnormalised gradients lie in [-1, 1], and most are far below fp16's smallest normal number.
+_FP16_GAIN = 256.0
 
 
 def default_chunk_tokens(vocab: int, dtype: torch.dtype, device: torch.device) -> int:
@@ -40,8 +44,14 @@ class LossInputs:
     spec: RowSpec = field(default_factory=RowSpec)
     chunk_tokens: int | None = None
     counts: Tensor | None = None  # how often each row counts; 0 if it only keeps the shapes known to the host
+    is_shared: bool = False  # a row may stand for many sequences, or come many times
     columns: slice = field(default_factory=lambda: slice(None))
     dft_weighting: bool = False  # weigh each token by its own detached probability
+
+    @property
+    def gain(self) -> float:
+        """What the row step multiplies the gradient of the logits by."""
+        return _FP16_GAIN if self.projection.dtype == torch.float16 and self.spec.class_weight is None else 1.0
 
     def chunks(self) -> list[slice]:
         """Equal parts, so that no last chunk of a few rows pays for reading the whole head."""
@@ -59,7 +69,7 @@ def chunked_loss(
     `anchor` is a pair: a tensor, and the gradient to send it.
     """
     tensor, gradient = anchor or (None, None)
-    eager = torch.is_grad_enabled() and not per_token
+    eager = torch.is_grad_enabled() and not per_token and not inputs.projection.replays_in_fp16
     loss, *statistics = _ChunkedLoss.apply(inputs, per_token, eager, gradient, tensor, hidden, *weights)
     return loss, RowResult(loss, *statistics)
 
@@ -72,29 +82,43 @@ class _ChunkedLoss(torch.autograd.Function):
         ctx.inputs, ctx.anchor_gradient = inputs, anchor_gradient
         ctx.save_for_backward(*operands)
         needs = [eager and need for need in ctx.needs_input_grad[5:]]
-        result, gradients, gain = _sweep(inputs, operands, needs, None)
-        ctx.ready = (gradients, gain) if eager else None
+        per_row, factor = _within_one(inputs, None) if eager else (None, None)
+        result, gradients = _sweep(inputs, operands, needs, per_row)
+        ctx.ready = (gradients, factor) if eager else None
         ctx.mark_non_differentiable(result.entropy, result.argmax)
         return result.loss if per_token else result.loss.sum(), result.entropy, result.argmax
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-        inputs, operands = ctx.inputs, ctx.saved_tensors
+        inputs, operands, needs = ctx.inputs, ctx.saved_tensors, ctx.needs_input_grad[5:]
         if torch.is_grad_enabled():
             return None, None, None, None, ctx.anchor_gradient, *_differentiable_gradients(inputs, operands, upstream)
-        if ctx.ready is not None:  # scaled in place, so a second backward computes them again
-            (gradients, gain), ctx.ready = ctx.ready, None
+        upstream = upstream * (inputs.spec.slope / inputs.gain)
+        if ctx.ready is not None:
+            gradients, factor = ctx.ready
+            ctx.ready = None  # they are scaled in place, so a second backward computes them again
+            factor = upstream if factor is None else upstream * factor
         else:
-            per_row = None
-            if upstream.ndim and len(upstream):
-                largest = upstream.abs().max().clamp(min=torch.finfo(upstream.dtype).tiny)
-                per_row, upstream = upstream / largest, largest
-            _, gradients, gain = _sweep(inputs, operands, ctx.needs_input_grad[5:], per_row)
-        factor = upstream.sum() * (inputs.spec.slope / gain)
+            per_row, factor = upstream.expand(len(inputs.rows)), None
+            if not inputs.projection.replays_in_fp16:
+                per_row, factor = _within_one(inputs, per_row)
+            gradients = _sweep(inputs, operands, needs, per_row)[1]
         scaled = (
             None if g is None else _scale_(g, factor).to(x.dtype) for g, x in zip(gradients, operands, strict=True)
         )
         return None, None, None, None, ctx.anchor_gradient, *scaled
+
+
+def _within_one(inputs: LossInputs, per_row: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    """Split the rows' weights into ones that, times the counts, are safe in half precision, and a common factor."""
+    counts = inputs.counts if inputs.is_shared and inputs.projection.dtype == torch.float16 else None
+    if per_row is None and counts is not None:
+        per_row = torch.ones_like(counts, dtype=torch.float32)
+    if per_row is None or not len(per_row):
+        return None, None
+    weights = per_row if counts is None else per_row * counts
+    largest = weights.abs().max().clamp(min=torch.finfo(weights.dtype).tiny)
+    return per_row / largest, largest
 
 
 def _differentiable_gradients(inputs: LossInputs, operands: Any, upstream: Tensor) -> list[Tensor | None]:
@@ -113,8 +137,10 @@ def _differentiable_gradients(inputs: LossInputs, operands: Any, upstream: Tenso
     return [next(parts) if tensor is not None and tensor.requires_grad else None for tensor in aliases]
 
 
-def _scale_(tensor: Tensor, factor: Tensor) -> Tensor:
+def _scale_(tensor: Tensor, factor: Tensor | None) -> Tensor:
     """See "Scale last". A factor with no dimensions would be rounded to the tensor's dtype on a GPU."""
+    if factor is None:
+        return tensor
     if tensor.dtype == factor.dtype:
         return tensor.mul_(factor)
     for block in tensor.split(block_rows(tensor.shape[-1], tensor.device)):
@@ -124,21 +150,21 @@ def _scale_(tensor: Tensor, factor: Tensor) -> Tensor:
 
 def _sweep(
     inputs: LossInputs, operands: Any, needs: Any, per_row: Tensor | None
-) -> tuple[RowResult, list[Tensor | None], float]:
-    """One pass over the chunks. Returns the losses, the operands' gradients, and the gain that those carry."""
+) -> tuple[RowResult, list[Tensor | None]]:
+    """One pass over the chunks. Returns the losses, and the operands' gradients times the inputs' gain."""
     hidden, *weights = operands
     chunks, differentiable = inputs.chunks(), any(needs)
     head = inputs.projection.start(weights, needs[1:], len(inputs.rows[chunks[0]]) if chunks else 0)
-    gain = head.gain if inputs.spec.class_weight is None else 1.0
-    hidden_gradient = torch.zeros_like(hidden) if needs[0] else None
+    is_wide = inputs.is_shared or hidden.dtype == torch.float16
+    sum_dtype = wide_dtype(hidden.dtype) if is_wide else hidden.dtype
+    hidden_gradient = torch.zeros_like(hidden, dtype=sum_dtype) if needs[0] else None
+    gain = inputs.gain if differentiable else None
     loss, entropy = (hidden.new_zeros(len(inputs.rows), dtype=wide_dtype(inputs.projection.dtype)) for _ in range(2))
     argmax = torch.zeros_like(inputs.targets)
     with autocast(hidden.device, None):
         for chunk in chunks:
             logits = head.logits(hidden.index_select(0, inputs.rows[chunk]), differentiable)
-            result = row_step(
-                logits[:, inputs.columns], inputs.targets[chunk], inputs.spec, gain if differentiable else None
-            )
+            result = row_step(logits[:, inputs.columns], inputs.targets[chunk], inputs.spec, gain)
             own = _own_weights(inputs, chunk, result.loss)
             loss[chunk] = result.loss if own is None else result.loss * own
             if result.entropy is not None and result.argmax is not None:
@@ -149,9 +175,9 @@ def _sweep(
                 _zero_outside_(logits, inputs.columns)
                 part = head.backward(logits, None if own is None else own[:, None], needs[0])
                 if hidden_gradient is not None and part is not None:
-                    hidden_gradient.index_add_(0, inputs.rows[chunk], part.to(hidden.dtype))
+                    hidden_gradient.index_add_(0, inputs.rows[chunk], part.to(sum_dtype))
             del logits  # or two chunks would be held at once where each is a new tensor
-    return RowResult(loss, entropy, argmax), [hidden_gradient, *head.sums], gain
+    return RowResult(loss, entropy, argmax), [hidden_gradient, *head.sums]
 
 
 def _own_weights(inputs: LossInputs, chunk: slice, loss: Tensor) -> Tensor | None:

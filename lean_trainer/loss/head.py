@@ -106,7 +106,8 @@ class LazyHead:
         replay = _Replay(self.head, self.forward, hidden.device)
         if (sample := replay.sample(hidden)) is None:
             return self._dense("the head does not treat each position alone", args, kwargs)
-        return self._lazy(hidden, replay.weights(), Projection(sample.shape[-1], sample.dtype, replay))
+        in_fp16 = compute_dtype(hidden.device, hidden.dtype) == torch.float16
+        return self._lazy(hidden, replay.weights(), Projection(sample.shape[-1], sample.dtype, replay, in_fp16))
 
     def _lazy(self, hidden: Tensor, weights: Weights, projection: Projection) -> Tensor:
         logits = lazy_logits(hidden, weights, projection, self.options, self.copy)

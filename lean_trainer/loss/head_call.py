@@ -129,7 +129,8 @@ class HeadCall:
         targets, rows = target.flatten()[positions], view.rows.flatten()[positions]
         spec = {"smoothing": terms.smoothing, "class_weight": weight, "statistics": terms.statistics}
         inputs = self._inputs(view, rows, targets if counts is None else targets.clamp(min=0), **spec)
-        inputs = replace(inputs, counts=counts, dft_weighting=terms.dft_weighting)
+        is_shared = options.repeats is not None
+        inputs = replace(inputs, counts=counts, is_shared=is_shared, dft_weighting=terms.dft_weighting)
         loss, each = chunked_loss(inputs, self.hidden.flatten(0, -2), self.weights, terms.reduction == "none", anchor)
         options.record.counts["rows of logits"] += len(rows)
 

@@ -16,9 +16,6 @@ from ..utils.precision import autocast, wide_dtype
 Weights = Sequence[Tensor | None]
 Replay = Callable[[Tensor, Weights], Tensor]
 
-# Unnormalised gradients lie in [-1, 1], and most are far below fp16's smallest normal number.
-_FP16_GAIN = 256.0
-
 
 @dataclass(frozen=True)
 class Projection:
@@ -27,6 +24,7 @@ class Projection:
     vocab: int
     dtype: torch.dtype
     replay: Replay | None = None
+    replays_in_fp16: bool = False  # so it sums the gradients of a chunk's rows in fp16, whatever its output is
 
     def dense(self, hidden: Tensor, weights: Weights) -> Tensor:
         """All the logits, by ordinary differentiable operations."""
@@ -73,7 +71,6 @@ class LinearPass:
         self.bias = None if bias is None else bias.to(dtype)
         self.sums = sums
         self.buffer = None if prefers_onednn(self.weight) else self.weight.new_empty(rows, len(weight))
-        self.gain = _FP16_GAIN if dtype == torch.float16 else 1.0
 
     def logits(self, hidden: Tensor, differentiable: bool) -> Tensor:
         self.hidden = hidden.to(self.weight.dtype)
@@ -97,8 +94,6 @@ class LinearPass:
 
 
 class ReplayPass:
-    gain = 1.0
-
     def __init__(self, weights: Weights, sums: list[Tensor | None], replay: Replay) -> None:
         self.weights = [
             None if weight is None else weight.detach().requires_grad_(total is not None)

@@ -22,7 +22,7 @@ from ..utils.distributed import all_agree
 from ..utils.model import input_vocab, text_config, without_peft
 from ..utils.origin import Origin
 from ..utils.patch import swap
-from ..utils.precision import narrowest_dtype
+from ..utils.precision import narrowest_dtype, wide_dtype
 from ..utils.probing import Traces, difference, switch_off_dropout, tolerances, trial, trial_ids
 from ..utils.state import borrowed_randomness
 from ..utils.transfer import upload
@@ -38,7 +38,13 @@ _NOT_ALONE = "padding, later tokens or other sequences change this model's outpu
 
 def scoring(head: nn.Module, scored: Tensor) -> AbstractContextManager[Any]:
     """Make the head return the logits of these flat tokens. Lazy logits record that, and copy nothing."""
-    return head.register_forward_hook(lambda module, args, logits: logits[:, scored.to(logits.device)])
+
+    def select(module: nn.Module, args: Any, logits: Tensor) -> Tensor:
+        if type(logits) is Tensor and logits.requires_grad:  # a shared token's gradient is a sum over its sequences
+            logits = logits.to(wide_dtype(logits.dtype))
+        return logits[:, scored.to(logits.device)]
+
+    return head.register_forward_hook(select)
 
 
 class Probe:

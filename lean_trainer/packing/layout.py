@@ -57,6 +57,11 @@ def shares(layout: Layout) -> bool:
     return any(branch.depth for branch in layout.branches)
 
 
+def most_sharing(layout: Layout) -> int:
+    """The largest number of sequences that have one token in common."""
+    return int(np.bincount([path[0] for path in layout.paths]).max())
+
+
 def shape_of(layout: Layout, logits: int = 0) -> Shape:
     sizes = [(stop - start, depth + stop - start) for _, start, stop, depth in layout.branches]
     gathered = sum(keys for _, keys in sizes) if shares(layout) else 0

@@ -12,7 +12,7 @@ from ..core import Branch, Layout, Pack, RunContext
 from ..utils.transfer import download, upload
 from . import binning
 from .capabilities import Probe
-from .layout import flatten, lay_out, sharing_order, upload_with
+from .layout import flatten, lay_out, most_sharing, sharing_order, upload_with
 from .masks import LayoutMask
 
 _IN_ROW_ORDER = ("deepstack_visual_embeds",)  # one row for each image position, in the order of the batch
@@ -138,6 +138,7 @@ class PaddedCall:
     def _add_packed(self, members: list[tuple[int, int]]) -> None:
         rows = [row for row, _ in members]
         layout = lay_out([int(self.lengths[row]) for row in rows], [depth for _, depth in members])
+        self.record.note("summed sequences", most_sharing(layout))
         sources = flatten(layout, [row * self.shape[1] + self._columns(row) for row in rows])[None]
         for row, path in zip(rows, layout.paths, strict=True):
             self.rows[row, self._columns(row)] = self.computed + path

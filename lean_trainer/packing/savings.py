@@ -10,6 +10,7 @@ from ..plan import Decision, counted
 from ..utils.model import find_head
 from .attention import LayoutAttention, describe_attention
 from .capabilities import scoring
+from .layout import most_sharing
 
 NEFTUNE = "NEFTune's noise depends on the batch's width; unset neftune_noise_alpha to turn this on"
 
@@ -57,6 +58,7 @@ class SharePrefixes(Saving):
 
     def apply(self, pack: Pack) -> AbstractContextManager[Any]:
         if pack.layout is not None:
+            pack.record.note("summed sequences", most_sharing(pack.layout))
             pack.record.counts["shared positions"] += sum(map(len, pack.layout.paths)) - pack.layout.tokens
         return nullcontext() if pack.scored is None or self.head is None else scoring(self.head, pack.scored)
 

@@ -62,6 +62,13 @@ def assert_without_waiting(condition: Tensor, message: str) -> None:
         torch._assert_async(condition, message)
 
 
+def any_not_finite(tensors: list[Tensor]) -> bool:
+    """One pass over tensors of one device and dtype, by the loss scaler's own operator."""
+    found = tensors[0].new_zeros(1, dtype=torch.float32)
+    torch._amp_foreach_non_finite_check_and_unscale_(tensors, found, torch.ones_like(found))
+    return bool(found)
+
+
 def suspended(mode: Any) -> AbstractContextManager[Any]:
     """Take a dispatch mode off the stack for a while, if it is the innermost one."""
     is_innermost = _python_dispatch._get_current_dispatch_mode() is mode

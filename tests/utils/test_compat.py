@@ -21,7 +21,7 @@ HOMES = {
     "torch:nn.modules.conv": "_ConvNd",
     "torch:nn.modules.batchnorm": "_NormBase",
     "torch:Tensor": "_version _base _is_view _make_wrapper_subclass",
-    "torch:": "_C _assert_async _subclasses",
+    "torch:": "_C _assert_async _subclasses _amp_foreach_non_finite_check_and_unscale_",
     "torch:_C": "_nn",
     "torch:_C._nn": "_parse_to",
     "torch:_C._functions.NllLossBackward0": "_saved_reduction _saved_weight _saved_total_weight",
