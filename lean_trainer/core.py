@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Hashable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -61,6 +63,7 @@ class Capabilities:
     first_position: int = 0  # of a sequence, when the model is left to number the positions
     pad_id: int = 0
     takes_mask: bool = True
+    pads_attention: bool = False  # on this device some layer attends in padded groups, for want of a kernel
     widest: int | None = None  # a wider batch gets other results from the model, so it stays whole
     longest_pack: int | None = None  # for tables and scalings that go by the index in the pack
 
@@ -91,6 +94,23 @@ class Layout:
     paths: tuple[np.ndarray, ...]  # for each sequence, the flat index of each of its positions
     indices: dict[torch.device, dict[str, Tensor]] = field(default_factory=dict)  # what attention reads, once uploaded
 
+    @cached_property
+    def longest(self) -> int:
+        return max(map(len, self.paths))
+
+    @cached_property
+    def shares(self) -> bool:
+        """Whether attention has to gather keys. Sequences that only repeat another's start add no branch."""
+        return any(branch.depth for branch in self.branches)
+
+    @cached_property
+    def subtree_ends(self) -> np.ndarray:
+        """Token k is an ancestor of token q, or q itself, exactly if `k <= q < subtree_ends[k]`."""
+        ends = np.full(self.tokens, self.tokens)
+        for before, branch in pairwise(self.branches):
+            ends[self.paths[before.sequence][branch.depth :]] = branch.start
+        return ends
+
     @property
     def tokens(self) -> int:
         return self.branches[-1].stop
@@ -104,6 +124,7 @@ class Shape(NamedTuple):
     longest: int
     gathered_keys: int = 0  # that a GPU's attention copies for one layer at a time, when prefixes are shared
     logits: int = 0  # rows of logits, where sharing makes them more than the tokens
+    workspace_rows: int = 0  # of queries in fp32, for the backward of a GPU's memory-efficient attention
 
     @staticmethod
     def of(sequences: int, width: int) -> "Shape":

@@ -39,7 +39,7 @@ class LayerCost:
     boundary: float = 0  # per token: the input, which is all that a checkpoint saves
     in_blocks: float = 0  # per token: the part of `saved` that tiling removes
     widest: Bytes = field(default_factory=Bytes)  # the largest tensor of each kind
-
+    workspace: float = 0  # per row of `Shape.workspace_rows`
     window: float = math.inf  # past a sliding window, attention saves a mask that a short trial does not show
 
     def held(self, shape: Shape) -> float:
@@ -51,6 +51,7 @@ class LayerCost:
         held = self.held(shape) - self.in_blocks * (shape.tokens - whole)
         wide = max(3 * self.widest.per_token * whole, 2 * self.widest.per_pair * shape.attention_pairs)
         keys = 4 * self.boundary * shape.gathered_keys  # keys, values and their gradients
+        keys += self.workspace * shape.workspace_rows
         return held, max(wide, 4 * self.boundary * shape.tokens + keys) + 2 * self.boundary * shape.tokens
 
 

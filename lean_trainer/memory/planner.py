@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from ..config import format_bytes, parse_bytes
 from ..core import MemoryPolicy, Pack, PackLimits, Record, RunContext, Shape
 from ..loss.chunked import default_chunk_tokens
+from ..ops.attention import has_flash
 from ..packing.attention import running_layout
 from ..packing.layout import shape_of
 from ..plan import Decision, Notices
 from ..utils import system
 from ..utils.distributed import gather
-from ..utils.model import find_backbone, find_head, input_embeddings
+from ..utils.model import find_backbone, find_head, input_embeddings, text_config
 from ..utils.patch import own_forward, swap, swap_forward
 from ..utils.probing import trial
 from .budget import Budget, Choices
@@ -111,12 +112,23 @@ class Planner:
             plain = nullcontext() if saving.obstacle else saving.layers.checkpointed(())
             try:
                 with trial(self.model, context.device, training=True), plain:
-                    return measure(
+                    cost = measure(
                         self.model, self.run_tokens, tokens, saving.layers.all, saving.tiler.blocks, self.head
                     )
+                for layer in cost.layers:
+                    layer.workspace = self._workspace_per_row()
+                return cost
             except Exception as error:  # it needs more than token ids, or there is no room even for this
                 self.guessed = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:80]}"
         return guess(len(saving.layers.all), self.head)
+
+    def _workspace_per_row(self) -> int:
+        """Without the flash kernel, attention's backward on a GPU keeps the queries' gradient in fp32."""
+        device, config = self.context.device, text_config(self.model)
+        if device.type != "cuda" or has_flash(device, self.dtype):
+            return 0
+        heads, width = (getattr(config, name, None) for name in ("num_attention_heads", "head_dim"))
+        return 4 * (heads * width if isinstance(heads, int) and isinstance(width, int) else self.head.width)
 
     def limits(self, longest: int, stock: Shape) -> PackLimits:
         """How large this step's packs may be. `stock` is the largest micro-batch."""

@@ -3,21 +3,26 @@
 Flash runs on sm_80 and later in half precision, and the memory-efficient kernel on older cards and in fp32. Both are
 causal from the bottom right, so a branch's queries may be fewer than the keys of its path. Where prefixes are shared,
 the paths' keys and values are gathered for the call, dropped, and gathered again in backward.
+Heads of an odd size are padded with zeros, and bf16 is computed in fp32 on a card that has no kernel for it.
 """
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from ..utils import compat
 from ..utils.fallback import first_order
-from ..utils.precision import autocast, rounds_like_half
+from ..utils.precision import autocast, is_ampere_or_later, rounds_like_half
 from .attention import dense_attention, has_flash
 
 _CAUSAL_FROM_BOTTOM_RIGHT = 2
+_ALIGNMENT = 8
+_WIDEST_FOR_FLASH = 256
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,7 @@ class Spans:
     most_queries: int
     most_keys: int
     gather: Tensor | None = None  # the flat index of each key; None if nothing is shared
+    rows: Tensor | None = None  # the flat index of each query; None if they are all the tokens
 
     @property
     def arguments(self) -> tuple[Tensor, Tensor, int, int]:
@@ -41,6 +47,7 @@ class Kernel:
     scale: float
     window: int | None = None
     dropout: float = 0.0
+    in_fp32: bool = False
 
     @property
     def name(self) -> str:
@@ -52,85 +59,136 @@ class Kernel:
         return {"scale": self.scale, **sliding}
 
 
-def choose_kernel(query: Tensor, key: Tensor, scale: float, window: int | None, dropout: float) -> Kernel | str:
-    """The kernel for CUDA operands of shape (tokens, heads, width), or the reason why there is none."""
-    flash, width = has_flash(query.device, query.dtype), query.shape[-1]
-    if width % 8 or width > 256 or query.itemsize > 4:
-        return f"no kernel takes heads of size {width} in {query.dtype}"
-    if not flash and query.dtype == torch.bfloat16:
-        return "this card has no kernel for bf16"
-    if not flash and (window is not None or dropout):
+def choose_kernel(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, p: float
+) -> Kernel | str:
+    """The kernel for operands of shape (tokens, heads, width), or the reason why there is none."""
+    device, dtype, width = query.device, query.dtype, _padded_width(query, value)
+    flash = has_flash(device, dtype) and width <= _WIDEST_FOR_FLASH
+    if not query.is_cuda or query.itemsize > 4:
+        return f"no variable-length kernel takes {dtype} on {device.type}"
+    if not flash and (window is not None or p):
         return "sliding windows and dropout need the flash kernel (sm_80 or later, in half precision)"
-    heads = query.shape[1], key.shape[1]
-    problem = _first_use_problem(query.device, query.dtype, heads, width, flash, window is not None, bool(dropout))
-    return problem or Kernel(flash, scale, window, dropout)
+    in_fp32 = dtype == torch.bfloat16 and not is_ampere_or_later(device)
+    example = Kernel(flash, 0.8 * width**-0.5, None if window is None else 9, in_fp32=in_fp32)
+    problem = _first_use_problem(example, device, dtype, (query.shape[1], key.shape[1]), width, bool(p))
+    return problem or Kernel(flash, scale, window, p, in_fp32)
 
 
-def varlen_attention(query: Tensor, key: Tensor, value: Tensor, spans: Spans, kernel: Kernel) -> Tensor:
-    """Takes and returns (tokens, heads, width), with any number of query heads to a key head."""
-    return _Varlen.apply(query, key, value, spans, kernel)
+def varlen_attention(query: Tensor, key: Tensor, value: Tensor, parts: Sequence[Spans], kernel: Kernel) -> Tensor:
+    """Takes and returns (tokens, heads, width), with any number of query heads to a key head. One call a part."""
+    width = _padded_width(query, value)
+    operands = [x if x.shape[-1] == width else F.pad(x, (0, width - x.shape[-1])) for x in (query, key, value)]
+    output = _Varlen.apply(*operands, parts, kernel)
+    return output if value.shape[-1] == width else output[..., : value.shape[-1]].contiguous()
 
 
-def _spread(tensor: Tensor, spans: Spans, heads: int) -> Tensor:
-    """Keys or values as the kernel reads them: one copy for each path, with `heads` heads."""
-    tensor = tensor if spans.gather is None else tensor.index_select(0, spans.gather)
-    return tensor[:, :, None].expand(-1, -1, heads // tensor.shape[1], -1).flatten(1, 2).contiguous()
+def _padded_width(query: Tensor, value: Tensor) -> int:
+    return -(-max(query.shape[-1], value.shape[-1]) // _ALIGNMENT) * _ALIGNMENT
 
 
-def _collect(gradient: Tensor, like: Tensor, spans: Spans) -> Tensor:
-    """The gradient of `_spread`. Many branches add to one prefix, so the sum is kept in fp32."""
-    if gradient.shape[1] > like.shape[1]:
-        gradient = gradient.unflatten(1, (like.shape[1], -1)).sum(2)
-    if spans.gather is None:
-        return gradient
-    return like.new_zeros(like.shape, dtype=torch.float32).index_add_(0, spans.gather, gradient.float())
+def _laid_out(tensor: Tensor, rows: Tensor | None, heads: int, kernel: Kernel) -> Tensor:
+    """An operand as the kernel reads it: these rows, contiguous, with `heads` heads."""
+    if rows is not None:
+        tensor = tensor.index_select(0, rows)
+    tensor = tensor[:, :, None].expand(-1, -1, heads // tensor.shape[1], -1)
+    if kernel.in_fp32:
+        tensor = tensor.to(torch.float32, memory_format=torch.contiguous_format)
+    return tensor.flatten(1, 2).contiguous()
+
+
+def _operands(query: Tensor, key: Tensor, value: Tensor, spans: Spans, kernel: Kernel) -> tuple[Tensor, ...]:
+    key_heads = key.shape[1] if kernel.flash else query.shape[1]
+    return (
+        _laid_out(query, spans.rows, query.shape[1], kernel),
+        _laid_out(key, spans.gather, key_heads, kernel),
+        _laid_out(value, spans.gather, key_heads, kernel),
+    )
+
+
+def _place(total: Tensor | None, part: Tensor, like: Tensor, rows: Tensor | None) -> Tensor:
+    """Write one part's rows of an output or of the queries' gradient."""
+    if rows is None:
+        return part.to(like.dtype)
+    if total is None:
+        total = like.new_empty(like.shape)
+    return total.index_copy_(0, rows, part.to(like.dtype))
+
+
+def _collect(total: Tensor | None, part: Tensor, like: Tensor, rows: Tensor | None) -> Tensor:
+    """Add one part's gradient of the keys or the values. Many branches add to one prefix, so the sum is in fp32."""
+    if part.shape[1] > like.shape[1]:
+        part = part.unflatten(1, (like.shape[1], -1)).sum(2)
+    if rows is None:
+        return part
+    if total is None:
+        total = like.new_zeros(like.shape, dtype=torch.float32)
+    return total.index_add_(0, rows, part.float())
+
+
+def _forward(operands: Sequence[Tensor], spans: Spans, kernel: Kernel) -> Sequence[Tensor]:
+    """The output, the log-sum-exp, and the two tensors of the random state."""
+    if kernel.flash:
+        options = kernel.flash_options
+        return compat.flash_forward(*operands, *spans.arguments, kernel.dropout, True, False, **options)[:4]
+    batched = (tensor[None] for tensor in operands)
+    output, *state = compat.efficient_forward(
+        *batched, None, *spans.arguments, 0.0, _CAUSAL_FROM_BOTTOM_RIGHT, True, scale=kernel.scale
+    )
+    return output[0], *state[:3]
+
+
+def _backward(operands: Sequence[Tensor], output: Tensor, state: Sequence[Tensor], spans: Spans, kernel: Kernel) -> Any:
+    """`operands` are the output's gradient, the queries, the keys and the values."""
+    log_sums, *random = state
+    if kernel.flash:
+        return compat.flash_backward(
+            *operands, output, log_sums, *spans.arguments, kernel.dropout, True, *random, **kernel.flash_options
+        )
+    batched = (tensor[None] for tensor in operands)
+    rule = 0.0, *random, _CAUSAL_FROM_BOTTOM_RIGHT, False
+    parts = compat.efficient_backward(
+        *batched, None, output[None], *spans.arguments, log_sums, *rule, scale=kernel.scale
+    )
+    return [part[0] for part in parts[:3]]
 
 
 class _Varlen(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, spans: Spans, kernel: Kernel) -> Tensor:
-        query, heads = query.contiguous(), (key if kernel.flash else query).shape[1]
-        operands = query, _spread(key, spans, heads), _spread(value, spans, heads)
-        if kernel.flash:
-            output, log_sums, *random, _ = compat.flash_forward(
-                *operands, *spans.arguments, kernel.dropout, True, False, **kernel.flash_options
-            )
-        else:
-            batched = (tensor[None] for tensor in operands)
-            output, log_sums, *random, _, _ = compat.efficient_forward(
-                *batched, None, *spans.arguments, 0.0, _CAUSAL_FROM_BOTTOM_RIGHT, True, scale=kernel.scale
-            )
-            output = output[0]
-        ctx.spans, ctx.kernel, ctx.heads = spans, kernel, heads
-        ctx.save_for_backward(query, key, value, output, log_sums, *random)
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, parts: Sequence[Spans], kernel: Kernel) -> Any:
+        query = query.contiguous()
+        output = None
+        states = []
+        for spans in parts:
+            part, *state = _forward(_operands(query, key, value, spans, kernel), spans, kernel)
+            output = _place(output, part, query, spans.rows)
+            states += state
+        ctx.parts, ctx.kernel = parts, kernel
+        ctx.save_for_backward(query, key, value, output, *states)
         return output
 
     @staticmethod
     @first_order("regroup", "unpad")
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, log_sums, *random = ctx.saved_tensors
-        spans, kernel = ctx.spans, ctx.kernel
-        operands = gradient.contiguous(), query, _spread(key, spans, ctx.heads), _spread(value, spans, ctx.heads)
-        if kernel.flash:
-            d_query, d_key, d_value = compat.flash_backward(
-                *operands, output, log_sums, *spans.arguments, kernel.dropout, True, *random, **kernel.flash_options
-            )
-        else:
-            batched, after = (tensor[None] for tensor in operands), (0.0, *random, _CAUSAL_FROM_BOTTOM_RIGHT, False)
-            parts = compat.efficient_backward(
-                *batched, None, output[None], *spans.arguments, log_sums, *after, scale=kernel.scale
-            )
-            d_query, d_key, d_value = (part[0] for part in parts[:3])
-        del operands
-        return d_query, _collect(d_key, key, spans), _collect(d_value, value, spans), None, None
+        query, key, value, output, *states = ctx.saved_tensors
+        kernel = ctx.kernel
+        d_query = d_key = d_value = None
+        for index, spans in enumerate(ctx.parts):
+            upstream, result = (_laid_out(x, spans.rows, x.shape[1], kernel) for x in (gradient, output))
+            operands = upstream, *_operands(query, key, value, spans, kernel)
+            parts = _backward(operands, result, states[3 * index : 3 * index + 3], spans, kernel)
+            del operands, upstream, result
+            d_query = _place(d_query, parts[0], query, spans.rows)
+            d_key = _collect(d_key, parts[1], key, spans.gather)
+            d_value = _collect(d_value, parts[2], value, spans.gather)
+        return d_query, d_key, d_value, None, None
 
 
 @functools.cache
 def _first_use_problem(
-    device: torch.device, dtype: torch.dtype, heads: tuple[int, int], width: int, flash: bool, slides: bool, drops: bool
+    kernel: Kernel, device: torch.device, dtype: torch.dtype, heads: tuple[int, int], width: int, drops: bool
 ) -> str | None:
     """Compare the kernel with one masked SDPA call for each sequence, gradients included, on this very card."""
-    kernel = Kernel(flash, 0.8 * width**-0.5, 9 if slides else None)
     keep = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)  # not a checkpoint's hooks
     try:
         with torch.enable_grad(), keep, autocast(device, None):
@@ -140,7 +198,7 @@ def _first_use_problem(
     except (RuntimeError, TypeError, ValueError) as failure:
         return f"the {kernel.name} kernel failed ({str(failure).strip().splitlines()[0]})"
     agrees = error <= (0.03 if rounds_like_half(dtype, device) else 1e-4)
-    return None if agrees else f"the {kernel.name} kernel was {error:.1%} away from the loop on this card"
+    return None if agrees else f"the {kernel.name} kernel was {error:.1%} away from SDPA on this card"
 
 
 def _error(
@@ -162,7 +220,7 @@ def _error(
         mask = ((behind >= 0) & (behind < (kernel.window or len(path)))).to(device)
         query, key, value = (tensor[path].transpose(0, 1)[None] for tensor in operands)
         parts.append(dense_attention(query[:, :, -size:], key, value, mask, kernel.scale, 0.0)[0].transpose(0, 1))
-    outputs = varlen_attention(operands[0], operands[1], operands[2], spans, kernel), torch.cat(parts)
+    outputs = varlen_attention(operands[0], operands[1], operands[2], [spans], kernel), torch.cat(parts)
     got, expected = ([output, *torch.autograd.grad(output, operands, upstream)] for output in outputs)
     if drops and torch.cuda.get_device_capability(device) not in ((8, 0), (9, 0)) and width > 192:
         raise RuntimeError("its backward takes no dropout with heads this large on this card")

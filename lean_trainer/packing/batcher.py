@@ -21,6 +21,7 @@ from ..loss.targets import IGNORE, check_labels
 from ..utils.distributed import gather
 from ..utils.transfer import upload
 from . import binning
+from .attention import padding_is_cheaper
 from .capabilities import Probe
 from .layout import lay_out, shape_of, sharing_order, upload_with
 from .sequences import Batch, HostBatch, KeepWhole, TokenSequence, packed, padded, real_tokens, split_batch, target_mask
@@ -116,16 +117,32 @@ class Batcher:
         found, lengths = self.capabilities, [len(each) for each in sequences]
         # A model that counts its positions from the pad token's id also skips that token when it counts.
         skips_pads = found.first_position and any(found.pad_id in each.ids for each in sequences)
-        if found.no_packing or skips_pads:
+        packs = [] if found.no_packing or skips_pads else self._members(sequences, limits)
+        if not packs or self._padding_is_cheaper(packs, lengths, limits):
             return [self.padded_pack([sequences[i] for i in group]) for group in binning.group(lengths, limits.usual)]
+        return [self.laid_out([sequences[i] for i, _ in pack], [depth for _, depth in pack]) for pack in packs]
+
+    def _members(self, sequences: list[TokenSequence], limits: PackLimits) -> list[list[tuple[int, int]]]:
+        """For each pack, the index of each of its sequences and how many tokens that shares with the one before."""
+        found, lengths = self.capabilities, [len(each) for each in sequences]
         most = found.longest_pack or limits.to_share
         limits = limits._replace(usual=min(limits.usual, most), to_share=min(limits.to_share, most))
         keys = [] if self.no_sharing else [each.key(found.first_position) for each in sequences]
         if not keys or (tree := sharing_order(keys)) is None:
-            return [self.laid_out([sequences[i] for i in group]) for group in binning.pack(lengths, limits.usual)]
+            return [[(index, 0) for index in pack] for pack in binning.pack(lengths, limits.usual)]
         order, depths = tree
         packs = binning.pack_tree([lengths[index] for index in order], depths, limits)
-        return [self.laid_out([sequences[order[i]] for i, _ in pack], [depth for _, depth in pack]) for pack in packs]
+        return [[(order[place], depth) for place, depth in pack] for pack in packs]
+
+    def _padding_is_cheaper(self, packs: list[list[tuple[int, int]]], lengths: list[int], limits: PackLimits) -> bool:
+        """A model with a short table of positions needs many small packs, and on a GPU each has a price."""
+        longest = self.capabilities.longest_pack
+        if self.context.device.type == "cpu" or len(packs) == 1 or longest is None or longest >= limits.usual:
+            return False
+        tokens = sum(lengths[index] - depth for pack in packs for index, depth in pack)
+        groups = binning.group(lengths, limits.usual)
+        padded_tokens = sum(len(group) * lengths[group[0]] for group in groups)
+        return padded_tokens - tokens < binning.tokens_for_a_call(self.context.device) * (len(packs) - len(groups))
 
     def laid_out(self, sequences: list[TokenSequence], depths: list[int] | None = None) -> Pack:
         found, device, attention = self.capabilities, self.context.device, self.probe.attention
@@ -135,6 +152,8 @@ class Batcher:
         if found.no_packing or (len(set(lengths)) == 1 and not any(depths or ()) and not has_kernel):
             return self.padded_pack(sequences)
         layout = lay_out(lengths, depths)
+        if found.pads_attention and padding_is_cheaper(lengths, layout.tokens):
+            return self.padded_pack(sequences)
         inputs = packed(sequences, layout, found.counting, found.first_position) | attention.inputs(layout)
         inputs = upload_with(layout, inputs, device)
         scored, repeats = inputs.pop("scored", None), inputs.pop("repeats", None)

@@ -3,9 +3,18 @@
 import heapq
 from collections.abc import Sequence
 
+import numpy as np
+import torch
+
 from ..core import PackLimits
 
 _CHEAP_CUT = 1 / 8  # a cut may compute a prefix again if that is at most this fraction of the pack before it
+_MOST_CALLS = 3
+
+
+def tokens_for_a_call(device: torch.device) -> int:
+    """What one more call of the model costs, in tokens."""
+    return 32 if device.type == "cpu" else 1024
 
 
 def _longest_first(lengths: Sequence[int]) -> list[int]:
@@ -62,3 +71,36 @@ def pack_tree(lengths: Sequence[int], depths: Sequence[int], limits: PackLimits)
             sizes[-1] += added
     packs = pack([round(size) for size in sizes], limits.usual)
     return [[member for subtree in each for member in subtrees[subtree]] for each in packs]
+
+
+def padded_calls(
+    heights: np.ndarray, widths: np.ndarray, overhead: float, limit: int | None = None
+) -> list[np.ndarray]:
+    """Rectangles in at most three groups, each padded to its largest height and width.
+
+    A further group has to save an area of `overhead`. Only one whose area is over the `limit` is cut into more.
+    """
+    groups = [np.argsort(-widths, kind="stable")]
+    while len(groups) < _MOST_CALLS:
+        cuts = [_best_cut(heights[group], widths[group]) for group in groups]
+        best = max(range(len(groups)), key=lambda index: cuts[index])
+        saving, place = cuts[best]
+        if saving <= overhead:
+            break
+        groups[best : best + 1] = np.split(groups[best], [place])
+    if limit is None:
+        return groups
+    parts = []
+    for group in groups:
+        most = max(1, limit // (heights[group].max() * widths[group].max()))
+        parts += np.array_split(group, -(-len(group) // most))
+    return parts
+
+
+def _best_cut(heights: np.ndarray, widths: np.ndarray) -> tuple[int, int]:
+    """The area that one cut can save among rectangles sorted from the widest down, and its place."""
+    counts = np.arange(1, len(widths) + 1)
+    before = counts * np.maximum.accumulate(heights) * widths[0]
+    after = (counts * np.maximum.accumulate(heights[::-1]))[::-1] * widths
+    savings = np.append(before[-1] - before[:-1] - after[1:], 0)
+    return int(savings.max()), int(savings.argmax()) + 1

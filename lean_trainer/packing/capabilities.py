@@ -169,8 +169,6 @@ class Probe:
         return "virtual tokens come before each sequence" if self.found.has_prefix else None
 
     def _why_not_shared(self) -> str | None:
-        if self.attention.is_native:
-            return "flash-attn runs the attention; load the model with attn_implementation='sdpa' to share prefixes"
         return None if self._keeps_apart([0, 3]) else "this model's output changes when its sequences share tokens"
 
     def _keeps_apart(self, tree: list[int]) -> bool:
@@ -194,11 +192,13 @@ class Probe:
         layout, sequences = lay_out(lengths, depths), [self.sequences[index] for index in order]
         inputs = packed(sequences, layout, self.found.counting, self.found.first_position)
         inputs = {name: value for name, value in inputs.items() if name not in ("scored", "repeats", "labels")}
-        inputs, running = inputs | self.attention.inputs(layout), self.attention.running(layout, Record())
+        record = Record()
+        inputs, running = inputs | self.attention.inputs(layout), self.attention.running(layout, record)
         if any(depths):
             got = self._scored_output(inputs, torch.from_numpy(np.concatenate(layout.paths)), running)
         else:
             got = self._output(inputs, running)
+        self.found = replace(self.found, pads_attention=bool(record.counts["padded attention calls"]))
         same = self._agree(self._error(got, order) <= self._bounds()[1])
         return dict(zip(order, got[0].split(lengths), strict=True)) if same and got is not None else None
 

@@ -14,9 +14,12 @@ from torch import Tensor
 
 from ..core import Branch, Layout, Shape
 from ..utils.transfer import upload
+from . import binning
 
 # Sharing makes attention gather its keys, which fewer saved tokens than this do not repay.
 _FEWEST_SAVED, _SMALLEST_FRACTION_SAVED = 4, 0.02
+_SMALL_WORKSPACE = 4096  # rows
+_WORKSPACE_ROUNDING = 192  # the kernel's tiles and their locks, as rows for each branch
 
 
 def sharing_order(keys: Sequence[np.ndarray]) -> tuple[list[int], list[int]] | None:
@@ -53,10 +56,6 @@ def flatten(layout: Layout, values: Sequence[np.ndarray]) -> np.ndarray:
     return np.concatenate([values[branch.sequence][branch.depth :] for branch in layout.branches])
 
 
-def shares(layout: Layout) -> bool:
-    return any(branch.depth for branch in layout.branches)
-
-
 def most_sharing(layout: Layout) -> int:
     """The largest number of sequences that have one token in common."""
     return int(np.bincount([path[0] for path in layout.paths]).max())
@@ -64,9 +63,23 @@ def most_sharing(layout: Layout) -> int:
 
 def shape_of(layout: Layout, logits: int = 0) -> Shape:
     sizes = [(stop - start, depth + stop - start) for _, start, stop, depth in layout.branches]
-    gathered = sum(keys for _, keys in sizes) if shares(layout) else 0
-    pairs, longest = sum(queries * keys for queries, keys in sizes), max(keys for _, keys in sizes)
-    return Shape(layout.tokens, pairs, longest, gathered, logits)
+    gathered = sum(keys for _, keys in sizes) if layout.shares else 0
+    pairs = sum(queries * keys for queries, keys in sizes)
+    workspace = max(_workspace_rows(part) for part in branches_by_length(layout))
+    return Shape(layout.tokens, pairs, layout.longest, gathered, logits, workspace)
+
+
+def branches_by_length(layout: Layout) -> list[list[Branch]]:
+    """The memory-efficient kernel's backward pads every branch to the longest. Where that is costly, it gets sets."""
+    lengths = np.array([branch.stop - branch.start for branch in layout.branches])
+    if len(lengths) * lengths.max() <= max(2 * layout.tokens, _SMALL_WORKSPACE):
+        return [list(layout.branches)]
+    parts = binning.padded_calls(np.ones_like(lengths), lengths, layout.tokens // 4)
+    return [[layout.branches[index] for index in part] for part in parts]
+
+
+def _workspace_rows(branches: Sequence[Branch]) -> int:
+    return len(branches) * (max(branch.stop - branch.start for branch in branches) + _WORKSPACE_ROUNDING)
 
 
 def upload_with(layout: Layout, values: dict[str, Any], device: torch.device) -> dict[str, Any]:
@@ -86,15 +99,17 @@ def indices_on(layout: Layout, device: torch.device) -> dict[str, Tensor]:
 
 
 def _indices(layout: Layout) -> dict[str, np.ndarray]:
-    """Token k is an ancestor of token q, or q itself, exactly if `k <= q < subtree_ends[k]`."""
-    paths = [layout.paths[branch.sequence] for branch in layout.branches]
-    subtree_ends = np.full(layout.tokens, layout.tokens)
-    for before, branch in zip(paths, layout.branches[1:], strict=False):
-        subtree_ends[before[branch.depth :]] = branch.start
+    depths = flatten(layout, [np.arange(len(path)) for path in layout.paths])
+    return span_indices(layout, layout.branches) | {"depths": depths}
+
+
+def span_indices(layout: Layout, branches: Sequence[Branch]) -> dict[str, np.ndarray]:
+    """What a variable-length kernel reads: the flat indices of the branches' queries and keys, and their bounds."""
+    paths = [layout.paths[branch.sequence] for branch in branches]
+    queries = [path[branch.depth :] for path, branch in zip(paths, branches, strict=True)]
     return {
+        "queries": np.concatenate(queries),
         "keys": np.concatenate(paths),
-        "depths": flatten(layout, [np.arange(len(path)) for path in layout.paths]),
-        "subtree_ends": subtree_ends,
-        "query_offsets": np.array([0, *(branch.stop for branch in layout.branches)], np.int32),
+        "query_offsets": np.cumsum([0, *map(len, queries)], dtype=np.int32),
         "key_offsets": np.cumsum([0, *map(len, paths)], dtype=np.int32),
     }

@@ -1,22 +1,35 @@
 """What stands where the model expects its attention mask: the layout, and the rule for one kind of layer.
 
 The layout travels in the mask argument, so a checkpointed layer finds its own when it runs again in backward.
+Whatever attention needs from it is made by the first layer that asks, and kept for the others.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..core import Branch, Layout, Record
+from ..core import Layout, Record
 from ..ops.attention import Block
+from ..ops.padded_groups import Group, Groups
 from ..ops.varlen import Spans
-from .layout import indices_on, shape_of, shares
+from ..utils.transfer import upload
+from . import binning
+from .layout import branches_by_length, indices_on, span_indices
+from .runs import Run, causal_runs, sequence_runs
 
-_MOST_CACHED_PAIRS = 1 << 22  # a larger layout makes each block's mask anew, so that its memory stays linear
+# The model's own rule. From flat indices as (runs, queries) and (runs, keys), to a mask as (runs, 1, queries, keys).
+OwnMask = Callable[[Tensor, Tensor], Tensor]
+
+# Beyond this many pairs each mask is made anew whenever it is used, so that their memory stays linear in the length.
+_MOST_CACHED_PAIRS = 1 << 22
+_MOST_CACHED_PAIRS_IN_GROUPS = 1 << 24
+_FEWEST_QUERIES, _JOINED_QUERIES, MOST_QUERIES = 64, 256, 1024  # in a run of a padded group
+_PAIRS_FOR_A_CALL = 1 << 18  # a further padded call has to save at least this many pairs
+_KEY_ALIGNMENT = 8  # SDPA copies a mask whose rows are not aligned
 
 
 @dataclass(eq=False)
@@ -26,88 +39,154 @@ class LayoutMask:
     layout: Layout
     record: Record
     window: int | None = None  # a query sees this many of the latest positions of its sequence
-    own_masks: Callable[[Branch], Tensor | None] | None = None  # for any rule but causality and a sliding window
-    cache: dict[Any, Any] = field(default_factory=dict)
+    own_mask: OwnMask | None = None  # for any rule but causality and a sliding window
+    cache: dict[Hashable, Any] = field(default_factory=dict)
 
-    def to(self, *args: Any, **kwargs: Any) -> "LayoutMask":
+    def to(self, *args: object, **kwargs: object) -> Self:
         """`device_map` calls this. The tensors are made on whichever device asks for them."""
         return self
 
-    def spans(self, device: torch.device) -> Spans:
-        if device not in self.cache:
-            layout, indices = self.layout, indices_on(self.layout, device)
-            most = max(branch.stop - branch.start for branch in layout.branches), shape_of(layout).longest
-            gather = indices["keys"] if shares(layout) else None
-            self.cache[device] = Spans(indices["query_offsets"], indices["key_offsets"], *most, gather)
-        return self.cache[device]
+    def within(self, window: int | None) -> "LayoutMask":
+        """The same layout under a sliding window."""
+        if window is None or window >= self.layout.longest:
+            return self
+        return self._cached(("window", window), lambda: LayoutMask(self.layout, self.record, window))
 
-    def blocks(self, device: torch.device, size: int, longest_whole: float) -> list[Block]:
-        """Runs of up to `size` queries. A sequence that shares nothing stays whole up to `longest_whole` tokens."""
-        key = device, size, longest_whole
+    def spans(self, device: torch.device, by_length: bool = False) -> list[Spans]:
+        """For a variable-length kernel: all the branches at once or, `by_length`, perhaps a few sets of them."""
+        return self._cached(("spans", device, by_length), lambda: self._spans(device, by_length))
+
+    def blocks(self, device: torch.device, size: int, whole: float) -> list[Block]:
+        """For a CPU: runs of up to `size` queries. A sequence that shares nothing stays whole up to `whole` tokens."""
+        return self._cached(("blocks", device, size, whole), lambda: self._blocks(device, size, whole))
+
+    def groups(self, device: torch.device, most_pairs: int) -> Groups:
+        """For padded calls, each on about `most_pairs` pairs of a query and a key at most."""
+        return self._cached(("groups", device, most_pairs), lambda: self._groups(device, most_pairs))
+
+    def _cached(self, key: Hashable, make: Callable[[], Any]) -> Any:
         if key not in self.cache:
-            self.cache[key] = self._blocks(device, size, min(longest_whole, self.window or longest_whole))
+            self.cache[key] = make()
         return self.cache[key]
 
-    def _blocks(self, device: torch.device, size: int, longest_whole: float) -> list[Block]:
-        runs: list[list[int]] = []  # start, stop, the first query's depth, the least depth, where its path begins
-        path = 0
-        for _, start, stop, depth in self.layout.branches:
-            if depth and runs[-1][2] and stop - runs[-1][0] <= size:
-                runs[-1][1], runs[-1][3] = stop, min(runs[-1][3], depth)
-            else:
-                count = 1 if not depth and stop - start <= longest_whole else -(-(stop - start) // size)
-                step = -(-(stop - start) // count)
-                for first in range(start, stop, step):
-                    runs.append([first, min(first + step, stop), *[depth + first - start] * 2, path])
-            path += depth + stop - start
-        indices, blocks = indices_on(self.layout, device), []
-        keeps = shape_of(self.layout).attention_pairs <= _MOST_CACHED_PAIRS
-        for start, stop, depth, least, path in runs:
-            if not depth and stop - start <= (self.window or stop):
-                blocks.append(Block(slice(start, stop), None, None))
+    def _spans(self, device: torch.device, by_length: bool) -> list[Spans]:
+        layout = self.layout
+        parts = branches_by_length(layout) if by_length else [list(layout.branches)]
+        spans = []
+        for branches in parts:
+            is_all = len(parts) == 1
+            indices = indices_on(layout, device) if is_all else upload(span_indices(layout, branches), device)
+            spans.append(
+                Spans(
+                    indices["query_offsets"],
+                    indices["key_offsets"],
+                    most_queries=max(branch.stop - branch.start for branch in branches),
+                    most_keys=max(len(layout.paths[branch.sequence]) for branch in branches),
+                    gather=None if is_all and not layout.shares else indices["keys"],
+                    rows=None if is_all else indices["queries"],
+                )
+            )
+        return spans
+
+    def _runs(self, size: int, joined: int, whole: float = 0) -> list[Run]:
+        if self.own_mask is None:
+            return causal_runs(self.layout, size, self.window, joined=joined, whole=min(whole, self.window or whole))
+        if self.layout.shares:
+            raise NotImplementedError("Prefixes can be shared only under a causal mask or a sliding window.")
+        return sequence_runs(self.layout, size)
+
+    def _blocks(self, device: torch.device, size: int, whole: float) -> list[Block]:
+        runs = self._runs(size, size, whole)
+        is_kept = sum(len(run) * len(run.keys) for run in runs) <= _MOST_CACHED_PAIRS
+        ends = self.layout.subtree_ends
+        blocks = []
+        for run in runs:
+            is_alone = len(run.keys) == len(run)
+            rows = slice(run.start, run.stop)
+            if is_alone and self._is_plainly_causal(run):
+                blocks.append(Block(rows, None, None))
                 continue
-            ancestors = indices["keys"][path + max(0, least - (self.window or least + 1) + 1) : path + depth]
-            keys = torch.cat([ancestors, torch.arange(start, stop, device=device)])
-            rule = _Rule(indices, slice(start, stop), keys, self.window, {} if keeps else None)
-            blocks.append(Block(slice(start, stop), keys, rule))
+            arrays = np.arange(run.start, run.stop), run.keys, ends[run.keys]
+            queries, keys, key_ends = (torch.from_numpy(array)[None].to(device) for array in arrays)
+            rule = _Rule(self.window, self.own_mask, self.layout, queries, keys, key_ends, is_kept)
+            blocks.append(Block(rows, None if is_alone else keys[0], rule))
         return blocks
 
-    def sequence_blocks(self, device: torch.device) -> list[Block]:
-        """One block for each sequence, under the mask that the model's own code gives it."""
-        if shares(self.layout):
-            raise NotImplementedError("Prefixes can be shared only under a causal mask or a sliding window.")
-        assert self.own_masks is not None
-        if "own" not in self.cache:
-            self.cache["own"] = [self.own_masks(branch) for branch in self.layout.branches]
-        return [
-            Block(slice(branch.start, branch.stop), None, None if mask is None else partial(_moved, mask, device))
-            for branch, mask in zip(self.layout.branches, self.cache["own"], strict=True)
-        ]
+    def _is_plainly_causal(self, run: Run) -> bool:
+        is_one_chain = self.layout.subtree_ends[run.start : run.stop].min() >= run.stop
+        return self.own_mask is None and len(run) <= (self.window or len(run)) and bool(is_one_chain)
+
+    def _groups(self, device: torch.device, most_pairs: int) -> Groups:
+        most_keys = self.layout.longest if self.window is None else self.window + MOST_QUERIES
+        size = min(max(most_pairs // most_keys, _FEWEST_QUERIES), MOST_QUERIES)
+        runs = self._runs(size, min(size, _JOINED_QUERIES))
+        heights, widths = np.array([[len(run), len(run.keys)] for run in runs]).T
+        members = binning.padded_calls(heights, widths, _PAIRS_FOR_A_CALL, most_pairs)
+        arrays = _padded([[runs[index] for index in group] for group in members], self.layout)
+        moved = upload(arrays, device)
+        pairs = sum(len(group) * heights[group].max() * widths[group].max() for group in members)
+        is_kept = pairs <= _MOST_CACHED_PAIRS_IN_GROUPS
+        groups = []
+        for number in range(len(members)):
+            queries, keys, ends = (moved[f"{name} {number}"] for name in ("queries", "keys", "ends"))
+            rule = _Rule(self.window, self.own_mask, self.layout, queries, keys, ends, is_kept)
+            groups.append(Group(queries, keys, rule))
+        return Groups(groups, moved["places"])
 
 
-def _moved(mask: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
-    return mask.to(device)
+def _padded(groups: list[list[Run]], layout: Layout) -> dict[str, np.ndarray]:
+    """A run is padded with its last query, whose copies nothing reads, and with keys that no query sees."""
+    arrays = {"places": np.zeros(layout.tokens, np.int64)}
+    all_ends = layout.subtree_ends
+    first_row = 0
+    for number, runs in enumerate(groups):
+        height = max(map(len, runs))
+        width = -(-max(len(run.keys) for run in runs) // _KEY_ALIGNMENT) * _KEY_ALIGNMENT
+        queries = np.zeros((len(runs), height), np.int64)
+        keys, ends = np.zeros((2, len(runs), width), np.int64)
+        for row, run in enumerate(runs):
+            queries[row] = np.minimum(run.start + np.arange(height), run.stop - 1)
+            keys[row] = run.keys[np.minimum(np.arange(width), len(run.keys) - 1)]
+            ends[row, : len(run.keys)] = all_ends[run.keys]
+            arrays["places"][run.start : run.stop] = first_row + np.arange(len(run))
+            first_row += height
+        arrays |= {f"queries {number}": queries, f"keys {number}": keys, f"ends {number}": ends}
+    return arrays
 
 
 @dataclass
 class _Rule:
-    """Makes the additive mask of one block."""
+    """Makes the additive mask of a batch of runs."""
 
-    indices: dict[str, Tensor]
-    queries: slice
-    keys: Tensor
     window: int | None
-    kept: dict[torch.dtype, Tensor] | None
+    own_mask: OwnMask | None
+    layout: Layout
+    queries: Tensor
+    keys: Tensor
+    ends: Tensor  # of the keys' subtrees
+    is_kept: bool
+    kept: dict[torch.dtype, Tensor] = field(default_factory=dict)
 
     def __call__(self, dtype: torch.dtype) -> Tensor:
-        if self.kept and dtype in self.kept:
+        if dtype in self.kept:
             return self.kept[dtype]
-        keys, depths = self.keys, self.indices["depths"]
-        queries = keys[len(keys) - (self.queries.stop - self.queries.start) :, None]
-        hidden = (keys > queries) | (queries >= self.indices["subtree_ends"][keys])
-        if self.window is not None:
-            hidden |= depths[self.queries, None] - depths[keys] >= self.window
-        mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min)[None, None]
-        if self.kept is not None:
+        mask = self._make(dtype)
+        if self.is_kept:
             self.kept[dtype] = mask
         return mask
+
+    def _make(self, dtype: torch.dtype) -> Tensor:
+        lowest = torch.finfo(dtype).min
+        queries, keys = self.queries[:, None, :, None], self.keys[:, None, None]
+        hidden = queries >= self.ends[:, None, None]
+        if self.own_mask is None:
+            hidden |= keys > queries
+        else:
+            own = self.own_mask(self.queries, self.keys).to(hidden.device)
+            if own.dtype != torch.bool:
+                return own.to(dtype).clamp(min=lowest).masked_fill(hidden, lowest)
+            hidden |= ~own
+        if self.window is not None:
+            depths = indices_on(self.layout, hidden.device)["depths"]
+            hidden |= depths[keys] <= depths[queries] - self.window
+        return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, lowest)

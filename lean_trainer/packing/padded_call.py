@@ -1,22 +1,21 @@
 """One padded call of a backbone, taken apart into calls that compute no padding."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..core import Branch, Layout, Pack, RunContext
+from ..core import Layout, Pack, RunContext
 from ..utils.transfer import download, upload
 from . import binning
+from .attention import padding_is_cheaper
 from .capabilities import Probe
 from .layout import flatten, lay_out, most_sharing, sharing_order, upload_with
-from .masks import LayoutMask
+from .masks import LayoutMask, OwnMask
 
 _IN_ROW_ORDER = ("deepstack_visual_embeds",)  # one row for each image position, in the order of the batch
-_GROUP_OVERHEAD = {"cpu": 32}  # what one more call costs, in tokens; elsewhere far more
 
 
 class PassThrough(Exception):
@@ -56,11 +55,19 @@ class PaddedCall:
             shared = int(self.real.sum()) - self.computed
         if self.computed == self.real.size and (self.device.type != "cuda" or self.parts[0].layout is None):
             raise PassThrough("the batches have no padding and share nothing")
+        if self.parts[0].layout and self._is_cheaper_padded():
+            raise PassThrough("the batches have too little padding to repay packing this model")
         moved = upload({"places": self.rows.ravel(), "padding": ~self.real.ravel()}, self.device)
         self.places, self.is_padding, self.has_padding = moved["places"], moved["padding"].bool(), not self.real.all()
         record.counts.update(dict.fromkeys(["stock positions", "padded positions"], self.real.size))
         record.counts.update(dict.fromkeys(["computed positions", "unpadded positions"], self.computed))
         record.counts.update({"unpadded calls": 1, "real positions": int(self.real.sum()), "shared positions": shared})
+
+    def _is_cheaper_padded(self) -> bool:
+        further_calls = binning.tokens_for_a_call(self.device) * (len(self.parts) - 1)
+        if self.device.type != "cpu" and self.computed + further_calls > self.real.size:
+            return True
+        return self.probe.found.pads_attention and padding_is_cheaper([self.shape[1]] * self.shape[0], self.computed)
 
     def _per_token_inputs(self) -> list[str]:
         config = getattr(self.probe.model, "config", None)
@@ -145,21 +152,16 @@ class PaddedCall:
         own = {"sources": sources, "attention_mask": None} | self.probe.attention.inputs(layout)
         own = upload_with(layout, own | {"position_ids": self._positions(sources)}, self.device)
         if self.masks is not None:
-            own["attention_mask"] = {kind: self._layout_mask(mask, layout, rows) for kind, mask in self.masks.items()}
+            own["attention_mask"] = {
+                kind: LayoutMask(layout, self.record, own_mask=_own_mask(mask, own["sources"][0]))
+                for kind, mask in self.masks.items()
+            }
         self._add(own, layout)
-
-    def _layout_mask(self, mask: Tensor | None, layout: Layout, rows: list[int]) -> LayoutMask:
-        return LayoutMask(layout, self.record, own_masks=None if mask is None else partial(self._own_mask, mask, rows))
-
-    def _own_mask(self, mask: Tensor, rows: list[int], branch: Branch) -> Tensor:
-        row = rows[branch.sequence]
-        span = slice(self.starts[row], self.starts[row] + self.lengths[row])
-        return mask[row : row + 1, :, span, span]
 
     def _group(self) -> None:
         if self.masks is not None or any(self.inputs.get(name) is not None for name in _IN_ROW_ORDER):
             raise PassThrough("this multimodal model cannot be packed")
-        overhead = _GROUP_OVERHEAD.get(self.device.type, 1024) if self.may_be_several else self.real.size
+        overhead = binning.tokens_for_a_call(self.device) if self.may_be_several else self.real.size
         for rows in binning.group(self.lengths.tolist(), self.real.size, overhead):
             steps = np.arange(self.lengths[rows].max())
             columns = np.minimum(self.starts[rows, None] + steps, self.shape[1] - 1)
@@ -183,6 +185,20 @@ class PaddedCall:
         gathered = {name: value.flatten(0, 1)[sources.to(value.device)] for name, value in values.items()}
         self.parts.append(Part(self.inputs | gathered | own | {"use_cache": False}, tuple(sources.shape), layout))
         self.computed += sources.numel()
+
+
+def _own_mask(built: Tensor | None, sources: Tensor) -> OwnMask | None:
+    """The entries of a mask that was built for the padded batch. `sources` are the flat tokens' places in that."""
+    if built is None:
+        return None
+    sources, width = sources.to(built.device), built.shape[-1]
+
+    def select(queries: Tensor, keys: Tensor) -> Tensor:
+        queries = sources[queries.to(built.device)][:, :, None]
+        keys = sources[keys.to(built.device)][:, None]
+        return built[queries // width, 0, queries % width, keys % width][:, None]
+
+    return select
 
 
 def _real_tokens(mask: Any, shape: tuple[int, int]) -> Tensor | None:

@@ -135,7 +135,7 @@ class _Forward:
         if part.layout is None:
             return self.stock(**part.inputs)
         if torch.is_grad_enabled():
-            self.until_backward_ends.enter_context(probe.attention.redirected())
+            self.until_backward_ends.enter_context(probe.attention.redirected(part.layout))
         with probe.attention.running(part.layout, self.pack.record):
             return self.stock(**part.inputs)
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from transformers import DataCollatorWithFlattening, Trainer
 
 from lean_trainer.core import PackLimits
-from lean_trainer.packing import attention, binning
+from lean_trainer.packing import attention_calls, binning
 from lean_trainer.packing import layout as layout_module
 from lean_trainer.packing.layout import flatten, lay_out, sharing_order
 
@@ -81,7 +81,7 @@ def test_no_tree_mask_window_or_limit_makes_a_difference(data, tree, name, windo
     batch, checkpointing = data.draw(st.integers(1, 4)), data.draw(st.sampled_from([None, {}]))
     args = arguments(batch, -(-len(rows) // batch), checkpointing=checkpointing)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(attention._BLOCK_QUERIES, "cpu", block)
+        patch.setattr(attention_calls, "_BLOCK_QUERIES", block)
         trainer = assert_step_matches(
             MODELS[name](window), rows, tolerance=1e-4, args=args, lean={"max_tokens_per_forward": limit}
         )

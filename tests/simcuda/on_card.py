@@ -33,20 +33,6 @@ def test_a_sliding_window_goes_only_to_the_kernel_whose_backward_honours_it(rows
     assert set(trainer.counts.attention) == {"flash varlen" if simcuda.SM >= 80 else "efficient"}
 
 
-@not_on_sm_90
-@pytest.mark.parametrize(
-    ("model_type", "shape", "loading"),
-    [
-        ("gemma2", {}, {"attn_implementation": "eager"}),
-        ("gpt_oss", {}, {}),
-        ("llama", {"head_dim": 12, **GROUPED}, {}),
-    ],
-)
-def test_softcaps_sinks_and_odd_heads_keep_the_loop(model_type, shape, loading):
-    trainer = assert_matches(tiny_model(model_type, num_hidden_layers=2, **shape), shared_rows(), loading=loading)
-    assert "a loop, as" in trainer.plan["regroup"].reason and set(trainer.counts.attention) <= {"efficient"}
-
-
 @pytest.mark.parametrize("lengths", [[30], [12] * 4])
 @pytest.mark.parametrize("dtype", [torch.float32, HALF])
 def test_one_sequence_and_equal_lengths_get_the_kernel_too(lengths, dtype):
@@ -65,13 +51,13 @@ def test_a_custom_loss_is_unpadded_with_the_kernel():
 
 
 @not_on_sm_90
-def test_a_kernel_that_disagrees_with_the_loop_is_not_used(monkeypatch):
+def test_a_kernel_that_disagrees_with_sdpa_is_not_used(monkeypatch):
     backward = varlen.compat.efficient_backward
     monkeypatch.setattr(varlen.compat, "efficient_backward", lambda *a, **k: [x * 1.1 for x in backward(*a, **k)[:3]])
     varlen._first_use_problem.cache_clear()
     trainer = assert_matches(llama(**GROUPED), shared_rows())
     varlen._first_use_problem.cache_clear()
-    assert "away from the loop" in trainer.plan["regroup"].reason and set(trainer.counts.attention) == {"efficient"}
+    assert "away from SDPA" in trainer.plan["regroup"].reason and set(trainer.counts.attention) == {"efficient"}
 
 
 def test_a_step_makes_fewer_launches_than_trainers_and_waits_once_more():

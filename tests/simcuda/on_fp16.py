@@ -48,6 +48,7 @@ SET_UPS = {
 def built(set_up):
     model = llama(**GROUPED)
     model.model.norm.weight.data *= 8  # hidden states as large as a trained model's
+    model.lm_head.weight.data[11:14, 0] = 3  # and so are a few entries of the head
     return prepare_for_training(SET_UPS[set_up](loaded(model.half())))
 
 

@@ -50,6 +50,7 @@ with contextlib.suppress(ImportError):
 SM = int(os.environ.get("SIM_SM", 80))
 MEMORY = int(float(os.environ.get("SIM_GIB", 15)) * 2**30)
 kernels, syncs, attention = collections.Counter(), collections.Counter(), collections.Counter()
+workspaces = []  # the bytes that each backward of the memory-efficient kernel would allocate
 _local = threading.local()
 
 
@@ -80,7 +81,7 @@ def _note(kind, operator):
 
 def listen(on):
     """Start counting from zero, or stop."""
-    for counter in (kernels, syncs, attention) if on else ():
+    for counter in (kernels, syncs, attention, workspaces) if on else ():
         counter.clear()
     ctypes.c_void_p.in_dll(library, "sim_note").value = ctypes.cast(_note, ctypes.c_void_p).value if on else None
 
@@ -136,6 +137,18 @@ def _histc(values, bins=100, min=0, max=0):
         return torch.histc(values.cpu().float(), bins, min, max).to(values)
 
 
+def _softmax(x, dim, half_to_float):
+    """Only CUDA's kernel reads fp16 and writes fp32."""
+    with one_kernel("_softmax"):
+        return torch.softmax(x.cpu(), dim, torch.float32 if half_to_float else x.dtype).cuda()
+
+
+def _softmax_backward(gradient, output, dim, dtype):
+    with one_kernel("_softmax_backward_data"):
+        on_host = torch.ops.aten._softmax_backward_data(gradient.cpu(), output.cpu(), dim, output.dtype)
+        return on_host.to("cuda", dtype)
+
+
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, weight, eps):
@@ -166,9 +179,13 @@ def _sdpa(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None
     else:
         kind = "efficient" if not grouped and q.itemsize <= 4 and (SM >= 80 or q.dtype != torch.bfloat16) else "math"
     attention[kind] += 1
+    if attn_mask is not None and attn_mask.dtype not in (torch.bool, torch.float32, q.dtype):
+        raise RuntimeError("Expected attn_mask dtype to be bool or float or to match query dtype")
+    if attn_mask is not None and kind == "efficient" and attn_mask.dtype not in (torch.bool, q.dtype):
+        raise RuntimeError("invalid dtype for bias - should match query's dtype")
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.where(attn_mask, 0.0, torch.scalar_tensor(-torch.inf, dtype=q.dtype, device=q.device))
-    if kind == "math" or dropout_p:
+    if kind == "math" or dropout_p or k.shape != v.shape:
         math = torch.ops.aten._scaled_dot_product_attention_math
         return math(q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)[0]
     fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
@@ -178,11 +195,15 @@ def _sdpa(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None
 _pretend()
 aten = torch.library.Library("aten", "IMPL")
 aten.impl("addmm.dtype_out", _addmm, "CUDA")
+aten.impl("_softmax", _softmax, "CUDA")
+aten.impl("_softmax_backward_data", _softmax_backward, "CUDA")
 aten.impl("histc", _histc, "CUDA")
 aten.impl("rms_norm", lambda x, shape, weight=None, eps=None: _RmsNorm.apply(x, weight, eps), "AutogradCUDA")
 aten.impl("scaled_dot_product_attention", _sdpa, "AutogradCUDA")
 
+sys.path.append(str(pathlib.Path(__file__).with_name("site")))  # a stand-in for flash-attn
+
 from . import hub, varlen  # noqa: E402
 
-varlen.register(aten, SM, one_kernel, attention)
+varlen.register(aten, SM, one_kernel, attention, workspaces)
 hub.register()

@@ -56,7 +56,7 @@ def _backward(gradient, q, k, v, out, sums, cu_q, cu_k, scale, *rule):
     return d_q.to(like), d_k.to(like), d_v.to(like)
 
 
-def register(aten, sm, one_kernel, counts):
+def register(aten, sm, one_kernel, counts, workspaces):
     def check_flash(q, k, v, *offsets):
         _check(sm >= 80, "FlashAttention only supports Ampere GPUs or newer.")
         _check(q.dtype in (torch.float16, torch.bfloat16), "FlashAttention only support fp16 and bf16 data type")
@@ -104,6 +104,7 @@ def register(aten, sm, one_kernel, counts):
     def efficient_backward(g, q, k, v, bias, out, cu_q, cu_k, max_q, max_k, sums, p, seed, at, kind, need, **more):
         with one_kernel("efficient_varlen_backward"):
             check_efficient(q, k, v, bias, cu_q, cu_k, max_q, max_k)
+            workspaces.append((len(cu_q) - 1) * q.shape[2] * max_q * q.shape[3] * 4)
             _check(sums.shape[2] >= max_q, "logsumexp was not computed in forward")
             operands, rule = (x[0] for x in (g, q, k, v, out)), mask_rule(kind, more.get("window_size"))
             return *(x[None] for x in _backward(*operands, sums, cu_q, cu_k, more.get("scale"), *rule)), None

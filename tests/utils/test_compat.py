@@ -122,7 +122,7 @@ def test_the_variable_length_operators_take_our_arguments(flash):
     operands = [torch.empty(9, heads, 16, device="meta", dtype=torch.half, requires_grad=True) for heads in (4, 2, 2)]
     offsets = torch.empty(3, dtype=torch.int32, device="meta")
     spans = Spans(offsets, offsets, 6, 7, torch.empty(13, dtype=torch.long, device="meta"))
-    output = varlen_attention(*operands, spans, Kernel(flash, 0.25, 4 if flash else None))
+    output = varlen_attention(*operands, [spans], Kernel(flash, 0.25, 4 if flash else None))
     assert output.shape == operands[0].shape
     if flash:  # the other backward's meta kernel does not match its own schema, which the simulated device checks
         assert [each.shape for each in torch.autograd.grad(output.sum(), operands)] == [x.shape for x in operands]
