@@ -113,7 +113,8 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         return batches, count
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-        self.model.train()  # before the savings, because transformers resets some forwards when the mode changes
+        if not self.model.training:  # before the savings, as transformers resets some forwards when the mode changes
+            self.model.train()
         engine = self._lean_current_engine()
         if not engine.steps:
             trl.resume_token_count(self)

@@ -11,6 +11,7 @@ from ..loss.head_call import TOKEN_MEAN
 from ..loss.lazy import is_wrapper
 from ..utils import compat
 from ..utils.origin import Origin, foreign_hooks, read_origin
+from ..utils.outline import Outline
 
 _PASS_THROUGH = ("ToCopyBackward", "ViewBackward", "CloneBackward", "AliasBackward", "SqueezeBackward")
 
@@ -38,29 +39,24 @@ class ModelWatcher:
 
     def __init__(self, model: nn.Module) -> None:
         self.model, self.origin, self.hooks_act = model, Origin(), False
-        self.modules: list[nn.Module] = []
-        self.outline: list[Any] | None = None
+        self.outline: Outline | None = None
+        self.embeddings: list[nn.Module] = []
+        self.facts: list[object] = []
 
     def has_changed(self) -> bool:
         """Bring `origin` up to date, and say whether it was not."""
-        if self.outline == self._outline():
+        if self.outline is not None and not self.outline.has_changed() and self.facts == self._facts():
             return False
-        self.modules = list(self.model.modules())
-        before, self.origin, self.outline = self.origin, read_origin(self.model, self.hooks_act), self._outline()
+        modules = list(self.model.modules())
+        kernels = [wrapper for module in modules for wrapper in compat.kernel_functions(module).values()]
+        self.outline = Outline([*modules, *kernels])
+        self.embeddings = [module for module in modules if "num_embeddings" in vars(module)]
+        self.facts = self._facts()
+        before, self.origin = self.origin, read_origin(self.model, self.hooks_act)
         return before != self.origin or before.hooked != self.origin.hooked
 
-    def _outline(self) -> list[Any]:
-        """Enough to see a new module, forward, hook or vocabulary, in about a microsecond for each module."""
-        outline: list[Any] = [self.hooks_act]
-        for module in self.modules:
-            attributes = vars(module)
-            outline += type(module), len(attributes), id(attributes.get("forward")), attributes.get("num_embeddings")
-            outline += compat.own_children(module).values()
-            for wrapper in compat.kernel_functions(module).values():
-                outline.append(vars(wrapper).get("forward"))
-            for table in (*compat.forward_hooks(module), *compat.backward_hooks(module)):
-                outline += table
-        return outline
+    def _facts(self) -> list[object]:
+        return [self.hooks_act, *(module.num_embeddings for module in self.embeddings)]
 
     @contextmanager
     def noticing_hooks(self) -> Iterator[None]:

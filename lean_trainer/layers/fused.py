@@ -1,16 +1,16 @@
 """The saving that fuses RMS norms and gated MLPs."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 from torch import nn
 
 from ..core import Capabilities, Pack, Record, RunContext, Saving, switched_off
 from ..plan import Decision
-from ..utils.probing import settings_of
-from .gated_mlp import find_mlps, fused_mlps
+from ..utils.probing import plain_settings
+from .gated_mlp import FusedMlp, find_mlps
+from .install import installed
 from .lora import why_layers_stay
-from .rms_norm import find_norms, fused_norms
+from .rms_norm import find_norms, norm_forwards
 
 
 class FusedLayers(Saving):
@@ -29,20 +29,17 @@ class FusedLayers(Saving):
 
     def _find(self) -> None:
         self.norms, self.mlps = ([], []) if self.obstacle else (find_norms(self.model), find_mlps(self.model))
-        self.settings = self._settings()
-
-    def _settings(self) -> list[str]:
+        self.forwards = [*norm_forwards(self.norms), *(FusedMlp(module, form) for module, form in self.mlps)]
         activations = [
             child for mlp, form in self.mlps for name, child in mlp.named_children() if name not in form.names
         ]
-        return list(map(settings_of, [*(module for module, _ in (*self.norms, *self.mlps)), *activations]))
+        modules = [*(forward.module for forward in self.forwards), *activations]
+        self.settings = [(vars(module), name, value) for module in modules for name, value in plain_settings(module)]
 
-    @contextmanager
-    def apply(self, pack: Pack) -> Iterator[None]:
-        if self._settings() != self.settings:  # a callback has changed an epsilon, a dropout rate or the like
-            self._find()
-        with fused_norms(self.norms, pack.record), fused_mlps(self.mlps, pack.record):
-            yield
+    def apply(self, pack: Pack) -> AbstractContextManager[None]:
+        if any(attributes.get(name) is not value for attributes, name, value in self.settings):
+            self._find()  # a callback has changed an epsilon, a dropout rate or the like
+        return installed(self.forwards, pack.record)
 
     def status(self, record: Record) -> dict[str, Decision]:
         if not record.counts:

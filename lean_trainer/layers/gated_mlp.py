@@ -5,8 +5,8 @@ size, where autograd keeps four. An MLP is recognised by what it computes, with 
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,10 +19,12 @@ from ..core import Record
 from ..utils import compat
 from ..utils.fallback import first_order
 from ..utils.hub_kernels import computes_as_its_class, without_default_kernels
-from ..utils.patch import has_class_forward, has_hooks, own_forward, swap, swap_forward
+from ..utils.outline import Outline
+from ..utils.patch import has_class_forward, has_hooks, own_forward, swap
 from ..utils.probing import settings_of, trial
 from .inputs import keep_input
-from .linear import OPERANDS, SAVED, LinearCall, Operands, base_operands, is_untouched
+from .install import FusedForward, installed
+from .linear import OPERANDS, SAVED, BaseLayer, LinearCall, is_untouched
 from .lora import FusedLayer
 
 
@@ -112,40 +114,45 @@ def _run_on(module: nn.Module, names: Sequence[str], layers: Sequence[Any], x: T
         return type(module).forward(module, x)
 
 
-@contextmanager
-def fused_mlps(mlps: Mlps, record: Record | None = None) -> Iterator[None]:
-    """Enter this inside `fused_lora`: an MLP is fused only if its adapted projections are."""
-    with ExitStack() as stack:
-        for module, form in mlps:
-            layers = [getattr(module, name) for name in form.names]
-            usable = all(isinstance(own_forward(layer), FusedLayer) or is_untouched(layer) for layer in layers)
-            if usable and has_class_forward(module) and not any(map(has_hooks, module.children())):
-                stack.enter_context(swap_forward(module, _FusedMlp(module, form, layers, record or Record())))
-        yield
+def fused_mlps(mlps: Mlps, record: Record | None = None) -> AbstractContextManager[None]:
+    """Use this with `fused_lora`: an MLP is fused only if its adapted projections are."""
+    return installed([FusedMlp(module, form) for module, form in mlps], record)
 
 
-class _FusedMlp:
-    def __init__(self, module: nn.Module, form: Form, layers: list[nn.Module], record: Record) -> None:
-        self.module, self.form, self.layers, self.record = module, form, layers, record
-        self.stock = own_forward(module)
+class FusedMlp(FusedForward):
+    def __init__(self, module: nn.Module, form: Form) -> None:
+        super().__init__(module)
+        self.form = form
+        self.activations = {name: child for name, child in module.named_children() if name not in form.names}
+        self._examine()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+    def _examine(self) -> None:
+        children = compat.own_children(self.module)
+        self.children = dict(children)
+        self.outline = Outline(filter(None, children.values()))
+        self.layers: list[FusedLayer | BaseLayer] = []
+        is_same = all(
+            children.get(name) is each and computes_as_its_class(each) for name, each in self.activations.items()
+        )
+        if not is_same or any(map(has_hooks, self.module.children())):
+            return
+        for layer in (children[name] for name in self.form.names):
+            if isinstance(forward := own_forward(layer), FusedLayer):
+                self.layers.append(forward)
+            elif is_untouched(layer):
+                self.layers.append(BaseLayer(layer))
+
+    def __call__(self, *args: Any, **kwargs: object) -> Tensor:
         if len(args) != 1 or kwargs:
-            return self.stock(*args, **kwargs)
-        prepared = [each for layer in self.layers if (each := _prepare(layer, args[0])) is not None]
-        if len(prepared) < len(self.layers) or len({call.dtype for call, _ in prepared}) > 1:
-            return self.stock(*args)
+            return self.run_stock(*args, **kwargs)
+        if compat.own_children(self.module) != self.children or self.outline.has_changed():
+            self._examine()
+        prepared = [each for layer in self.layers if (each := layer.prepare(args[0])) is not None]
+        if len(prepared) < len(self.form.names) or len({call.dtype for call, _ in prepared}) > 1:
+            return self.run_stock(*args)
         calls, operands = zip(*prepared, strict=True)
         self.record.note("fused MLP", id(self.module))
         return _GatedMlp.apply(self.form, calls, args[0], *itertools.chain(*operands)).to(calls[-1].output_dtype)
-
-
-def _prepare(layer: nn.Module, x: Tensor) -> tuple[LinearCall, Operands] | None:
-    if isinstance(forward := own_forward(layer), FusedLayer):
-        return forward.prepare(x)
-    operands = base_operands(layer)
-    call = LinearCall.of(layer, x, operands)
-    return None if call is None else (call, operands)
 
 
 def _groups(values: Sequence[Any], size: int, count: int) -> list[Sequence[Any]]:
@@ -172,7 +179,7 @@ class _GatedMlp(torch.autograd.Function):
         saved, (gate, up, *kept) = _groups(tensors, SAVED, len(calls)), tensors[SAVED * len(calls) :]
         active = activation.forward(gate)
         product = active * up if LinearCall.reads_input(needs[-1]) else None
-        d_product, last = calls[-1].backward(gradient.reshape(len(gate), -1), product, saved[-1], needs[-1], True)
+        d_product, last = calls[-1].backward(gradient.reshape(gate.shape[0], -1), product, saved[-1], needs[-1], True)
         del product
         d_up = active.mul_(d_product)
         d_wide = [activation.backward(d_product.mul_(up), gate), d_up]

@@ -5,15 +5,15 @@ two products are summed in place, and a quantised weight is dequantised again in
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..ops.matmul import product, sum_of_products, weight_gradient
+from ..utils import compat
 from ..utils.patch import has_class_forward, has_hooks, is_offloaded
-from ..utils.precision import autocast_dtype, compute_dtype, wide_dtype
+from ..utils.precision import autocast_dtype, wide_dtype
 from ..utils.quantised import dequantiser, is_4bit, is_quantised
 
 Tensors = Sequence[Tensor | None]
@@ -37,8 +37,12 @@ def is_transposed(base: nn.Module) -> bool:
 
 
 def is_dense(base: Any) -> bool:
-    linear = is_transposed(base) or type(base) is nn.Linear
-    return linear and not is_quantised(base.weight) and not hasattr(base.weight, "__tensor_flatten__")
+    if type(base) is not nn.Linear and not is_transposed(base):
+        return False
+    parameters = compat.own_parameters(base)
+    weight = parameters.get("weight")
+    is_plain = weight is not None and not is_quantised(weight) and not hasattr(weight, "__tensor_flatten__")
+    return is_plain and "bias" in parameters
 
 
 def is_untouched(module: nn.Module) -> bool:
@@ -46,8 +50,7 @@ def is_untouched(module: nn.Module) -> bool:
     return has_class_forward(module) and not has_hooks(module) and not is_offloaded(module)
 
 
-@dataclass(frozen=True)
-class LinearCall:
+class LinearCall(NamedTuple):
     """One call of a layer. It computes in `dtype`, and fp32 master weights get their gradients in fp32."""
 
     dtype: torch.dtype
@@ -59,28 +62,13 @@ class LinearCall:
     dropout: float = 0.0
 
     @staticmethod
-    def of(base: Any, x: Tensor, operands: Operands, scale: float = 1.0, dropout: float = 0.0) -> "LinearCall | None":
-        """None if the layer's own code has to run on this input."""
-        dequantise = None if is_dense(base) else dequantiser(base)
-        dtype = compute_dtype(x.device, vars(base).get("compute_dtype") or x.dtype)
-        # Without autocast there is no loss scale, and an adapter's gradients would vanish in fp16.
-        unscaled = dtype == torch.float16 and autocast_dtype(x.device) is None
-        elsewhere = next(base.parameters(), x).device != x.device
-        if unscaled or elsewhere or not x.numel() or (dequantise is None and not is_dense(base)):
-            return None
-        trained = operands.weight if operands.down is None else operands.down
-        trained_dtype = dtype if trained is None else trained.dtype
-        output_dtype = x.dtype if is_4bit(base) else dtype
-        return LinearCall(dtype, output_dtype, dequantise, is_transposed(base), trained_dtype, scale, dropout)
-
-    @staticmethod
     def reads_input(needs: Sequence[bool]) -> bool:
         """Whether backward needs the input, given which operands want a gradient."""
         return needs[0] or needs[2]
 
     def _weight(self, dense: Any) -> Tensor:
         weight = dense if self.dequantise is None else self.dequantise()
-        return (weight.T if self.transposed else weight).to(self.dtype)
+        return _cast(weight.T if self.transposed else weight, self.dtype)
 
     def forward(self, rows: Tensor, operands: Tensors) -> tuple[Tensor, Tensors]:
         """The output, and the `SAVED` tensors that backward wants."""
@@ -91,7 +79,7 @@ class LinearCall:
         if down is None or up is None:
             return sum_of_products(rows, self._weight(weight).T, bias), (weight, None, None, None, None)
         dropped, kept = _dropout(rows, self.dropout)
-        down, up = down.to(self.dtype), up.to(self.dtype)
+        down, up = _cast(down, self.dtype), _cast(up, self.dtype)
         narrow = product(dropped, down.T)
         output = sum_of_products(rows, self._weight(weight).T, bias, (narrow, up.T, self.scale))
         return output, (weight, kept, narrow, down, up)
@@ -125,5 +113,54 @@ def _dropout(rows: Tensor, rate: float) -> tuple[Tensor, Tensor | None]:
     return torch.native_dropout(rows, rate, True) if rate else (rows, None)
 
 
-def base_operands(base: Any) -> Operands:
-    return Operands(base.weight if is_dense(base) else None, base.bias)
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+class BaseLayer:
+    """A dense or quantised linear layer, with what cannot change about it looked up once."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.parameters = compat.own_parameters(module)
+        self.is_dense = is_dense(module)
+        self.is_transposed = is_transposed(module)
+        self.is_4bit = is_4bit(module)
+
+    def operands(self) -> Operands:
+        if self.is_dense:
+            return Operands(self.parameters["weight"], self.parameters["bias"])
+        return Operands(None, getattr(self.module, "bias", None))
+
+    def prepare(self, x: Tensor) -> tuple[LinearCall, Operands] | None:
+        """How to run the layer on `x` with no adapter, or None if its own code has to."""
+        operands = self.operands()
+        call = self.call(x, operands)
+        return None if call is None else (call, operands)
+
+    def call(self, x: Tensor, operands: Operands, scale: float = 1.0, dropout: float = 0.0) -> LinearCall | None:
+        """None if the layer's own code has to run on this input."""
+        dequantise = None
+        if not self.is_dense:
+            dequantise = dequantiser(self.module)
+            if dequantise is None or _is_decoding(x):
+                return None
+        device = x.device
+        autocast = autocast_dtype(device)
+        dtype = vars(self.module).get("compute_dtype") or x.dtype
+        if autocast is not None and dtype != torch.float64:
+            dtype = autocast
+        # Without autocast there is no loss scale, and an adapter's gradients would vanish in fp16.
+        is_unscaled = dtype == torch.float16 and autocast is None
+        stored = operands.weight if self.is_dense else next(self.module.parameters(), x)
+        if is_unscaled or stored is None or stored.device != device or not x.numel():
+            return None
+        trained = operands.weight if operands.down is None else operands.down
+        trained_dtype = dtype if trained is None else trained.dtype
+        output_dtype = x.dtype if self.is_4bit else dtype
+        return LinearCall(dtype, output_dtype, dequantise, self.is_transposed, trained_dtype, scale, dropout)
+
+
+def _is_decoding(x: Tensor) -> bool:
+    """For one new token of each sequence, a quantised layer has a kernel that never builds the dense weight."""
+    return x.ndim == 3 and x.shape[1] == 1 and not torch.is_grad_enabled()

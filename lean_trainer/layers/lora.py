@@ -1,9 +1,9 @@
 """A frozen linear layer and its LoRA adapter as one autograd node, which saves its input once, in the compute dtype."""
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,12 +11,15 @@ from torch import Tensor, nn
 from ..adapters.pooled import PooledLinear
 from ..core import Capabilities, Pack, Record, RunContext, Saving, switched_off
 from ..plan import Decision
+from ..utils import compat
 from ..utils.fallback import first_order
 from ..utils.model import find_head, lora_layers
-from ..utils.patch import has_class_forward, own_forward, swap_forward
+from ..utils.outline import Outline
+from ..utils.patch import has_class_forward, own_forward
 from ..utils.quantised import dequantiser
 from .inputs import keep_input
-from .linear import SAVED, LinearCall, Operands, base_operands, is_dense, is_untouched
+from .install import FusedForward, installed
+from .linear import SAVED, BaseLayer, LinearCall, Operands, is_dense, is_untouched
 
 # PEFT's layers whose forward is `base(x) + B(A(dropout(x))) * scaling`.
 _PLAIN_FORWARDS = {
@@ -43,9 +46,10 @@ class FusedLora(Saving):
         self.layers = [layer for layer in lora_layers(model) if layer is not head or not context.config.fused_loss]
         self.obstacle = why_layers_stay(context) if context.config.fused_lora else switched_off(self.name)
         self.obstacle = self.obstacle or (None if self.layers else "no LoRA layers to fuse")
+        self.forwards = [] if self.obstacle else [FusedLayer(layer) for layer in self.layers if _is_plain(layer)]
 
     def apply(self, pack: Pack) -> AbstractContextManager[None]:
-        return fused_lora(self.layers, pack.record)
+        return installed(self.forwards, pack.record)
 
     def status(self, record: Record) -> dict[str, Decision]:
         problems = Counter(map(_obstacle, self.layers))
@@ -56,11 +60,15 @@ class FusedLora(Saving):
         return {self.name: Decision(bool(fused), "; ".join(notes))}
 
 
+def _is_plain(layer: nn.Module) -> bool:
+    forward = type(layer).forward
+    return (forward.__module__, forward.__qualname__) in _PLAIN_FORWARDS
+
+
 def _obstacle(layer: Any) -> str | None:
     """Why this layer has to run through PEFT's own code with the adapters that are active now, if it does."""
-    forward = type(layer).forward
     replaced = not has_class_forward(layer) and not isinstance(own_forward(layer), FusedLayer)
-    if (forward.__module__, forward.__qualname__) not in _PLAIN_FORWARDS or replaced:
+    if not _is_plain(layer) or replaced:
         return "the layer is not a plain linear one"
     names = [name for name in layer.active_adapters if name in layer.lora_A]
     if len(names) != 1 or layer.merged:
@@ -75,54 +83,80 @@ def _obstacle(layer: Any) -> str | None:
         return "the adapter's own layers have been replaced"
     if type(dropout) not in (nn.Identity, nn.Dropout) or getattr(dropout, "p", 0) == 1:
         return "the adapter's dropout is not an ordinary one"
+    if "weight" not in compat.own_parameters(down) or compat.own_parameters(up).keys() != {"weight", "bias"}:
+        return "the adapter's weights have been replaced"
     if base.weight.requires_grad if is_dense(base) else dequantiser(base) is None:
         return "the base weight trains, or is in an unknown format"
     return None
 
 
-@contextmanager
-def fused_lora(layers: list[Any], record: Record | None = None) -> Iterator[None]:
+def fused_lora(layers: Iterable[nn.Module], record: Record | None = None) -> AbstractContextManager[None]:
     """Fuse those of the layers that can be."""
-    with ExitStack() as stack:
-        for layer in layers:
-            if _obstacle(layer) is None:
-                stack.enter_context(swap_forward(layer, FusedLayer(layer, record or Record())))
-        yield
+    return installed([FusedLayer(layer) for layer in layers if _is_plain(layer)], record)
 
 
-class FusedLayer:
+class _Adapter(NamedTuple):
+    name: str
+    down: dict[str, Tensor]  # the parameters of `lora_A`
+    up: dict[str, Tensor]
+    dropout: dict[str, Any]  # the attributes of the dropout layer
+
+
+class FusedLayer(FusedForward):
     """The forward that takes the place of PEFT's.
 
     An objective may disable or switch adapters for a reference pass. That pass is fused too, so that it rounds exactly
     as the policy's does, and a fresh adapter gives log-ratios of zero.
     """
 
-    def __init__(self, layer: Any, record: Record) -> None:
-        self.layer, self.record, self.stock = layer, record, own_forward(layer)
-        self.checked = list(layer.active_adapters)
+    module: Any
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__(layer)
+        self._examine()
+
+    def _examine(self) -> None:
+        layer = self.module
+        self.children = dict(compat.own_children(layer))
+        self.outline = Outline(list(layer.modules())[1:])
+        self.state = self._state()
+        self.adapter = None
+        if _obstacle(layer) is None:
+            name = next(name for name in layer.active_adapters if name in layer.lora_A)
+            down, up = (compat.own_parameters(each[name]) for each in (layer.lora_A, layer.lora_B))
+            self.adapter = _Adapter(name, down, up, vars(layer.lora_dropout[name]))
+            self.base = BaseLayer(layer.base_layer)
+
+    def _state(self) -> tuple[object, ...]:
+        layer = self.module
+        return *layer.active_adapters, layer.merged, layer.training, len(layer.lora_variant)
 
     def prepare(self, x: Tensor) -> tuple[LinearCall, Operands] | None:
         """How to run the layer on `x` as it is set up at this moment, or None if PEFT has to."""
-        layer, base = self.layer, self.layer.base_layer
-        if layer.merged or (layer.active_adapters != self.checked and _obstacle(layer)):
+        layer = self.module
+        if self._state() != self.state or compat.own_children(layer) != self.children or self.outline.has_changed():
+            self._examine()
+        if self.adapter is None:
             return None
-        operands, scale, rate = base_operands(base), 1.0, 0.0
+        name, down, up, dropout = self.adapter
+        operands, scale, rate = self.base.operands(), 1.0, 0.0
         if not layer.disable_adapters:
-            name = next(name for name in layer.active_adapters if name in layer.lora_A)
-            up, dropout = layer.lora_B[name], layer.lora_dropout[name]
-            operands = operands._replace(down=layer.lora_A[name].weight, up=up.weight, up_bias=up.bias)
-            scale, rate = layer.scaling[name], getattr(dropout, "p", 0.0) if dropout.training else 0.0
-        if (call := LinearCall.of(base, x, operands, scale, rate)) is None:
+            operands = Operands(operands.weight, operands.bias, down["weight"], up["weight"], up["bias"])
+            scale = layer.scaling[name]
+            rate = dropout.get("p", 0.0) if dropout["training"] else 0.0
+        call = self.base.call(x, operands, scale, rate) if rate < 1 else None
+        if call is None:
             self.record.note("LoRA call left to PEFT", "fusing needs one device for a layer, and fp16=True for fp16")
             return None
         self.record.note("fused LoRA layer", id(layer))
         return call, operands
 
-    def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def __call__(self, x: Tensor, *args: object, **kwargs: object) -> Tensor:
         if args or kwargs or (prepared := self.prepare(x)) is None:
-            return self.stock(x, *args, **kwargs)
+            return self.run_stock(x, *args, **kwargs)
         call, operands = prepared
-        return _Lora.apply(call, x, *operands).to(call.output_dtype)
+        output = _Lora.apply(call, x, *operands)
+        return output if call.output_dtype == call.dtype else output.to(call.output_dtype)
 
 
 class _Lora(torch.autograd.Function):

@@ -4,8 +4,8 @@ Each modelling file has its own class for this. One is recognised by what it com
 gradients with the formula's.
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Hashable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -16,10 +16,11 @@ from ..core import Record
 from ..ops.rms_norm import Formula, rms_norm
 from ..utils import compat
 from ..utils.hub_kernels import computes_as_its_class
-from ..utils.patch import is_offloaded, own_forward, swap_forward, swap_item
+from ..utils.patch import is_offloaded, swap_item
 from ..utils.precision import autocast_dtype
 from ..utils.probing import settings_of, trial
 from .inputs import mark_recomputable
+from .install import FusedForward, installed
 
 Norms = list[tuple[nn.Module, Formula]]
 _HOST = torch.device("cpu")
@@ -71,31 +72,33 @@ def _formula(module: nn.Module, own_weight: Tensor | None, epsilons: list[float]
     return None
 
 
-@contextmanager
-def fused_norms(norms: Norms, record: Record | None = None) -> Iterator[None]:
-    dtypes: dict[Any, torch.dtype] = {}
-    with ExitStack() as stack:
-        for module, formula in norms:
-            if computes_as_its_class(module):  # or else the user has replaced its forward
-                stack.enter_context(swap_forward(module, _FusedNorm(module, formula, dtypes, record or Record())))
-        yield
+def fused_norms(norms: Norms, record: Record | None = None) -> AbstractContextManager[None]:
+    return installed(norm_forwards(norms), record)
 
 
-class _FusedNorm:
-    def __init__(self, module: nn.Module, formula: Formula, dtypes: dict[Any, torch.dtype], record: Record) -> None:
-        self.module, self.formula, self.dtypes, self.record = module, formula, dtypes, record
-        self.stock = own_forward(module)
+def norm_forwards(norms: Norms) -> list["FusedNorm"]:
+    formulas: dict[Hashable, Formula] = {}
+    return [FusedNorm(module, formula, formulas) for module, formula in norms]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+
+class FusedNorm(FusedForward):
+    """`formulas` is shared by a model's norms, and adds the dtype that each class returns for each kind of input."""
+
+    def __init__(self, module: nn.Module, formula: Formula, formulas: dict[Hashable, Formula]) -> None:
+        super().__init__(module)
+        self.formula, self.formulas = formula, formulas
+
+    def __call__(self, *args: Any, **kwargs: object) -> Tensor:
         weight = compat.own_parameters(self.module).get("weight")
         x = args[0] if len(args) == 1 and not kwargs else None
-        if x is None or x.itemsize > 4 or not x.numel() or (weight is not None and x.shape[-1] != len(weight)):
-            return self.stock(*args, **kwargs)
-        key = type(self.module), x.dtype, None if weight is None else weight.dtype, autocast_dtype(x.device)
-        if key not in self.dtypes:  # the classes differ in the dtype that they return
+        if x is None or x.itemsize > 4 or not x.numel() or (weight is not None and x.shape[-1] != weight.shape[0]):
+            return self.run_stock(*args, **kwargs)
+        code = getattr(self.stock, "__func__", None)
+        key = code, self.formula, x.dtype, None if weight is None else weight.dtype, autocast_dtype(x.device)
+        if key not in self.formulas:
             with torch.no_grad():
-                self.dtypes[key] = self.stock(x[(slice(1),) * (x.ndim - 1)]).dtype
-        formula = self.formula._replace(dtype=self.dtypes[key])
+                self.formulas[key] = self.formula._replace(dtype=self.run_stock(x[(slice(1),) * (x.ndim - 1)]).dtype)
+        formula = self.formulas[key]
         output = rms_norm(x, weight, formula)
         if torch.is_grad_enabled():
             mark_recomputable(output, partial(rms_norm, formula=formula), x, weight)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..ops.matmul import add_product, prefers_onednn, product, product_into, sum_of_products
+from ..ops.matmul import add_product, product
 from ..utils.precision import autocast, wide_dtype
 
 Weights = Sequence[Tensor | None]
@@ -70,13 +70,11 @@ class LinearPass:
         self.weight = weight.detach().to(dtype)
         self.bias = None if bias is None else bias.to(dtype)
         self.sums = sums
-        self.buffer = None if prefers_onednn(self.weight) else self.weight.new_empty(rows, len(weight))
+        self.buffer = self.weight.new_empty(rows, len(weight))
 
     def logits(self, hidden: Tensor, differentiable: bool) -> Tensor:
         self.hidden = hidden.to(self.weight.dtype)
-        if self.buffer is None:
-            return sum_of_products(self.hidden, self.weight.T, self.bias)
-        return product_into(self.buffer[: len(hidden)], self.hidden, self.weight.T, self.bias)
+        return product(self.hidden, self.weight.T, start=self.bias, room=self.buffer[: len(hidden)])
 
     def backward(self, gradient: Tensor, row_weights: Tensor | None, want_hidden: bool) -> Tensor | None:
         """Add the chunk to `sums` and return its hidden states' gradient, with each row times its weight."""

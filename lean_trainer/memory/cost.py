@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -81,14 +82,13 @@ class Cost:
         chosen = set(policy.layers)
         waiting = [self.layers[index].boundary * shape.tokens for index in chosen]
         kept = self.outside.at(shape) + sum(sorted(waiting)[-2:] if policy.offload else waiting)
-        plain = sum(layer.held(shape) for index, layer in enumerate(self.layers) if index not in chosen)
-        moments = [(kept + plain, self.loss(shape, policy.chunk))]
-        below = 0.0
-        for index, layer in enumerate(self.layers):
-            held, temporary = layer.working(shape, policy.tile if index in chosen else None)
-            moments.append((kept + below + held + temporary, 0))
-            below += 0 if index in chosen else held
-        return max(moments, key=sum)
+        below = in_backward = 0.0
+        for (layer, is_chosen), alike in groupby((layer, index in chosen) for index, layer in enumerate(self.layers)):
+            held, temporary = layer.working(shape, policy.tile if is_chosen else None)
+            below += 0 if is_chosen else held * len(list(alike))
+            in_backward = max(in_backward, below + temporary + (held if is_chosen else 0))
+        loss = self.loss(shape, policy.chunk)
+        return (kept + below, loss) if below + loss >= in_backward else (kept + in_backward, 0)
 
     def peak(self, shape: Shape, policy: MemoryPolicy) -> float:
         return sum(self.parts(shape, policy))
@@ -131,6 +131,8 @@ def measure(
                 stack.enter_context(block.register_forward_hook(partial(meter.note_block, False)))
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(meter.pack, lambda nothing: nothing):
             forward(tokens)
+    layer_costs = meter.cost.layers
+    meter.cost.layers = [layer_costs[layer_costs.index(each)] for each in layer_costs]  # equal ones are priced once
     return meter.cost
 
 

@@ -35,30 +35,40 @@ def _onednn_is_faster() -> bool:
 
 
 def is_emulated(tensor: Tensor) -> bool:
-    return tensor.is_cpu and type(tensor) is Tensor and _cpu_emulates(tensor.dtype)
+    return tensor.itemsize == 2 and tensor.is_cpu and type(tensor) is Tensor and _cpu_emulates(tensor.dtype)
 
 
-def prefers_onednn(right: Tensor) -> bool:
-    """Whether products with this right-hand matrix go to oneDNN, which writes only to a new tensor."""
-    is_plain = type(right) in (Tensor, nn.Parameter)
-    if not (right.is_cpu and right.dtype == torch.float32 and is_plain) or min(right.shape) < _NARROWEST:
+def _suits_onednn(left: Tensor, right: Tensor) -> bool:
+    if not _onednn_is_faster() or right.dtype != torch.float32 or type(right) not in (Tensor, nn.Parameter):
         return False
+    is_large = left.shape[0] > _MOST_RANKS and min(right.shape) >= _NARROWEST
     is_dense = right.is_contiguous() or right.T.is_contiguous()  # its kernel for a slice is 400 times slower
-    return is_dense and bool(torch.backends.mkldnn.enabled) and _onednn_is_faster()
+    return is_large and is_dense and left.is_contiguous() and bool(torch.backends.mkldnn.enabled)
 
 
-def product(left: Tensor, right: Tensor, scale: float = 1.0) -> Tensor:
-    """`scale * left @ right`. Not differentiable."""
-    if scale == 1 and len(left) > _MOST_RANKS and left.is_contiguous() and prefers_onednn(right):
-        return compat.onednn_linear(left, right.T, None)
-    return product_into(left.new_empty(len(left), right.shape[1]), left, right, scale=scale)
+def product(
+    left: Tensor, right: Tensor, scale: float = 1.0, start: Tensor | None = None, room: Tensor | None = None
+) -> Tensor:
+    """`start + scale * left @ right`, where `start` is a bias or a matrix. Not differentiable.
+
+    The result may be written to `room`, which may be `start` itself. Only this function knows of oneDNN.
+    """
+    if left.is_cpu and scale == 1 and _suits_onednn(left, right):
+        if start is None or start.ndim == 1:
+            return compat.onednn_linear(left, right.T, start)
+        return compat.onednn_linear(left, right.T, None).add_(start)
+    if room is None and start is None and scale == 1 and not is_emulated(left):
+        return torch.mm(left, right)
+    if room is None:
+        room = left.new_empty(left.shape[0], right.shape[1])
+    return product_into(room, left, right, start, scale)
 
 
 def weight_gradient(left: Tensor, right: Tensor, dtype: torch.dtype, scale: float = 1.0) -> Tensor:
     """`product` as the gradient of a weight of `dtype`. Over a whole pack's tokens, the sum could overflow fp16."""
     is_narrow = left.itemsize == 2 and dtype == torch.float32
     if is_narrow and _sums_into_fp32(left):
-        out = left.new_empty((len(left), right.shape[1]), dtype=dtype)
+        out = left.new_empty((left.shape[0], right.shape[1]), dtype=dtype)
         return torch.addmm(out, left, right, out_dtype=dtype, beta=0, alpha=scale, out=out)
     if is_narrow and left.dtype == torch.float16:
         total = left.new_zeros((len(left), right.shape[1]), dtype=dtype)
@@ -80,19 +90,13 @@ def sum_of_products(
     left: Tensor, right: Tensor, start: Tensor | None = None, small: tuple[Tensor, Tensor, float] | None = None
 ) -> Tensor:
     """`left @ right`, plus `start` (a bias or a matrix), plus the `product` of `small`. Not differentiable."""
-    if len(left) and prefers_onednn(right):
-        is_bias = start is not None and start.ndim == 1
-        out = compat.onednn_linear(left, right.T, start if is_bias else None)
-        out = out if start is None or is_bias else out.add_(start)
-        return out if small is None else out.addmm_(small[0], small[1], alpha=small[2])
-    out = left.new_empty(len(left), right.shape[1])
     if small is not None:  # the small term goes in first, so that the sum is rounded once
-        product_into(out, small[0], small[1], start, small[2])
+        total = product(*small, start)
     elif start is not None:  # the same call follows with and without a small term, so both round alike
-        out.copy_(start)
+        total = left.new_empty(left.shape[0], right.shape[1]).copy_(start)
     else:
-        out.zero_()
-    return product_into(out, left, right, out)
+        total = left.new_zeros(left.shape[0], right.shape[1])
+    return product(left, right, 1.0, total, total)
 
 
 def linear(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
@@ -104,7 +108,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return product(x, weight.T) if bias is None else sum_of_products(x, weight.T, bias)
+        return product(x, weight.T, start=bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -115,11 +119,11 @@ class _Linear(torch.autograd.Function):
 
 def product_into(out: Tensor, left: Tensor, right: Tensor, start: Tensor | None = None, scale: float = 1.0) -> Tensor:
     """`out = start + scale * left @ right`, where `start` may be `out` itself. Not differentiable."""
-    if not is_emulated(left) or not left.shape[1]:
-        return torch.addmm(
-            out if start is None else start, left, right, beta=int(start is not None), alpha=scale, out=out
-        )
-    return _in_blocks(out, left, right, start, scale)
+    if is_emulated(left) and left.shape[1]:
+        return _in_blocks(out, left, right, start, scale)
+    if start is None:
+        return torch.addmm(out, left, right, beta=0, alpha=scale, out=out)
+    return torch.addmm(start, left, right, alpha=scale, out=out)
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

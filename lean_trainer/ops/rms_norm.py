@@ -21,6 +21,8 @@ class Formula(NamedTuple):
 def rms_norm(x: Tensor, weight: Tensor | None, formula: Formula) -> Tensor:
     if x.is_cuda and _is_uniform(x, weight, formula):  # torch's kernel saves no more than ours would
         return _with_torch(x, weight, formula)
+    if not torch.is_grad_enabled():
+        return _forward(x, weight, formula)
     return _RmsNorm.apply(x, weight, formula)
 
 
@@ -43,6 +45,8 @@ def _with_torch(x: Tensor, weight: Tensor | None, formula: Formula) -> Tensor:
 def _blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """A few rows of each at a time, so that the fp32 copies stay small."""
     rows = block_rows(tensors[0].shape[-1], tensors[0].device)
+    if tensors[0].numel() <= rows * tensors[0].shape[-1]:
+        return iter([tensors])
     return zip(*(tensor.reshape(-1, tensor.shape[-1]).split(rows) for tensor in tensors), strict=True)
 
 
@@ -53,17 +57,22 @@ def _unit(rows: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     return wide * factor, factor
 
 
+def _forward(x: Tensor, weight: Tensor | None, formula: Formula) -> Tensor:
+    if x.is_cuda and weight is not None:
+        return _with_torch(x, weight, formula)
+    output = x.new_empty(x.shape, dtype=formula.dtype)
+    gain = 1.0 if weight is None else _gain(weight, formula)
+    for rows, result in _blocks(x, output):
+        torch.mul(_unit(rows, formula.epsilon)[0], gain, out=result)
+    return output
+
+
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, formula: Formula) -> Tensor:
         ctx.formula = formula
         ctx.save_for_backward(x, weight)
-        if x.is_cuda and weight is not None:
-            return _with_torch(x, weight, formula)
-        output, gain = x.new_empty(x.shape, dtype=formula.dtype), 1.0 if weight is None else _gain(weight, formula)
-        for rows, result in _blocks(x, output):
-            torch.mul(_unit(rows, formula.epsilon)[0], gain, out=result)
-        return output
+        return _forward(x, weight, formula)
 
     @staticmethod
     @first_order("fused_layers")
@@ -79,7 +88,7 @@ class _RmsNorm(torch.autograd.Function):
         for rows, upstream, result in _blocks(x, gradient, d_x):
             (unit, factor), upstream = _unit(rows, formula.epsilon), upstream.float()
             if d_weight is not None:
-                d_weight += (upstream * unit).sum(0)
+                d_weight += (upstream * unit).reshape(-1, x.shape[-1]).sum(0)
             upstream = upstream * gain
             along = (upstream * unit).mean(-1, keepdim=True)
             torch.mul(upstream.addcmul_(unit, along, value=-1), factor, out=result)

@@ -1,7 +1,7 @@
 """Changes to one object that are undone on exit, even by an exception. Every saving is built from these."""
 
 import threading
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -21,10 +21,14 @@ def swap_item(mapping: MutableMapping[str, Any], key: str, value: Any) -> Iterat
     try:
         yield
     finally:
-        if before is _ABSENT:
-            mapping.pop(key, None)
-        else:
-            mapping[key] = before
+        _restore(mapping, key, before)
+
+
+def _restore(mapping: MutableMapping[str, Any], key: str, before: object) -> None:
+    if before is _ABSENT:
+        mapping.pop(key, None)
+    else:
+        mapping[key] = before
 
 
 @contextmanager
@@ -64,6 +68,20 @@ def own_forward(module: nn.Module) -> Callable[..., Any]:
 
 def swap_forward(module: nn.Module, forward: Callable[..., Any]) -> AbstractContextManager[None]:
     return swap(module, _forward_name(module), forward)
+
+
+@contextmanager
+def swap_forwards(forwards: Mapping[nn.Module, object]) -> Iterator[None]:
+    """`swap_forward` for hundreds of modules, without a context for each."""
+    places = [(vars(module), _forward_name(module)) for module in forwards]
+    before = [attributes.get(name, _ABSENT) for attributes, name in places]
+    try:
+        for (attributes, name), forward in zip(places, forwards.values(), strict=True):
+            attributes[name] = forward
+        yield
+    finally:
+        for (attributes, name), value in zip(places, before, strict=True):
+            _restore(attributes, name, value)
 
 
 def has_class_forward(module: nn.Module) -> bool:

@@ -90,12 +90,15 @@ def switch_off_dropout(model: nn.Module) -> None:
                 vars(module)[name] = 0.0
 
 
-def settings_of(module: nn.Module) -> str:
-    """The plain attributes that can change what a module computes. Modules that agree in them share one trial."""
+def plain_settings(module: nn.Module) -> list[tuple[str, object]]:
+    """The plain attributes that can change what a module computes."""
     plain = (bool, int, float, str, tuple, type(None))
-    return repr(
-        [(k, v) for k, v in vars(module).items() if isinstance(v, plain) and k not in ("training", "layer_idx")]
-    )
+    return [(k, v) for k, v in vars(module).items() if isinstance(v, plain) and k not in ("training", "layer_idx")]
+
+
+def settings_of(module: nn.Module) -> str:
+    """Modules that agree in this share one trial."""
+    return repr(plain_settings(module))
 
 
 def trial_ids(model: nn.Module, count: int) -> Tensor:

@@ -2,7 +2,10 @@ import pytest
 import torch
 
 from lean_trainer import prepare_for_training
+from lean_trainer.layers import linear
+from lean_trainer.layers.gated_mlp import find_mlps, fused_mlps
 from lean_trainer.layers.lora import fused_lora, lora_layers
+from lean_trainer.utils.quantised import dequantiser
 
 from ..helpers import (
     Allocations,
@@ -110,3 +113,14 @@ def test_an_unknown_format_runs_its_own_forward():
     trainer = train(rounded())
     assert_same(trainer.kept.gradients, pefts_gradients(rounded()))
     assert "unknown format" in trainer.plan["fused_lora"].reason and trainer.plan["fused_loss"].enabled
+
+
+def test_decoding_leaves_a_quantised_layer_to_its_own_kernel(monkeypatch):
+    model = with_lora(quantised("4bit"))
+    layers, dequantised = lora_layers(model), []
+    monkeypatch.setattr(
+        linear, "dequantiser", lambda module: lambda: dequantised.append(module) or dequantiser(module)()
+    )
+    with fused_lora(layers), fused_mlps(find_mlps(model)):
+        model.generate(torch.arange(10, 20)[None], min_new_tokens=5, max_new_tokens=5, use_cache=True)
+    assert len(dequantised) == len(layers)  # for the prompt, and for no new token

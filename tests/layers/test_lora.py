@@ -135,3 +135,15 @@ def test_a_norm_makes_no_whole_fp32_copy_of_a_long_row(monkeypatch):
     with fused_norms(find_norms(norm)), Allocations() as made:
         norm(x).backward(x.detach())
     assert made.peak < 4 * x.nbytes  # the output and its gradient are two, and one such copy is two more
+
+
+@pytest.mark.parametrize("target", ["self_attn.q_proj.lora_A.default", "mlp.up_proj.base_layer", "mlp.act_fn"])
+def test_a_hook_that_comes_after_the_layers_were_fused_still_runs(target):
+    model, ids = with_lora(llama()), torch.arange(10, 30)[None]
+    with fused_lora(lora_layers(model)), fused_mlps(find_mlps(model)):
+        before = model(ids).logits
+        module = model.base_model.model.model.layers[0].get_submodule(target)
+        module.register_forward_hook(lambda module, args, output: output * 3)
+        got = model(ids).logits
+    torch.testing.assert_close(got, model(ids).logits)
+    assert not torch.allclose(got, before, atol=1e-3)
