@@ -1,16 +1,17 @@
-"""The saving that fuses RMS norms and gated MLPs."""
+"""The saving that fuses RMS norms, gated MLPs and rotary embeddings."""
 
 from contextlib import AbstractContextManager
 
 from torch import nn
 
 from ..core import Capabilities, Pack, Record, RunContext, Saving, switched_off
-from ..plan import Decision
+from ..plan import Decision, counted
 from ..utils.probing import plain_settings
 from .gated_mlp import FusedMlp, find_mlps
-from .install import installed
+from .install import FusedForward, installed
 from .lora import why_layers_stay
 from .rms_norm import find_norms, norm_forwards
+from .rope import rope_forwards
 
 
 class FusedLayers(Saving):
@@ -29,12 +30,16 @@ class FusedLayers(Saving):
 
     def _find(self) -> None:
         self.norms, self.mlps = ([], []) if self.obstacle else (find_norms(self.model), find_mlps(self.model))
-        self.forwards = [*norm_forwards(self.norms), *(FusedMlp(module, form) for module, form in self.mlps)]
+        self.forwards: list[FusedForward] = [
+            *norm_forwards(self.norms),
+            *(FusedMlp(module, form) for module, form in self.mlps),
+        ]
         activations = [
             child for mlp, form in self.mlps for name, child in mlp.named_children() if name not in form.names
         ]
         modules = [*(forward.module for forward in self.forwards), *activations]
         self.settings = [(vars(module), name, value) for module in modules for name, value in plain_settings(module)]
+        self.forwards += [] if self.obstacle else rope_forwards(self.model)
 
     def apply(self, pack: Pack) -> AbstractContextManager[None]:
         if any(attributes.get(name) is not value for attributes, name, value in self.settings):
@@ -48,4 +53,6 @@ class FusedLayers(Saving):
         text = f"{norms} of {len(self.norms)} RMS norms and {mlps} of {len(self.mlps)} gated MLPs fused"
         if norms < len(self.norms) or mlps < len(self.mlps):
             text += "; the others did not run, or have hooks, kernels or unfused adapters"
+        if ropes := len(record.noted("fused rotary embedding")):
+            text += f"; so is the rotary embedding of {counted(ropes, 'layer')}"
         return {self.name: Decision(bool(norms or mlps), text)}

@@ -5,17 +5,19 @@ size, where autograd keeps four. An MLP is recognised by what it computes, with 
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..core import Record
+from ..ops.gate import ACTIVATIONS, Activation
+from ..ops.kernel_choice import gate_for
 from ..utils import compat
 from ..utils.fallback import first_order
 from ..utils.hub_kernels import computes_as_its_class, without_default_kernels
@@ -27,17 +29,6 @@ from .install import FusedForward, installed
 from .linear import OPERANDS, SAVED, BaseLayer, LinearCall, is_untouched
 from .lora import FusedLayer
 
-
-class Activation(NamedTuple):
-    forward: Callable[[Tensor], Tensor]
-    backward: Callable[[Tensor, Tensor], Tensor]  # from the output's gradient and the input
-
-
-_ACTIVATIONS = (
-    Activation(F.silu, torch.ops.aten.silu_backward),
-    Activation(partial(F.gelu, approximate="tanh"), partial(torch.ops.aten.gelu_backward, approximate="tanh")),
-    Activation(F.gelu, torch.ops.aten.gelu_backward),
-)
 _HOST, _WIDTH = torch.device("cpu"), 12
 
 
@@ -98,7 +89,7 @@ def _form(module: nn.Module, names: tuple[str, ...]) -> Form | None:
                 expected = [results(_run_on(module, order, layers, x, training)) for training in (False, True)]
             except (RuntimeError, TypeError, ValueError, AttributeError, IndexError):  # it is something else
                 continue
-            for form in (Form(order, activation) for activation in _ACTIVATIONS):
+            for form in (Form(order, activation) for activation in ACTIVATIONS):
                 gate, up = form.halves([layer(x) for layer in layers[:-1]])
                 got = results(layers[-1](form.activation.forward(gate) * up))
                 if all(((got - each).norm(dim=-1) <= 1e-5 * each.norm(dim=-1)).all() for each in expected):
@@ -167,7 +158,7 @@ class _GatedMlp(torch.autograd.Function):
         rows, kept, ctx.restore = keep_input(x, calls[0].dtype, any(map(LinearCall.reads_input, needs[:-1])))
         wide, saved = zip(*(call.forward(rows, own) for call, own in zip(calls, operands, strict=False)), strict=True)
         gate, up = form.halves(wide)
-        output, saved_last = calls[-1].forward(form.activation.forward(gate).mul_(up), last)
+        output, saved_last = calls[-1].forward(gate_for(form.activation, gate, up).output(), last)
         ctx.form, ctx.calls, ctx.needs, ctx.shape = form, calls, needs, x.shape
         ctx.save_for_backward(*itertools.chain(*saved), *saved_last, gate, up, *kept)
         return output.view(*x.shape[:-1], -1).detach()
@@ -177,14 +168,12 @@ class _GatedMlp(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         tensors, calls, needs, activation = ctx.saved_tensors, ctx.calls, ctx.needs, ctx.form.activation
         saved, (gate, up, *kept) = _groups(tensors, SAVED, len(calls)), tensors[SAVED * len(calls) :]
-        active = activation.forward(gate)
-        product = active * up if LinearCall.reads_input(needs[-1]) else None
+        gating = gate_for(activation, gate, up)
+        product = gating.recomputed() if LinearCall.reads_input(needs[-1]) else None
         d_product, last = calls[-1].backward(gradient.reshape(gate.shape[0], -1), product, saved[-1], needs[-1], True)
         del product
-        d_up = active.mul_(d_product)
-        d_wide = [activation.backward(d_product.mul_(up), gate), d_up]
+        d_wide = gating.gradients(d_product, joined=len(calls) == 2)
         del d_product
-        d_wide = d_wide if len(calls) == 3 else [torch.cat(d_wide, -1)]
         rows, want_input, d_x, parts = ctx.restore(kept), ctx.needs_input_grad[2], None, []
         for call, upstream, own, wanted in zip(calls, d_wide, saved, needs, strict=False):
             part, gradients = call.backward(upstream, rows, own, wanted, want_input)

@@ -16,6 +16,7 @@ class FusedForward:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.stock = own_forward(module) if computes_as_its_class(module) else None
+        self.replacement: object = self
         self.record = Record()
 
     def may_replace(self) -> bool:
@@ -36,5 +37,5 @@ def installed(forwards: Iterable[FusedForward], record: Record | None = None) ->
     record = record or Record()
     for forward in usable:
         forward.record = record
-    with swap_forwards({forward.module: forward for forward in usable}):
+    with swap_forwards({forward.module: forward.replacement for forward in usable}):
         yield

@@ -43,7 +43,7 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
         return False
     is_large = left.shape[0] > _MOST_RANKS and min(right.shape) >= _NARROWEST
     is_dense = right.is_contiguous() or right.T.is_contiguous()  # its kernel for a slice is 400 times slower
-    return is_large and is_dense and left.is_contiguous() and bool(torch.backends.mkldnn.enabled)
+    return is_large and is_dense and left.stride(0) >= left.stride(1) and bool(torch.backends.mkldnn.enabled)
 
 
 def product(

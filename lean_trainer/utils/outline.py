@@ -20,11 +20,9 @@ class Outline:
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self.modules = list(modules)
         self.attributes = list(map(vars, self.modules))
-        self.tables: list[dict[Any, Any]] = [
-            table
-            for module in self.modules
-            for table in (compat.own_children(module), *compat.forward_hooks(module), *compat.backward_hooks(module))
-        ]
+        self.tables: list[dict[Any, Any]] = []
+        for module in self.modules:
+            self.tables += compat.own_children(module), *compat.forward_hooks(module), *compat.backward_hooks(module)
         self.copies = [dict(table) for table in self.tables]
         self.code = self._code()
 

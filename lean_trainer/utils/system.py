@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import psutil
@@ -126,3 +127,8 @@ class PeakMemory:
         else:
             self.done.set()
             self.sampler.join()
+
+
+def on_device_of(tensor: torch.Tensor) -> AbstractContextManager[object]:
+    """Triton launches its kernels on the current device."""
+    return nullcontext() if tensor.is_cpu else torch.accelerator.device_index(tensor.device.index)

@@ -50,7 +50,7 @@ def main():
 
 
 if __name__ == "__main__":
-    from lean_trainer.ops import cross_entropy, kernel_choice
+    from lean_trainer.ops import kernel_choice
 
-    kernel_choice.checked_row_step = lambda *args: cross_entropy.torch_row_step  # Triton has no simulated card
+    kernel_choice.has_triton = lambda: False  # Triton has no simulated card
     main()
