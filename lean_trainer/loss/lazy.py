@@ -1,4 +1,10 @@
-"""What lazy logits and the tensors derived from them have in common: a shape, no storage, and real values on demand."""
+"""What lazy logits and the tensors derived from them have in common: a shape, no storage, and real values on demand.
+
+No strides
+    A library asks for `stride(-1)` to learn whether its own kernel can read a tensor, as TRL does. A lazy tensor
+    answers 0, so that the library takes its torch path, which stays lazy. A caller that then reads the memory anyway
+    would use that wrong stride, so the step is repeated with real logits.
+"""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -7,12 +13,14 @@ import torch
 from torch import Tensor
 
 from ..utils import compat
+from ..utils.fallback import Fallback
 
 _METADATA = compat.TENSOR_METADATA | (
     {"shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "dtype", "device", "layout"}
     | {"is_floating_point", "is_complex", "element_size", "is_cuda", "is_cpu", "is_meta", "is_nested", "is_sparse"}
     | {"requires_grad", "grad_fn", "is_leaf", "output_nr", "__hash__", "get_device"}
 )
+_RAW_MEMORY = ("data_ptr", "untyped_storage", "storage", "as_strided", "__cuda_array_interface__", "__dlpack__")
 # Their hooks and autograd nodes pass a gradient on unchanged.
 _WRAPPERS = ("torch.distributed.", "torch.nn.parallel.", "deepspeed.", "lean_trainer.loss.lazy")
 
@@ -27,6 +35,8 @@ def materialize(tree: Any) -> Any:
 
 
 class LazyTensor(Tensor):
+    denied_memory = False
+
     @classmethod
     def empty_like(cls, like: Any) -> Self:
         return compat.storageless(cls, like.shape, dtype=like.dtype, device=like.device)
@@ -59,6 +69,11 @@ class LazyTensor(Tensor):
             with compat.without_subclasses():
                 return func(*args, **kwargs)
         lazies = [each for each in compat.tree_leaves((args, kwargs)) if isinstance(each, LazyTensor)]
+        if name == "stride" and args[1:] == (-1,) and not args[0].is_built():
+            args[0].denied_memory = True  # see "No strides"
+            return 0
+        if name in _RAW_MEMORY and any(each.denied_memory for each in lazies):
+            raise Fallback(("fused_loss",), "the loss reads the memory of the logits")
         if args and lazies and not any(each.is_built() for each in lazies):
             result = lazies[0].lazily(func, name, args, kwargs)
             if result is not None:

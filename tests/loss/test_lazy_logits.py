@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from lean_trainer.loss.head import LazyHead
 from lean_trainer.loss.head_call import LossOptions
 from lean_trainer.loss.lazy_logits import LazyLogits
+from lean_trainer.utils.fallback import Fallback
 
 from ..helpers import assert_same, gradients
 
@@ -192,3 +193,12 @@ def test_a_wrong_count_from_the_host_is_loud():
     head = torch.nn.Linear(8, V)
     with LazyHead(head).installed(LossOptions(num_targets=2)), pytest.raises(RuntimeError, match="more targets"):
         ce(head(torch.randn(2, 5, 8)))
+
+
+def test_a_caller_that_was_told_a_stride_of_zero_never_gets_the_memory():
+    head = torch.nn.Linear(8, 20)
+    with LazyHead(head).installed(LossOptions()):
+        logits = head(torch.ones(2, 3, 8))
+    assert logits.stride(-1) == 0 and not logits.is_built()
+    with pytest.raises(Fallback, match="reads the memory"):
+        logits.data_ptr()
