@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ..core import Capabilities, Pack, PackLimits, Record, RunContext, Shape, switched_off
-from ..memory.planner import Planner, pack_tokens
+from ..memory.pack_size import pack_tokens
+from ..memory.planner import Planner
 from ..packing.batcher import Batcher, GlobalBatch
 from ..packing.loss_probe import LossProbe
 from ..packing.sequences import Batch, TokenSequence, has_token_labels, to_host
@@ -201,7 +202,7 @@ class Engine:
             limits = partial(self.plan_memory().limits, stock=stock)
         else:
             most = self.context.config.max_tokens_per_forward
-            usual = PackLimits(most or min(stock.tokens, pack_tokens(self.context.device)), most or stock.tokens)
+            usual = PackLimits(most or min(stock.tokens, pack_tokens([], self.context.device)), most or stock.tokens)
             limits = lambda longest: usual  # noqa: E731
         return self.batcher().split(batches, to_host(batches), limits)
 

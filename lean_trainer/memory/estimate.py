@@ -3,6 +3,7 @@
 import copy
 import math
 import os
+import textwrap
 from bisect import bisect_left
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -28,6 +29,7 @@ from .budget import HEADROOM, Choices
 from .checkpointing import Layers
 from .cost import Cost, measure, trial_length
 from .footprint import DEVICE_RESERVE, Footprint, footprint, head_cost
+from .pack_size import MOST_TOKENS, pack_tokens
 from .tiling import Tiler, tile_tokens
 
 _FOUR_BIT_BYTES = 0.5 + 4 / 64  # half a byte a weight, and an fp32 scale for each 64
@@ -58,6 +60,7 @@ class MemoryEstimate:
     stock: Usage
     title: str
     _sides: tuple["_Side", "_Side"] = field(compare=False)
+    _note: str = field(default="", compare=False)
 
     def fits(self, memory: int | str) -> bool:
         """Whether `LeanTrainer` fits a device of this size, with room for its driver and allocator."""
@@ -74,11 +77,12 @@ class MemoryEstimate:
         return [("estimate", "LeanTrainer", "Trainer"), *rows]
 
     def __repr__(self) -> str:
-        return "\n".join([self.title, *(f"  {a:<12}{b:>12}{c:>12}" for a, b, c in self._rows())])
+        rows = [f"  {a:<12}{b:>12}{c:>12}" for a, b, c in self._rows()]
+        return "\n".join([self.title, *rows, *textwrap.wrap(self._note, 100)])
 
     def _repr_html_(self) -> str:
         heading, *rows = self._rows()
-        return html_table([(self.title, *heading[1:]), *rows])
+        return html_table([(self.title, *heading[1:]), *rows]) + f"<p>{self._note}</p>"
 
 
 @dataclass(frozen=True)
@@ -150,7 +154,21 @@ def estimate_memory(
     sides = _Side(fixed, lean, choices, True), _Side(fixed, stock, choices, False)
     shape = Shape.of(batch_size, seq_len)
     title = f"{method}, {batch_size} x {seq_len:,} tokens, checkpointing {'on' if count and checkpointing else 'off'}"
-    return MemoryEstimate(sides[0].usage(shape), sides[1].usage(shape), title, sides)
+    note = _note_on_packs(sides[0], shape, pack_tokens(layers.all, target, method == "qlora"), target)
+    return MemoryEstimate(sides[0].usage(shape), sides[1].usage(shape), title, sides, note)
+
+
+def _note_on_packs(side: _Side, micro_batch: Shape, tokens: int, device: torch.device) -> str:
+    """The table gives the least that a step needs. On an accelerator it takes more where that is free and buys time."""
+    tokens = max(tokens, min(micro_batch.tokens, MOST_TOKENS))
+    if device.type == "cpu" or tokens <= micro_batch.longest:
+        return ""
+    shape = Shape(tokens, tokens * micro_batch.longest, micro_batch.longest)
+    held = side.cost.peak(shape, side.choices.usual(shape, side.cost))
+    return (
+        f"Where memory is free, LeanTrainer saves time by joining sequences into packs of up to {tokens:,} tokens, "
+        f"whose activations and loss take {format_bytes(int(held))}. Set max_tokens_per_forward to keep them smaller."
+    )
 
 
 def _config(source: Any) -> Any:

@@ -23,15 +23,11 @@ from ..utils.probing import trial
 from .budget import Budget, Choices
 from .cost import Cost, guess, measure, trial_length
 from .footprint import DEVICE_RESERVE, Footprint, footprint, head_cost
+from .pack_size import MOST_TOKENS, pack_tokens
 from .policy import Checkpointing
 from .tiling import tile_tokens
 
 _GRAIN = 32 << 20  # what is held besides the model is rounded up to this, so that the same run gets the same plan
-
-
-def pack_tokens(device: torch.device) -> int:
-    """Tokens at which a forward pass is as efficient as it gets."""
-    return 768 if device.type == "cpu" else 8192
 
 
 class Planner:
@@ -50,6 +46,7 @@ class Planner:
         weight = getattr(input_embeddings(self.model), "weight", None)
         self.dtype = context.autocast or (torch.float32 if weight is None else weight.dtype)
         self.head = head_cost(find_head(self.model), self.dtype)
+        self.pack_tokens = pack_tokens(checkpointing.layers.all, context.device)
         self.asked = checkpointing.layers.enabled()
         self.guessed: str | None = None  # why the cost could not be measured
         self.attempt: tuple[Pack, MemoryPolicy] | None = None  # the latest forward to start
@@ -136,8 +133,11 @@ class Planner:
         if asked:
             return PackLimits(*[self.budget.pack_limit(asked, longest, None)] * 2)
         grows = system.has_own_allocator(device)
-        usual = self.budget.pack_limit(pack_tokens(device), longest, stock, grows)
-        to_share = max(usual, self.budget.pack_limit(pack_tokens(device) + 8 * longest, longest, stock, grows))
+        most = self.pack_tokens
+        if grows:  # the user's micro-batch is known to fit, and is not worth cutting up
+            most = max(most, min(stock.tokens, MOST_TOKENS))
+        usual = self.budget.pack_limit(most, longest, stock, grows)
+        to_share = max(usual, self.budget.pack_limit(most + 8 * longest, longest, stock, grows))
         if to_share < longest * 5 // 4 and self.budget.shortfall(Shape.of(1, longest * 5 // 4)) is None:
             to_share = longest * 5 // 4  # one sequence needs a remedy anyway, and its branches may as well join it
         return PackLimits(usual, to_share, self.budget.key_weight() if device.type == "cuda" else 0.0)

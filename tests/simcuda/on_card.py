@@ -3,10 +3,11 @@
 import pytest
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
-from transformers import Trainer
+from transformers import LlamaConfig, Trainer
 
 from lean_trainer import LeanTrainer, estimate_memory
 from lean_trainer.layers.rms_norm import find_norms, fused_norms
+from lean_trainer.memory import pack_size
 from lean_trainer.ops import varlen
 from lean_trainer.utils.precision import rounds_like_half
 
@@ -137,3 +138,38 @@ def test_the_estimate_knows_the_card():
 @only_on(75)
 def test_bf16_with_a_trained_head_keeps_the_fused_loss_on_a_card_without_bf16():
     assert_matches(llama(**GROUPED), shared_rows(), torch.bfloat16)
+
+
+@only_on(80)
+def test_trls_selective_log_softmax_keeps_the_logits_lazy_where_it_would_use_triton():
+    from trl.trainer.utils import is_triton_available, selective_log_softmax
+
+    def scored(score):
+        def compute_loss(self, model, inputs, **kwargs):
+            logits = model(input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"]).logits[:, :-1]
+            return -(score(logits, inputs["input_ids"][:, 1:]) * inputs["attention_mask"][:, 1:]).mean()
+
+        return {"compute_loss": compute_loss}
+
+    plain = scored(lambda logits, ids: logits.log_softmax(-1).gather(-1, ids[..., None])[..., 0])
+    stock = run(loaded(llama()), make_rows(), kind=type("Stock", (Trainer,), plain))
+    ours = run(loaded(llama()), make_rows(), kind=type("Ours", (LeanTrainer,), scored(selective_log_softmax)))
+    assert_same(ours.kept.gradients, stock.kept.gradients, 1e-4)
+    assert is_triton_available() and ours.plan["fused_loss"].enabled
+
+
+@only_on(80)
+def test_a_large_model_gets_smaller_packs_and_the_estimate_says_how_large():
+    large = LlamaConfig(hidden_size=4096, intermediate_size=14336, num_key_value_heads=8, num_hidden_layers=2)
+    small = LlamaConfig(hidden_size=1024, intermediate_size=4096, num_attention_heads=8, num_hidden_layers=2)
+    for config, method, tokens in (large, "lora", "1,536"), (large, "qlora", "4,096"), (small, "lora", "8,192"):
+        text = " ".join(repr(estimate_memory(config, seq_len=512, method=method)).split())
+        assert f"packs of up to {tokens} tokens" in text
+
+
+@only_on(80)
+@pytest.mark.parametrize(("shape", "packs"), [((1, 32), 4), ((32, 1), 1)])
+def test_packs_grow_only_while_that_buys_time_and_never_cut_a_micro_batch(monkeypatch, shape, packs):
+    monkeypatch.setattr(pack_size, "_WORK_ON_AN_A100", 1.0)
+    model = with_lora(loaded(llama(max_position_embeddings=9000)))
+    assert run(model, make_rows([127, 126] * 16), shape=shape).counts.forwards == packs
