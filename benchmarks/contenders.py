@@ -2,6 +2,7 @@
 
 import tempfile
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from . import harness
 
@@ -51,39 +52,47 @@ CONTENDERS = {
 
 def load_model(options, contender):
     """`options.model` is a name, or the fields of a Llama config for a model with random weights."""
-    if contender.trainer == "Unsloth":
-        return _load_unsloth(options, contender)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        name = options.model
+        if isinstance(name, dict) or getattr(options, "layers", None):
+            name = getattr(options, "checkpoint", folder)
+            _save_random_model(options, name)
+        return (_load_unsloth if contender.trainer == "Unsloth" else _load)(options, contender, name)
+
+
+def _load(options, contender, name):
     import torch
     from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-    dtype = getattr(torch, options.dtype)
+    dtype, extra = getattr(torch, options.dtype), {}
     if options.method == "full" and dtype == torch.float16:
         dtype = torch.float32  # a gradient scaler needs fp32 master weights
-    if isinstance(options.model, dict) or getattr(options, "layers", None):
-        model = _random_model(options, dtype)
-    elif options.method == "qlora":
+    if options.method == "qlora":
         four = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
-        model = AutoModelForCausalLM.from_pretrained(
-            options.model, dtype=dtype, quantization_config=four, device_map=options.device
-        )
-        if contender.trainer.startswith("Lean"):
-            from lean_trainer import prepare_for_training
+        extra = {"quantization_config": four}
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map=options.device, **extra)
+    if extra and contender.trainer.startswith("Lean"):
+        from lean_trainer import prepare_for_training
 
-            model = prepare_for_training(model)
-        else:
-            model = prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
-    else:
-        model = AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype).to(options.device)
+        model = prepare_for_training(model)
+    elif extra:
+        model = prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
     torch.manual_seed(0)
     if options.method == "full":
         return model
     return get_peft_model(model, LoraConfig(r=16, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM"))
 
 
-def _random_model(options, dtype):
+def _save_random_model(options, folder):
+    """With a tokenizer, as Unsloth wants one. A folder that has the model already is left alone."""
+    if Path(folder, "tokenizer.json").exists():
+        return
+    if options.name.startswith("Unsloth"):
+        import unsloth  # noqa: F401  before transformers, which it patches
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
+    from tokenizers import Tokenizer, models
+    from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
     if isinstance(options.model, dict):
         config = LlamaConfig(**options.model)
@@ -91,34 +100,26 @@ def _random_model(options, dtype):
         config = AutoConfig.from_pretrained(options.model, num_hidden_layers=options.layers)
     torch.manual_seed(0)
     with torch.device(options.device):
-        return AutoModelForCausalLM.from_config(config, dtype=dtype)
+        AutoModelForCausalLM.from_config(config, dtype=getattr(torch, options.dtype)).save_pretrained(folder)
+    words = Tokenizer(models.WordLevel({"<pad>": 0, "<s>": 1, "</s>": 2}, unk_token="<pad>"))
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    PreTrainedTokenizerFast(tokenizer_object=words, **special).save_pretrained(folder)
 
 
-def _load_unsloth(options, contender):
+def _load_unsloth(options, contender, name):
     from unsloth import FastLanguageModel  # before transformers, which it patches
 
     import torch  # isort: skip
 
-    dtype, name = getattr(torch, options.dtype), options.model
     checkpointing = "unsloth" if contender.checkpointing is not None else False
-    with tempfile.TemporaryDirectory() as folder:
-        if isinstance(name, dict):  # it loads only from a folder, and wants a tokenizer there
-            from tokenizers import Tokenizer, models
-            from transformers import PreTrainedTokenizerFast
-
-            _random_model(options, dtype).save_pretrained(name := folder)
-            words = Tokenizer(models.WordLevel({"<pad>": 0, "<s>": 1, "</s>": 2}, unk_token="<pad>"))
-            PreTrainedTokenizerFast(
-                tokenizer_object=words, pad_token="<pad>", bos_token="<s>", eos_token="</s>"
-            ).save_pretrained(name)
-        model, _ = FastLanguageModel.from_pretrained(
-            name,
-            max_seq_length=options.max_length,
-            dtype=dtype,
-            load_in_4bit=options.method == "qlora",
-            full_finetuning=options.method == "full",
-            use_gradient_checkpointing=checkpointing,
-        )
+    model, _ = FastLanguageModel.from_pretrained(
+        name,
+        max_seq_length=options.max_length,
+        dtype=getattr(torch, options.dtype),
+        load_in_4bit=options.method == "qlora",
+        full_finetuning=options.method == "full",
+        use_gradient_checkpointing=checkpointing,
+    )
     if options.method == "full":
         return model
     return FastLanguageModel.get_peft_model(

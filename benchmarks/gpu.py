@@ -1,13 +1,16 @@
 """Everything that needs a GPU, in one command: the tests marked `gpu`, whole steps of a 1B Llama, and the loss.
 
-It downloads nothing, needs neither trl nor datasets, and stops within the time given. Each of our runs ends with
+It needs no model from the hub, nor trl or datasets. It shrinks each workload until `Trainer` fits the card, and stops
+within the time given. The model is a saved checkpoint that `from_pretrained` loads, and each of our runs ends with
 `verify()`. The Markdown table is written again after every run, so an interrupted command loses nothing.
 """
 
 import argparse
 import itertools
+import os
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -29,6 +32,8 @@ STEPS = [
     ("pairs", 8, 1, 512, ["LeanTrainer, pairwise", "Trainer, pairwise"]),
     ("long", 1, 1, 4096, ["+ offload", "+ tiling", "Trainer, checkpointing"]),
 ]
+USABLE = 0.75  # of the card; the rest is for its driver, and for what the allocator cannot reuse
+PLAIN_LOSS_BYTES = 16  # for each logit, with a share for the head and its gradient
 LOSSES = ["lean_trainer", "matmuls alone", "plain", "plain, compiled"]
 PEER_LOSSES = {"TRL": "trl", "Liger": "liger_kernel", "cut-cross-entropy": "cut_cross_entropy", "Unsloth": "unsloth"}
 PEER_STEPS = {"Trainer, flattening": "torch", "Trainer, Liger": "liger_kernel", "Unsloth": "unsloth"}
@@ -63,8 +68,36 @@ def row(workload, name, runs, time_key, memory_key, factor=1):
     return [workload, name, *figures, runs[0].get("verify", "")]
 
 
+def card_bytes(options):
+    import torch
+
+    return torch.cuda.get_device_properties().total_memory if options.device == "cuda" else 0
+
+
+def fitted(options, batch, length, checkpointing):
+    """The batch, and then the length, halved until Trainer's step fits the card."""
+    import torch
+    from transformers import LlamaConfig
+
+    from lean_trainer import estimate_memory
+
+    config, dtype = LlamaConfig(**LLAMA_1B), getattr(torch, options.dtype)
+    while length > 64:
+        shape = {"batch_size": batch, "seq_len": length, "checkpointing": checkpointing}
+        if estimate_memory(config, dtype=dtype, **shape).stock.total <= USABLE * options.card_bytes:
+            break
+        if batch > 2:
+            batch //= 2
+        else:
+            length //= 2
+    return batch, length
+
+
 def step_rows(options, deadline, workload, batch, accumulation, length, names):
-    length = 32 if options.tiny else length
+    if options.tiny:
+        length = 32
+    else:
+        batch, length = fitted(options, batch, length, checkpointing=workload == "long")
     shape = {"batch": batch, "accumulation": accumulation, "max_length": length, "steps": 4, "data": workload}
     own = argparse.Namespace(
         **vars(options), **shape, model=TINY if options.tiny else LLAMA_1B, method="lora", verify=True
@@ -77,6 +110,8 @@ def step_rows(options, deadline, workload, batch, accumulation, length, names):
 
 def loss_rows(options, deadline, names):
     tokens, width, vocab = (64, 32, 1000) if options.tiny else (8192, 2048, 128256)
+    while not options.tiny and PLAIN_LOSS_BYTES * tokens * vocab > USABLE * options.card_bytes:
+        tokens //= 2
     own = argparse.Namespace(**vars(options), tokens=tokens, hidden=[width], vocab=vocab, repeats=3)
     for name in names:
         for runs in harness.contest("benchmarks.loss", own, [name], deadline=deadline).values():
@@ -90,21 +125,25 @@ def main():
     parser.add_argument("--output", default="gpu-results.md")
     parser.add_argument("--minutes", type=float, default=7.8, help="what has not run by then is listed as out of time")
     parser.add_argument("--tiny", action="store_true", help="toy sizes and no tests, to try the command without a GPU")
+    os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")  # Kaggle has two cards, and Trainer would replicate over both
     began, options = time.monotonic(), harness.settle(parser.parse_args())
     if options.device != "cuda" and not options.tiny:
         parser.error("no GPU was found; use --tiny to try the command on a CPU")
     deadline, output = began + 60 * options.minutes, Path(options.output)
+    options.card_bytes = card_bytes(options)
     passed, summary = (True, "not run") if options.tiny else run_tests(15 * options.minutes)
     output.write_text(heading := f"{harness.machine(options)}\n\nTests: {summary}\n\n")
     rows = []
-    for each in itertools.chain(
-        *(step_rows(options, deadline, *step) for step in STEPS),
-        loss_rows(options, deadline, LOSSES),
-        step_rows(options, deadline, *STEPS[0][:4], installed(PEER_STEPS, options)),
-        loss_rows(options, deadline, installed(PEER_LOSSES, options)),
-    ):
-        rows.append(each)
-        output.write_text(heading + harness.table(["workload", "contender", "ms", "peak MiB", "verify"], rows) + "\n")
+    with tempfile.TemporaryDirectory() as options.checkpoint:
+        for each in itertools.chain(
+            *(step_rows(options, deadline, *step) for step in STEPS),
+            loss_rows(options, deadline, LOSSES),
+            step_rows(options, deadline, *STEPS[0][:4], installed(PEER_STEPS, options)),
+            loss_rows(options, deadline, installed(PEER_LOSSES, options)),
+        ):
+            rows.append(each)
+            table = harness.table(["workload", "contender", "ms", "peak MiB", "verify"], rows)
+            output.write_text(f"{heading}{table}\n")
     print(output.read_text())
     sys.exit(not passed or any("FAILED" in each[-1] for each in rows))
 

@@ -53,3 +53,9 @@ def test_preference_pairs(tmp_path, monkeypatch):
     assert (
         "were computed" in text and "Merged:" in text and any("<mark>" in html for html in shown(outputs, "text/html"))
     )
+
+
+def test_check_your_gpu(tmp_path, monkeypatch):
+    outputs = execute("5_check_your_gpu", "assert run.returncode == 0", tmp_path, monkeypatch)
+    table = outputs[-1]["text"]
+    assert re.search(r"\| lean_trainer \| [\d.]+ \|", table) and re.search(r"pairwise \| [\d.,]+ \|.*\| ok, ", table)

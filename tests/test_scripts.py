@@ -6,10 +6,13 @@ import runpy
 import shutil
 import subprocess
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
 from peft import AutoPeftModelForCausalLM
+
+from benchmarks import gpu
 
 from .helpers import ROOT, run_python
 
@@ -98,11 +101,9 @@ def test_the_training_benchmark_prints_its_table(small_model, rows_file):
     assert re.search(r"\| LeanTrainer \|.*\| 0\.00% \|", output) and "torch " in output
 
 
-def test_the_gpu_command_writes_one_table():
-    options = ["--tiny", "--dtype", "float32", "--only", "lean_trainer", "LeanTrainer, pairwise"]
-    run_python("-m", "benchmarks.gpu", *options)
-    table = Path("gpu-results.md").read_text()
-    assert re.search(r"\| lean_trainer \| [\d.]+ \|", table) and re.search(r"pairwise \| [\d.,]+ \|.*\| ok, ", table)
+def test_the_gpu_command_shrinks_a_workload_until_trainer_fits():
+    t4, large = (Namespace(card_bytes=gib << 30, dtype="float16") for gib in (15, 80))
+    assert gpu.fitted(t4, 32, 256, False) == (8, 256) and gpu.fitted(large, 32, 256, False) == (32, 256)
 
 
 IMPORT_ALONE = """
