@@ -45,6 +45,7 @@ class Options:
     load_in_4bit: bool = flag(False, "QLoRA; needs bitsandbytes.")
     qalora: bool = flag(False, "QA-LoRA adapters in place of plain ones.")
     checkpointing: bool = flag(False, "Checkpoint and offload every layer, whether or not memory is short.")
+    verify: bool = flag(False, "First compare every gradient with Trainer's, and stop if they differ.")
     steps: int = flag(30, "Optimizer steps.")
     batch_size: int = flag(16, "Sequences in a step.")
     learning_rate: float = flag(1e-3, "The peak learning rate.")
@@ -192,6 +193,10 @@ def main():
     )
     trainer = LeanTrainer(model, args, DataCollatorForSeq2Seq(tokenizer), data, processing_class=tokenizer, lean=lean)
     print(trainer.preview(1))
+    if options.verify:
+        print(check := trainer.verify())
+        if not check.ok:
+            raise SystemExit("The gradients differ from Trainer's, so nothing was trained.")
     trainer.train()
     trainer.save_model()
     merged_dir = options.merged_dir or f"{Path(options.output_dir).resolve()}-merged"

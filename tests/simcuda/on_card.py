@@ -1,9 +1,13 @@
 """Whole steps through the branches that a GPU takes. Every figure here is a count, and none is a measurement."""
 
+import runpy
+import sys
+from functools import partialmethod
+
 import pytest
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
-from transformers import LlamaConfig, Trainer
+from transformers import GenerationMixin, LlamaConfig, Trainer
 
 from lean_trainer import LeanTrainer, estimate_memory
 from lean_trainer.layers.rms_norm import find_norms, fused_norms
@@ -11,8 +15,20 @@ from lean_trainer.memory import pack_size
 from lean_trainer.ops import varlen
 from lean_trainer.utils.precision import rounds_like_half
 
-from ..helpers import arguments, assert_same, collate, llama, make_rows, make_trainer, reference, shared_rows, with_lora
+from ..helpers import (
+    ROOT,
+    arguments,
+    assert_same,
+    collate,
+    llama,
+    make_rows,
+    make_trainer,
+    reference,
+    shared_rows,
+    with_lora,
+)
 from ..packing.test_unpad import PerSequence
+from ..test_scripts import logged_losses
 from ..zoo import tiny_model
 from . import simcuda
 from .steps import GROUPED, HALF, KERNEL, assert_matches, loaded, not_on_sm_90, only_on, run
@@ -173,3 +189,21 @@ def test_packs_grow_only_while_that_buys_time_and_never_cut_a_micro_batch(monkey
     monkeypatch.setattr(pack_size, "_WORK_ON_AN_A100", 1.0)
     model = with_lora(loaded(llama(max_position_embeddings=9000)))
     assert run(model, make_rows([127, 126] * 16), shape=shape).counts.forwards == packs
+
+
+def briefly(model, generate, *args, **kwargs):
+    """The simulated card dequantises slowly."""
+    return generate(model, *args, **kwargs | {"max_new_tokens": 2})
+
+
+@not_on_sm_90
+def test_the_readmes_example_trains_and_verifies(small_model, monkeypatch, capsys, caplog):
+    """QLoRA in fp16 on a T4, and LoRA in bf16 on an A100."""
+    flags = ["--model", small_model, "--steps", "2", "--batch_size", "2", "--learning_rate", "0.02", "--verify"]
+    monkeypatch.setattr(sys, "argv", ["finetune.py", *flags, *["--load_in_4bit"] * (simcuda.SM < 80)])
+    monkeypatch.setattr(GenerationMixin, "generate", partialmethod(briefly, GenerationMixin.generate))
+    runpy.run_path(ROOT / "examples/finetune.py", run_name="__main__")
+    output = capsys.readouterr().out + caplog.text
+    losses = logged_losses(output)
+    assert losses[-1] < losses[0] and "Merged:" in output
+    assert "14 of 14 LoRA layers fused" in output and "call a layer" in output and "foreign" not in output
