@@ -203,9 +203,9 @@ def test_foreign_code_that_treats_positions_alone_keeps_every_saving_and_is_audi
 
 
 def test_the_audit_switches_off_only_the_saving_at_fault(monkeypatch):
-    silu = gated_mlp._ACTIVATIONS[0]
+    silu = gated_mlp.ACTIVATIONS[0]
     wrong = silu._replace(backward=lambda *args: 1.2 * silu.backward(*args))
-    monkeypatch.setattr(gated_mlp, "_ACTIVATIONS", [wrong])
+    monkeypatch.setattr(gated_mlp, "ACTIVATIONS", [wrong])
     trainer = same_as_trainer(lambda: with_lora(llama()), shared_rows())
     assert len(trainer.warned) == 1 and "audit" in trainer.plan["fused_layers"].reason
     assert all(trainer.plan[name].enabled for name in ("fused_loss", "fused_lora", "regroup", "share_prefixes"))
@@ -358,9 +358,9 @@ def test_the_audit_allows_for_a_model_that_amplifies_rounding():
 
 
 def test_the_audit_still_catches_a_wrong_backward_in_bf16(monkeypatch):
-    silu = gated_mlp._ACTIVATIONS[0]
+    silu = gated_mlp.ACTIVATIONS[0]
     wrong = silu._replace(backward=lambda gradient, x: -3 * silu.backward(gradient, x))
-    monkeypatch.setattr(gated_mlp, "_ACTIVATIONS", (wrong,))
+    monkeypatch.setattr(gated_mlp, "ACTIVATIONS", (wrong,))
     with pytest.warns(UserWarning, match="fused_layers fell back.*in the audit"):
         train(llama().bfloat16(), shared_rows(), args=arguments(bf16=True))
 

@@ -53,8 +53,8 @@ def test_a_planted_missing_term_is_caught_in_bf16(monkeypatch):
         return make_trainer(with_lora(llama().bfloat16()), args=arguments(bf16=True), lean={"audit": False}).verify()
 
     assert run().ok
-    without_second_term = gated_mlp._ACTIVATIONS[0]._replace(backward=lambda gradient, x: gradient * x.sigmoid())
-    monkeypatch.setattr(gated_mlp, "_ACTIVATIONS", [without_second_term])
+    without_second_term = gated_mlp.ACTIVATIONS[0]._replace(backward=lambda gradient, x: gradient * x.sigmoid())
+    monkeypatch.setattr(gated_mlp, "ACTIVATIONS", [without_second_term])
     assert not run().ok
 
 
