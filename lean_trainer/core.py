@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from .config import LeanConfig
+from .evidence.origin import Origin
 from .plan import Decision
-from .utils.origin import Origin
 
 
 @dataclass(frozen=True)

@@ -11,20 +11,21 @@ from transformers import Trainer
 from .adapters.prepare import mend_precision
 from .config import LeanConfig, as_config
 from .core import Pack
-from .engine import optimizer, trl
-from .engine.context import other_models, overridden, read_context
-from .engine.engine import Engine, batch_shape
-from .engine.evaluation import Evaluation
-from .engine.guard import users_loss
-from .engine.metrics import Meter
-from .engine.objectives import ModelLoss, NextTokenLoss
-from .engine.step import Step
-from .engine.verify import Verification, verify
+from .evidence.padding import users_loss
+from .evidence.verify import Verification, verify
 from .labels.callback import attach_label_check
 from .labels.peek import PEEKED_LOADER
 from .labels.preview import Preview, preview
 from .memory.checkpointing import refuses_checkpointing
 from .plan import Decision, Plan, show
+from .step import optimizer
+from .step.context import other_models, overridden, read_context
+from .step.evaluation import Evaluation
+from .step.metrics import Meter
+from .step.objectives import ModelLoss, NextTokenLoss
+from .step.run import Engine, batch_shape
+from .step.step import Step
+from .trl import sft as trl
 from .utils.compat import checkpointing_flag
 from .utils.distributed import is_first_rank
 from .utils.patch import swap

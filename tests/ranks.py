@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from lean_trainer import LeanDPOTrainer, LeanTrainer, NoSupervisedTokensError, save_merged
 
-from .engine.test_evidence import TERMS, EveryStep, with_term
+from .evidence.test_evidence import TERMS, EveryStep, with_term
 from .helpers import arguments, collate, llama, losses, make_rows, make_trainer, shared_rows, with_lora
 from .packing.test_count import masked
 from .zoo import tiny_model

@@ -9,9 +9,7 @@ from packaging.requirements import Requirement
 
 from .helpers import ROOT, run_python
 
-ORDER = (
-    "__init__ post_training sft trainer engine labels memory packing loss layers adapters core plan config ops utils"
-)
+ORDER = "__init__ post_training sft trl trainer step evidence savings labels memory packing loss layers adapters core plan config ops utils"
 
 
 def imports(path):

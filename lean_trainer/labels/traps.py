@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..evidence.loss_probe import LossProbe
+from ..evidence.origin import read_origin
 from ..loss.targets import IGNORE
-from ..packing.loss_probe import LossProbe
 from ..packing.sequences import has_token_labels
 from ..utils.distributed import sharding_of
 from ..utils.model import find_head, is_causal_lm, without_peft
-from ..utils.origin import read_origin
 
 _FEWEST_LABELS, _NEARLY_ALL = 4, 0.9
 _ALIKE = 0.05  # the distance between two rows of the head, relative to a typical row's, below which they are the same

@@ -17,12 +17,12 @@ import numpy as np
 import torch
 
 from ..core import Capabilities, Pack, PackLimits, Record, RunContext, Shape
+from ..evidence.probes import Probe
 from ..loss.targets import IGNORE, check_labels
 from ..utils.distributed import gather
 from ..utils.transfer import upload
 from . import binning
 from .attention import padding_is_cheaper
-from .capabilities import Probe
 from .layout import lay_out, shape_of, sharing_order, upload_with
 from .sequences import Batch, HostBatch, KeepWhole, TokenSequence, packed, padded, real_tokens, split_batch, target_mask
 

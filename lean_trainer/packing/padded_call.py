@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ..core import Layout, Pack, RunContext
+from ..evidence.probes import Probe
 from ..utils.transfer import download, upload
 from . import binning
 from .attention import padding_is_cheaper
-from .capabilities import Probe
 from .layout import flatten, lay_out, most_sharing, sharing_order, upload_with
 from .masks import LayoutMask, OwnMask
 

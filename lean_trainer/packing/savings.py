@@ -6,10 +6,10 @@ from typing import Any
 from torch import nn
 
 from ..core import Capabilities, Pack, Record, RunContext, Saving, switched_off
+from ..evidence.probes import scoring
 from ..plan import Decision, counted
 from ..utils.model import find_head
 from .attention import LayoutAttention, describe_attention
-from .capabilities import scoring
 from .layout import most_sharing
 
 NEFTUNE = "NEFTune's noise depends on the batch's width; unset neftune_noise_alpha to turn this on"

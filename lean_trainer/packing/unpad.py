@@ -20,14 +20,14 @@ import torch
 from torch import Tensor, nn
 
 from ..core import Capabilities, Pack, Record, RunContext, Saving, switched_off
+from ..evidence.origin import Origin
+from ..evidence.probes import Probe
 from ..plan import Decision, counted
 from ..utils.fallback import Fallback
 from ..utils.model import find_backbone
-from ..utils.origin import Origin
 from ..utils.patch import own_forward, swap, swap_forward
 from ..utils.twins import unwatched
 from .attention import describe_attention
-from .capabilities import Probe
 from .padded_call import PaddedCall, Part, PassThrough
 from .savings import NEFTUNE
 

@@ -8,9 +8,9 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from lean_trainer import LeanSFTTrainer, tokenize_chat
 
-from ..engine.test_sft import CHATS, PAIRS, TEMPLATE, sft, updates
-from ..engine.test_sft import tokenizer as small_tokenizer  # noqa: F401
 from ..helpers import assert_same
+from ..trl.test_sft import CHATS, PAIRS, TEMPLATE, sft, updates
+from ..trl.test_sft import tokenizer as small_tokenizer  # noqa: F401
 
 TEMPLATES = {path.stem: path.read_text() for path in Path(trl.__file__).parent.glob("chat_templates/*.jinja")}
 

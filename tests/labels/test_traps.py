@@ -14,7 +14,7 @@ from transformers import (
 
 from lean_trainer import NoSupervisedTokensError, tokenize_chat
 
-from ..engine.test_evidence import our_warnings
+from ..evidence.test_evidence import our_warnings
 from ..helpers import arguments, assert_same, collate, llama, make_rows, make_trainer, train, weights, with_lora
 from ..packing.test_unpad import IMAGE, llava
 from ..zoo import VOCAB, tiny_model

@@ -9,7 +9,7 @@ from lean_trainer.layers.lora import fused_lora, lora_layers
 from lean_trainer.ops import matmul
 from lean_trainer.utils import compat
 
-from ..engine.test_evidence import same_as_trainer
+from ..evidence.test_evidence import same_as_trainer
 from ..helpers import Allocations, assert_same, gradients, llama, shared_rows, with_lora
 
 

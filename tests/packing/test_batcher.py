@@ -9,13 +9,13 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import DataCollatorWithFlattening, Trainer, TrainerCallback
 
 from lean_trainer.core import Counting, Record
+from lean_trainer.evidence.loss_probe import LossProbe
+from lean_trainer.evidence.origin import read_origin
 from lean_trainer.ops.attention import Block, cpu_attention
 from lean_trainer.packing import binning
 from lean_trainer.packing.attention import LayoutAttention
 from lean_trainer.packing.layout import lay_out, upload_with
-from lean_trainer.packing.loss_probe import LossProbe
 from lean_trainer.packing.sequences import TokenSequence, packed
-from lean_trainer.utils.origin import read_origin
 
 from ..helpers import (
     Allocations,

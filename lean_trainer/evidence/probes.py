@@ -18,18 +18,18 @@ import torch
 from torch import Tensor, nn
 
 from ..core import Capabilities, Counting, Record
+from ..packing.attention import LayoutAttention, variable_lengths
+from ..packing.layout import lay_out
+from ..packing.sequences import PACKING_KEYS, LeftPadding, TokenSequence, packed, padded
 from ..utils.distributed import all_agree
 from ..utils.model import input_vocab, text_config, without_peft
-from ..utils.origin import Origin
 from ..utils.patch import swap
 from ..utils.precision import narrowest_dtype, wide_dtype
 from ..utils.probing import Traces, difference, switch_off_dropout, tolerances, trial, trial_ids
 from ..utils.state import borrowed_randomness
 from ..utils.transfer import upload
-from .attention import LayoutAttention, variable_lengths
-from .layout import lay_out
 from .limits import with_limits
-from .sequences import PACKING_KEYS, LeftPadding, TokenSequence, packed, padded
+from .origin import Origin
 
 _LENGTHS = (8, 5, 4, 8)  # the last sequence begins as the first does
 _PREFIX = 4

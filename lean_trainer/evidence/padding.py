@@ -7,13 +7,13 @@ from typing import Any
 from torch import Tensor
 
 from ..core import Pack
+from ..step.run import NOT_A_TOKEN_MEAN, Engine
 from ..utils.distributed import gather, world_size
 from ..utils.fallback import Fallback
 from ..utils.model import loss_of
 from ..utils.precision import wide_dtype
 from ..utils.system import is_out_of_memory
 from ..utils.twins import Watch
-from .engine import NOT_A_TOKEN_MEAN, Engine
 from .watchers import targets_of_token_mean
 
 READS_PADDING = Fallback(("unpad",), "the objective reads padded positions or the layers' own tensors")

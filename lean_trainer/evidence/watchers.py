@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from ..loss.head_call import TOKEN_MEAN
 from ..loss.lazy import is_wrapper
 from ..utils import compat
-from ..utils.origin import Origin, foreign_hooks, read_origin
 from ..utils.outline import Outline
+from .origin import Origin, foreign_hooks, read_origin
 
 _PASS_THROUGH = ("ToCopyBackward", "ViewBackward", "CloneBackward", "AliasBackward", "SqueezeBackward")
 

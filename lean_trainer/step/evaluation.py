@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..core import Pack
+from ..evidence.padding import TokenMean, users_loss
 from ..loss.lazy import materialize
 from ..loss.targets import IGNORE
 from ..packing.sequences import Batch, real_tokens, to_host
@@ -16,8 +17,7 @@ from ..utils.distributed import gather, world_size
 from ..utils.fallback import Fallback
 from ..utils.patch import swap
 from .context import other_models, overridden
-from .engine import Engine, batch_shape
-from .guard import TokenMean, users_loss
+from .run import Engine, batch_shape
 from .step import TrainerState, lazy_smoothing
 
 Prediction = tuple[Any, Any, Any]  # loss, logits, labels

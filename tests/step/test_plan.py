@@ -8,9 +8,8 @@ import torch
 from peft import AdaLoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, Trainer
 
-from lean_trainer import LeanConfig, LeanMixin
+from lean_trainer import LeanConfig, LeanMixin, savings
 from lean_trainer.core import Saving, switched_off
-from lean_trainer.engine import savings
 from lean_trainer.plan import Decision
 
 from ..helpers import ROOT, arguments, assert_same, collate, llama, make_rows, train, with_lora

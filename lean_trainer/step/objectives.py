@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..core import Capabilities, Counting, Pack
+from ..evidence.limits import with_limits
 from ..loss.targets import IGNORE
-from ..packing.limits import with_limits
 from ..utils.model import logits_of, loss_of
 
 

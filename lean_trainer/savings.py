@@ -7,19 +7,19 @@ from typing import Any
 
 from torch import nn
 
-from ..core import Capabilities, Pack, Record, RunContext, Saving
-from ..layers.fused import FusedLayers
-from ..layers.lora import FusedLora
-from ..loss.head import FusedLoss
-from ..memory.policy import Checkpointing
-from ..packing.savings import Regroup, SharePrefixes
-from ..packing.unpad import Unpad
-from ..plan import Decision
-from ..utils import compat
-from ..utils.model import without_peft
-from ..utils.patch import swap
-from ..utils.quantised import keep_4bit_trainable
-from .trl import TrlHead
+from .core import Capabilities, Pack, Record, RunContext, Saving
+from .layers.fused import FusedLayers
+from .layers.lora import FusedLora
+from .loss.head import FusedLoss
+from .memory.policy import Checkpointing
+from .packing.savings import Regroup, SharePrefixes
+from .packing.unpad import Unpad
+from .plan import Decision
+from .trl.sft import TrlHead
+from .utils import compat
+from .utils.model import without_peft
+from .utils.patch import swap
+from .utils.quantised import keep_4bit_trainable
 
 # They are applied in this order, so each may build on those before it.
 SAVINGS: list[type[Saving]] = [FusedLoss, TrlHead, FusedLora, FusedLayers, Checkpointing, Regroup, SharePrefixes, Unpad]

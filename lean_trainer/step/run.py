@@ -10,21 +10,21 @@ import torch
 from torch import Tensor, nn
 
 from ..core import Capabilities, Pack, PackLimits, Record, RunContext, Shape, switched_off
+from ..evidence.loss_probe import LossProbe
+from ..evidence.origin import Origin, read_origin
+from ..evidence.watchers import ModelWatcher
 from ..memory.pack_size import pack_tokens
 from ..memory.planner import Planner
 from ..packing.batcher import Batcher, GlobalBatch
-from ..packing.loss_probe import LossProbe
 from ..packing.sequences import Batch, TokenSequence, has_token_labels, to_host
 from ..plan import Decision, Notices, counted
+from ..savings import ModelSavings
 from ..utils.distributed import gather, reshard, sharding_of, world_size
 from ..utils.fallback import Fallback
-from ..utils.origin import Origin, read_origin
 from ..utils.precision import autocast
 from ..utils.probing import trial_ids
 from ..utils.twins import Watch
 from .objectives import ModelLoss
-from .savings import ModelSavings
-from .watchers import ModelWatcher
 
 NOT_A_TOKEN_MEAN = ("token mean",)  # in a `Fallback`, in place of the names of savings
 

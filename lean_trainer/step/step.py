@@ -19,6 +19,8 @@ from torch import Tensor, nn
 from transformers.trainer_pt_utils import LabelSmoother
 
 from ..core import Pack, PackLimits, Record
+from ..evidence import audit
+from ..evidence.padding import EXTRA_TERMS, READS_PADDING, TokenMean, users_loss
 from ..labels.peek import longest_sequence
 from ..loss.targets import IGNORE
 from ..packing.sequences import has_token_labels, to_host
@@ -27,12 +29,10 @@ from ..utils.distributed import gather, world_size
 from ..utils.fallback import Fallback
 from ..utils.patch import swap
 from ..utils.state import RandomState, Snapshot
-from . import audit
 from .context import other_models
-from .engine import Engine, batch_shape
-from .guard import EXTRA_TERMS, READS_PADDING, TokenMean, users_loss
 from .loss_scale import LossScale
 from .objectives import LazyLabelSmoother
+from .run import Engine, batch_shape
 
 TrainingStep = Callable[[Any, Any], Tensor]  # Trainer's own, from the inputs and the count
 _MOST_BF16_SUMS = 32

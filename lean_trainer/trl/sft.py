@@ -27,17 +27,17 @@ from ..loss.projection import Projection
 from ..loss.targets import IGNORE
 from ..ops.cross_entropy import RowSpec
 from ..plan import Decision, counted
+from ..step.objectives import NextTokenLoss
 from ..utils import compat
 from ..utils.distributed import gather
 from ..utils.model import text_config, without_peft
 from ..utils.patch import own_forward, swap, swap_forward
 from ..utils.precision import autocast, compute_dtype
-from .objectives import NextTokenLoss
 
 _STREAM_SAMPLE = 256
 _STATE_KEY = "lean_trainer"
 _LABELS_CHATS = "_lean_labels_chats"  # set where `tokenize_chat` labels the data; True once it has
-# Their tests in `tests/engine/test_post_training.py` show that these read no padded position.
+# Their tests in `tests/trl/test_post_training.py` show that these read no padded position.
 _MASKING = {f"{name}Trainer" for name in ("DPO", "KTO", "GRPO", "RLOO", "Reward", "Distillation")}
 
 

@@ -8,10 +8,10 @@ from transformers import PreTrainedModel, Trainer
 from transformers.trainer_pt_utils import LabelSmoother
 
 from ..core import RunContext
+from ..trl import sft as trl
 from ..utils import compat
 from ..utils.distributed import sharding_of
 from ..utils.model import is_causal_lm
-from . import trl
 
 
 def _owners(trainer: Any, name: str) -> list[Any]:

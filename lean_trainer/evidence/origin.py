@@ -12,10 +12,10 @@ from typing import Any
 
 from torch import nn
 
-from . import compat
-from .hub_kernels import has_default_kernel
-from .model import without_peft
-from .patch import own_forward
+from ..utils import compat
+from ..utils.hub_kernels import has_default_kernel
+from ..utils.model import without_peft
+from ..utils.patch import own_forward
 
 _KNOWN = frozenset(
     {"torch", "transformers", "peft", "trl", "accelerate", "deepspeed", "bitsandbytes", "torchao", "hqq", "kernels"}

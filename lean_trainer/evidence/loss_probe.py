@@ -10,10 +10,10 @@ from torch.overrides import TorchFunctionMode
 
 from ..core import Counting
 from ..loss.targets import IGNORE
+from ..packing.sequences import padded, target_mask
 from ..utils.model import find_head, logits_of, loss_of
 from ..utils.precision import narrowest_dtype
-from .capabilities import Probe, scoring
-from .sequences import padded, target_mask
+from .probes import Probe, scoring
 
 _COLUMNS = 2048
 

@@ -19,15 +19,15 @@ from ..loss.targets import IGNORE
 from ..memory.checkpointing import Layers
 from ..packing.sequences import has_token_labels
 from ..plan import html_table
+from ..step.context import other_models
+from ..step.run import Engine, batch_shape
+from ..step.step import Step, TrainerState
 from ..utils import compat, system
 from ..utils.distributed import all_agree, gather, reshard, sharding_of, world_size
 from ..utils.model import input_embeddings
 from ..utils.patch import swap
 from ..utils.precision import narrowest_dtype, rounds_like_half
 from ..utils.probing import detached_twins, dithered, switch_off_dropout, trial
-from .context import other_models
-from .engine import Engine, batch_shape
-from .step import Step, TrainerState
 
 _NO_SAVINGS = LeanConfig(
     False, None, False, None, False, "off", tile_mlp=False, unpad=False, share_prefixes=False, audit=False

@@ -12,6 +12,7 @@ from peft import LoraConfig
 
 import lean_trainer
 
+from ..evidence.test_evidence import our_warnings
 from ..helpers import (
     ROOT,
     arguments,
@@ -25,7 +26,6 @@ from ..helpers import (
     with_lora,
 )
 from ..zoo import tiny_config, tiny_model
-from .test_evidence import our_warnings
 from .test_sft import PAIRS, VOCAB, sft, tokenizer  # noqa: F401
 
 PROMPT = "Say red Say tall Say old "

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from ..core import Pack, Shape
 from ..packing.sequences import TokenSequence, padded, to_host
+from ..step.run import NOT_A_TOKEN_MEAN, Engine
 from ..utils.distributed import all_agree, gather
 from ..utils.fallback import Fallback
 from ..utils.model import find_backbone, input_vocab
@@ -24,8 +25,7 @@ from ..utils.probing import detached_twins, dithered, switch_off_dropout, trial,
 from ..utils.state import RandomState
 from ..utils.system import is_out_of_memory
 from ..utils.transfer import upload
-from .engine import NOT_A_TOKEN_MEAN, Engine
-from .guard import EXTRA_TERMS, TokenMean, unpadded
+from .padding import EXTRA_TERMS, TokenMean, unpadded
 
 # The most tokens of each sequence. Foreign code gets more, since what it does may depend on the tokens or the length.
 _LENGTHS, _FOREIGN_LENGTHS, _SHARED = (13, 10, 7), (64, 48, 40, 32, 32, 24), 4

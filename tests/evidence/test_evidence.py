@@ -16,9 +16,9 @@ from transformers import LlamaForCausalLM, Trainer, TrainerCallback
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from lean_trainer import LeanMixin, LeanTrainer
+from lean_trainer.evidence.origin import read_origin
+from lean_trainer.evidence.probes import Probe
 from lean_trainer.layers import gated_mlp
-from lean_trainer.packing.capabilities import Probe
-from lean_trainer.utils.origin import read_origin
 
 from ..helpers import (
     arguments,

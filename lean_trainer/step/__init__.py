@@ -1,0 +1,1 @@
+"""One optimizer step, evaluation, and what a run holds for them."""

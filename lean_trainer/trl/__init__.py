@@ -1,0 +1,1 @@
+"""All that is particular to TRL. Only `trainers.py` needs it to be installed."""
