@@ -13,6 +13,7 @@ from .loss.functional import fused_linear_cross_entropy
 from .memory.checkpointing import offloaded_checkpointing
 from .memory.estimate import estimate_memory
 from .trainer import LeanMixin, LeanTrainer
+from .trl import contracts as _contracts  # noqa: F401  defining them is what makes the mixin know these trainers
 
 if TYPE_CHECKING:
     from .post_training import LeanDistillationTrainer as LeanDistillationTrainer

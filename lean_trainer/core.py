@@ -1,8 +1,8 @@
 """The types that every part of the package shares, and the protocol that every saving implements."""
 
 from collections import Counter
-from collections.abc import Hashable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from .config import LeanConfig
-from .evidence.origin import Origin
 from .plan import Decision
 
 
@@ -25,6 +24,8 @@ class RunContext:
     device: torch.device
     autocast: torch.dtype | None = None
     optimizer: str = "adamw"
+    stock_trainer: str = "Trainer"  # the name of the class whose results are the reference
+    is_trial: bool = False  # the run is `verify`'s, and trains nothing
     users_objective: str | None = None  # why the batches, the count and the scaling must be exactly Trainer's
     masks_padding: bool = False  # the objective is a known one, which reads no padded position
     unsupported: str | None = None  # why nothing at all may be swapped
@@ -43,6 +44,18 @@ class RunContext:
 
 
 @dataclass(frozen=True)
+class Origin:
+    """What is not known about a model's code. Two equal origins mean that the model has not been rebuilt."""
+
+    foreign: tuple[nn.Module, ...] = ()  # modules that run code from outside the known libraries
+    hooked: tuple[nn.Module, ...] = field(default=(), compare=False)  # with such forward hooks, which may only look
+    cause: str | None = field(default=None, compare=False)  # what makes the first foreign module so
+    owns_loss: bool = False  # whether the code that makes the loss is among these, or is an unknown adapter's
+    needs_stock_batches: str | None = None  # why the model must see exactly the batches that Trainer gives it
+    fingerprint: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class Counting:
     """Which labels a loss uses."""
 
@@ -55,6 +68,8 @@ class Capabilities:
     """What the config, the code's origin and the probes show about a model. Each `no_` field is a reason, or None."""
 
     origin: Origin = field(default_factory=Origin)
+    users_objective: str | None = None  # why the loss is not a mean over tokens that this package normalises
+    unlike_trainer: str | None = None  # why the stock trainer's gradient is not the right one
     stateful: str | None = None  # why the model must see exactly the forwards that Trainer would run
     no_splitting: str | None = "the model has not been probed"
     no_packing: str | None = "the model has not been probed"
@@ -147,11 +162,20 @@ class MemoryPolicy:
     chunk: int | None = None  # tokens in a chunk of the loss; None builds the full logits
 
 
+class Sample(NamedTuple):
+    """One call that a saving has made in its own way. Both functions take tensors like `inputs`."""
+
+    lean: Callable[..., Tensor]
+    stock: Callable[..., Tensor]
+    inputs: tuple[Tensor, ...]
+
+
 @dataclass
 class Record:
     """What the savings did. Each pack has its own, and the plan is derived from the sum of those that trained."""
 
     counts: Counter[Hashable] = field(default_factory=Counter)
+    samples: dict[Hashable, Sample] | None = None  # where the audit collects one call of each kind, while it runs
     fallbacks: dict[str, str] = field(default_factory=dict)  # a saving's name, and why it could not be used
 
     def note(self, topic: str, value: Hashable) -> None:
@@ -166,47 +190,105 @@ class Record:
         self.fallbacks = other.fallbacks | self.fallbacks
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Pack:
-    """What goes through the model in one forward and backward."""
+    """What goes through the model in one forward and backward. It is a `MicroBatch` or `Regrouped`."""
 
     inputs: Any
     shape: Shape
-    targets: int = 0
-    loss_weight: float | None = None  # None if the objective and its scaling are the user's
-    policy: MemoryPolicy | None = None  # None in evaluation
-    is_micro_batch: bool = True  # it is as the collator made it, padding included
-    divisible: bool = False
-    layout: Layout | None = None
-    scored: Tensor | None = None  # with shared prefixes, the flat token whose logits stand at each place of `labels`
-    repeats: Tensor | None = None  # how often each distinct pair of a token and a target occurs among those
-    exact_targets: bool = False  # the loss is known to meet exactly `targets` labels, so it need not count them
-    may_share: bool = True
-    reads_padding: bool = False  # so the padded positions have to be computed
-    on_host: tuple[tuple[Tensor, np.ndarray], ...] = ()  # inputs whose values have been read already
-    needs_logits: bool = False  # an evaluation's metrics will read all of them
+    policy: MemoryPolicy = MemoryPolicy()
     record: Record = field(default_factory=Record)
 
 
-class Saving(Protocol):
-    """One way to do the same computation in less memory or time. A new one subclasses this and joins `SAVINGS`."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class MicroBatch(Pack):
+    """A batch as the collator made it, padding included."""
 
-    name: str  # of its field in LeanConfig and its row in the plan
+    reads_padding: bool = False  # so the padded positions have to be computed
+    needs_logits: bool = False  # an evaluation's metrics will read all of them
+    may_share: bool = True
+    is_reported: bool = True  # what the other models do with it counts in the plan, as it does not in evaluation
+    on_host: tuple[tuple[Tensor, np.ndarray], ...] = ()  # inputs whose values have been read already
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Counted(Pack):
+    """A pack whose loss is a mean over tokens, which this package weighs."""
+
+    targets: int
+    exact_targets: bool = False  # the loss is known to meet exactly `targets` labels, so it need not count them
+    loss_weight: float = 1.0
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class CountedMicroBatch(Counted, MicroBatch):
+    """A micro-batch that cannot be taken apart, under a mean over tokens."""
+
+
+class Sharing(NamedTuple):
+    """With shared prefixes, a flat token may have several targets."""
+
+    scored: Tensor  # the flat token whose logits stand at each place of the labels
+    repeats: Tensor  # how often each distinct pair of a token and a target occurs among those
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Regrouped(Counted):
+    """Sequences from anywhere in a global batch: on a layout, or else padded to the longest of them."""
+
+    sequences: int
+    layout: Layout | None = None
+    sharing: Sharing | None = None
+
+
+class Objective(Protocol):
+    """A loss that is a mean over tokens."""
+
+    is_the_models: bool  # it is what the model returns when it is given labels
+
+    def __call__(self, model: Callable[..., Any], inputs: dict[str, Any], pack: Counted) -> tuple[Tensor, Any]:
+        """The mean over the pack's targets, and the model's outputs."""
+
+    def adjust(self, found: Capabilities, model: nn.Module, context: RunContext) -> Capabilities:
+        """What the probe found about the model's own loss, changed to describe this objective."""
+
+    def begin(self) -> None:
+        """A global batch is about to run, perhaps for the second time."""
+
+    def finish(self, real_tokens: Sequence[int], training: bool) -> None:
+        """A global batch has run. Called on all ranks together."""
+
+
+class Saving:
+    """One way to do the same computation in less memory or time. `docs/contributing.md` shows how to add one."""
+
+    name: str  # of its row in the plan, and of its field in LeanConfig if it has one
     obstacle: str | None = None  # why it does not apply to this model and run; `setup` decides
     failure: str | None = None  # why a check switched it off for the rest of the run
 
     def setup(self, model: nn.Module, context: RunContext, capabilities: Capabilities) -> None:
         """Look at the model without running it. This is called again after the probes, and if the model changes."""
 
-    def apply(self, pack: Pack) -> AbstractContextManager[Any]:
+    def apply(self, pack: Pack) -> AbstractContextManager[object]:
         """Be in effect from the pack's forward to the end of its backward, and count what ran in `pack.record`."""
+        return nullcontext()
 
     def status(self, record: Record) -> dict[str, Decision]:
-        """Its rows of the plan. The engine reports an obstacle, a failure or a fallback in place of its own row."""
+        """Its rows of the plan."""
+        return {}
+
+    def report(self, record: Record) -> dict[str, Decision]:
+        """`status`, with any obstacle, failure or fallback in place of its own row."""
+        why = self.why_off or record.fallbacks.get(self.name)
+        return self.status(record) | ({self.name: Decision(False, why)} if why else {})
+
+    @property
+    def why_off(self) -> str | None:
+        return self.obstacle or self.failure
 
     @property
     def is_on(self) -> bool:
-        return not (self.obstacle or self.failure)
+        return not self.why_off
 
 
 def switched_off(name: str) -> str:

@@ -28,9 +28,11 @@ class Plan(Mapping[str, Decision]):
     It stores nothing: `status` derives the rows from what has run so far.
     """
 
-    def __init__(self, status: Callable[[], Mapping[str, Decision]], config: LeanConfig) -> None:
+    def __init__(
+        self, status: Callable[[], Mapping[str, Decision]], config: LeanConfig, added: Sequence[str] = ()
+    ) -> None:
         self._status, self._config = status, config
-        self._names = (*(each.name for each in fields(config)), "checkpointing")
+        self._names = list(dict.fromkeys([*(each.name for each in fields(config)), "checkpointing", *added]))
 
     def __getitem__(self, name: str) -> Decision:
         if name not in self._names:
@@ -46,7 +48,7 @@ class Plan(Mapping[str, Decision]):
     def _rows(self) -> list[tuple[str, str, str]]:
         shown = [
             (name, each)
-            for name, each in Plan(functools.cache(self._status), self._config).items()
+            for name, each in Plan(functools.cache(self._status), self._config, self._names).items()
             if each.enabled or name not in _DETAILS
         ]
         return [(name, "on" if each.enabled else "off", each.reason) for name, each in shown]

@@ -1,34 +1,70 @@
-"""The list of savings, and the savings of one model: the policy, or a reference, teacher or reward model."""
+"""The savings of one model, and those of a whole run: the policy's, and a reference, teacher or reward model's."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import TypeVar
 
 from torch import nn
 
-from .core import Capabilities, Pack, Record, RunContext, Saving
+from .core import Capabilities, MicroBatch, Pack, Record, RunContext, Saving
 from .layers.fused import FusedLayers
 from .layers.lora import FusedLora
 from .loss.head import FusedLoss
-from .memory.policy import Checkpointing
+from .memory.checkpointing import Checkpointing
+from .memory.offload.saving import Offload
+from .memory.planner import Remedies
+from .memory.tiling import Tiling
+from .packing.answers import BackboneChecks
 from .packing.savings import Regroup, SharePrefixes
 from .packing.unpad import Unpad
 from .plan import Decision
-from .trl.sft import TrlHead
 from .utils import compat
 from .utils.model import without_peft
 from .utils.patch import swap
 from .utils.quantised import keep_4bit_trainable
 
-# They are applied in this order, so each may build on those before it.
-SAVINGS: list[type[Saving]] = [FusedLoss, TrlHead, FusedLora, FusedLayers, Checkpointing, Regroup, SharePrefixes, Unpad]
+Kind = TypeVar("Kind", bound=type[Saving])
+ADDED: list[type[Saving]] = []
+
+
+def added(kind: Kind) -> Kind:
+    """Decorates a `Saving` class, which every later run then applies after the package's own."""
+    ADDED.append(kind)
+    return kind
+
+
+def added_names() -> list[str]:
+    return [kind.name for kind in ADDED]
 
 
 class ModelSavings:
-    def __init__(self, model: nn.Module, context: RunContext) -> None:
-        self.model, self.record = model, Record()
-        self.all = [kind() for kind in SAVINGS]
+    """`all` is the order in which they are applied, so each may build on those before it."""
+
+    def __init__(
+        self, model: nn.Module, context: RunContext, checks: BackboneChecks, others: Sequence[Saving] = ()
+    ) -> None:
+        self.model = model
+        self.record = Record()  # of all the packs that have trained
+        self.fused_loss = FusedLoss()
+        self.fused_lora = FusedLora()
+        self.fused_layers = FusedLayers()
+        checkpointing = Checkpointing()
+        self.remedies = Remedies(checkpointing, Offload(checkpointing, context), Tiling(checkpointing))
+        self.regroup = Regroup()
+        self.share_prefixes = SharePrefixes()
+        self.unpad = Unpad(checks)
+        self.all: list[Saving] = [
+            self.fused_loss,
+            *others,
+            self.fused_lora,
+            self.fused_layers,
+            *self.remedies,
+            self.regroup,
+            self.share_prefixes,
+            self.unpad,
+            *(kind() for kind in ADDED),
+        ]
         keep_4bit_trainable(model)
         self.setup(context, Capabilities())
 
@@ -36,11 +72,12 @@ class ModelSavings:
         for saving in self.all:
             saving.setup(self.model, context, capabilities)
 
-    def __getitem__(self, name: str) -> Any:
-        return next(saving for saving in self.all if saving.name == name)
+    def for_training(self) -> list[Saving]:
+        return [saving for saving in self.all if saving.is_on]
 
-    def why_off(self, name: str) -> str | None:
-        return self[name].obstacle or self[name].failure
+    def for_inference(self) -> list[Saving]:
+        """Those for a model whose backward, if it has one, is not the planner's to arrange."""
+        return [saving for saving in self.for_training() if saving not in self.remedies]
 
     def switch_off(self, names: Collection[str], reason: str) -> None:
         for saving in self.all:
@@ -48,27 +85,63 @@ class ModelSavings:
                 saving.failure = saving.failure or reason
 
     @contextmanager
-    def apply(self, pack: Pack, only: Collection[str] | None = None) -> Iterator[None]:
-        chosen = [saving for saving in self.all if saving.is_on and (only is None or saving.name in only)]
-        pack = replace(pack, may_share=any(saving.name == "share_prefixes" for saving in chosen))
+    def apply(self, pack: Pack, chosen: Collection[Saving]) -> Iterator[None]:
+        """The stock way is an empty `chosen`."""
+        if isinstance(pack, MicroBatch) and self.share_prefixes not in chosen:
+            pack = replace(pack, may_share=False)
         base = without_peft(self.model)
         with ExitStack() as stack:
             if getattr(base, "use_kernels", False):  # or `eval()` in an objective would reset forwards in mid-step
                 stack.enter_context(swap(base, compat.KERNELS_SWITCH, False))
-            for saving in chosen:
-                stack.enter_context(saving.apply(pack))
+            for saving in self.all:
+                if saving in chosen:
+                    stack.enter_context(saving.apply(pack))
             yield
 
     def status(self) -> dict[str, Decision]:
         rows: dict[str, Decision] = {}
         for saving in self.all:
-            rows |= saving.status(self.record)
-        for name, reason in self.record.fallbacks.items():
-            if name != "regroup" or not self.record.counts["packs"]:
-                rows[name] = Decision(False, reason)
-            else:
-                rows[name] = Decision(True, f"{rows[name].reason}; some micro-batches stayed whole, as {reason}")
-        rows |= {saving.name: Decision(False, why) for saving in self.all if (why := self.why_off(saving.name))}
-        if not rows["regroup"].enabled or "max_tokens_per_forward" not in rows:
-            rows["max_tokens_per_forward"] = Decision(False, "no micro-batch has been regrouped")
+            rows |= saving.report(self.record)
+        return rows
+
+
+class Savings:
+    """`make` gives a model its savings."""
+
+    def __init__(
+        self, model: nn.Module, context: RunContext, make: Callable[[nn.Module, RunContext], ModelSavings]
+    ) -> None:
+        self.make = make
+        self.policy = make(model, context)
+        self.others: dict[str, ModelSavings] = {}  # by the name of the trainer's attribute
+
+    def each_model(self) -> list[ModelSavings]:
+        return [self.policy, *self.others.values()]
+
+    @contextmanager
+    def apply(self, pack: Pack, training: bool) -> Iterator[None]:
+        """From the pack's forward to the end of its backward. The other models' work is added to the plan at once."""
+        with ExitStack() as stack:
+            chosen = self.policy.for_training() if training else self.policy.for_inference()
+            stack.enter_context(self.policy.apply(pack, chosen))
+            if isinstance(pack, MicroBatch):
+                plain = MicroBatch(
+                    inputs=pack.inputs,
+                    shape=pack.shape,
+                    reads_padding=pack.reads_padding,
+                    needs_logits=pack.needs_logits,
+                )
+                for other in self.others.values():
+                    own = replace(plain, record=other.record if pack.is_reported else Record())
+                    stack.enter_context(other.apply(own, other.for_inference()))
+            yield
+
+    def status(self) -> dict[str, Decision]:
+        rows = self.policy.status()
+        for name, other in self.others.items():
+            theirs = other.status() if other.record.counts else {}
+            for saving in (other.unpad, other.fused_layers, other.fused_loss):
+                if saving.name in theirs and theirs[saving.name].enabled:
+                    reason = f"{rows[saving.name].reason}; for {name}, {theirs[saving.name].reason}"
+                    rows[saving.name] = replace(rows[saving.name], reason=reason)
         return rows

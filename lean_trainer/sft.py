@@ -1,12 +1,5 @@
-"""The mixin on TRL's `SFTTrainer`. The only module that imports trl."""
+"""A released path of a class that lives in `trl/trainers.py`."""
 
-from .trainer import LeanMixin
+from .trl.trainers import LeanSFTTrainer
 
-try:
-    from trl import SFTTrainer
-except ModuleNotFoundError as error:
-    raise ImportError("LeanSFTTrainer needs TRL. Install it with `pip install trl`.") from error
-
-
-class LeanSFTTrainer(LeanMixin, SFTTrainer):
-    """`SFTTrainer` with the same arguments and results, and `lean=LeanConfig(...)`."""
+__all__ = ["LeanSFTTrainer"]

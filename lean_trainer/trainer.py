@@ -1,4 +1,4 @@
-"""The mixin: Trainer's overrides, each of which hands its work to the engine. `engine/step.py` has the step itself."""
+"""The mixin: Trainer's overrides, each of which hands its work on. `step/step.py` has the step itself."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack, nullcontext
@@ -10,22 +10,26 @@ from transformers import Trainer
 
 from .adapters.prepare import mend_precision
 from .config import LeanConfig, as_config
-from .core import Pack
-from .evidence.padding import users_loss
-from .evidence.verify import Verification, verify
+from .core import MicroBatch
+from .evidence.guard import Guard
+from .evidence.verify import Verification
 from .labels.callback import attach_label_check
 from .labels.peek import PEEKED_LOADER
 from .labels.preview import Preview, preview
 from .memory.checkpointing import refuses_checkpointing
+from .packing.sequences import Batch, batch_shape
 from .plan import Decision, Plan, show
+from .savings import added_names
 from .step import optimizer
-from .step.context import other_models, overridden, read_context
+from .step.context import read_context
+from .step.contract import contract_of
 from .step.evaluation import Evaluation
+from .step.history import History
 from .step.metrics import Meter
-from .step.objectives import ModelLoss, NextTokenLoss
-from .step.run import Engine, batch_shape
+from .step.run import Run, start_run
 from .step.step import Step
-from .trl import sft as trl
+from .step.trial import verify_trainer
+from .step.work import Place
 from .utils.compat import checkpointing_flag
 from .utils.distributed import is_first_rank
 from .utils.patch import swap
@@ -52,32 +56,27 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
 
     def __init__(self, *args: Any, lean: LeanConfig | Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         self.lean = as_config(lean)
-        self.plan = Plan(self._lean_status, self.lean)
-        self._lean_engine: Engine | None = None
+        self.plan = Plan(self._lean_status, self.lean, added_names())
+        self._lean_run: Run | None = None
         self._lean_step: Step | None = None
         self._lean_evaluation: Evaluation | None = None
         self._lean_batches: list[Any] = []
         self._lean_meter = Meter()
         self._lean_embedding_rate = Decision(False, "the optimizer has not been made yet")
-        with trl.while_constructing(self, args, kwargs):
+        with contract_of(self).constructing(args, kwargs):
             super().__init__(*args, **kwargs)
         self._lean_label_check = attach_label_check(self, self.lean.label_check)
         self._lean_label_check.uses_models_loss = not read_context(self).users_objective
 
-    def _lean_new_engine(self) -> Engine:
-        smoothing = getattr(self.label_smoother, "epsilon", None)
-        objective = trl.SFTLoss(self) if trl.uses_sft(self) else NextTokenLoss(smoothing) if smoothing else ModelLoss()
-        return Engine(self.model, self.model_wrapped, objective, read_context(self))
-
-    def _lean_current_engine(self) -> Engine:
-        """Made on first use, which in a run is after Trainer has placed and wrapped the model."""
-        if self._lean_engine is None or self._lean_engine.model is not self.model:
-            self._lean_engine = self._lean_new_engine()
-        return self._lean_engine
+    def _lean_current_run(self) -> Run:
+        """Made on first use, which in training is after Trainer has placed and wrapped the model."""
+        if self._lean_run is None or self._lean_run.known.subject.model is not self.model:
+            self._lean_run = start_run(self, read_context(self))
+        return self._lean_run
 
     def _lean_status(self) -> dict[str, Decision]:
         own = {"label_check": self._lean_label_check.status(), "embedding_learning_rate": self._lean_embedding_rate}
-        return (self._lean_engine or self._lean_new_engine()).status() | own
+        return (self._lean_run or start_run(self, read_context(self))).status() | own
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._lean_meter = Meter()
@@ -86,8 +85,8 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
             return super().train(*args, **kwargs)
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
-        """Each run, and each batch size that `auto_find_batch_size` tries, starts from a new engine."""
-        self._lean_engine = self._lean_step = None
+        """Each run, and each batch size that `auto_find_batch_size` tries, starts afresh."""
+        self._lean_run = self._lean_step = None
         return super()._inner_training_loop(*args, **kwargs)
 
     def verify(self) -> Verification:
@@ -95,7 +94,7 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
 
         Nothing changes: training afterwards is the same as without it. On several ranks, call it on all of them.
         """
-        return verify(self)
+        return verify_trainer(self)
 
     def preview(self, count: int = 3) -> Preview:
         """The first `count` collated sequences with the learnt tokens marked, and counts over a sample of the data."""
@@ -108,44 +107,50 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         batches, count = super().get_batch_samples(*args, **kwargs)
-        if self._lean_engine is not None and not self._lean_engine.steps:  # it may date from before the wrapping
-            self._lean_engine = None
+        if self._lean_run is not None and not self._lean_run.known.steps:  # it may date from before the wrapping
+            self._lean_run = None
         self._lean_batches, self._lean_step = list(batches), None
         return batches, count
 
-    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-        if not self.model.training:  # before the savings, as transformers resets some forwards when the mode changes
-            self.model.train()
-        engine = self._lean_current_engine()
-        if not engine.steps:
-            trl.resume_token_count(self)
+    def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: object = None) -> Tensor:
+        run = self._lean_current_run()
+        # Before the savings, because transformers resets some forwards when the mode changes.
+        if not (model.training and run.known.watcher.is_all_in_train_mode()):
+            model.train()
+        if not run.known.steps:
+            run.contract.begin_training()
+        place = Place(run, self, model, super().training_step, History(self, run.context, run.known.watcher.settings))
         if self._lean_step is None and self._lean_batches:
-            self._lean_step, self._lean_batches = Step(self, engine, model, self._lean_batches), []
+            self._lean_step = Step(place, self._lean_batches)
+            self._lean_batches = []
         step = self._lean_step
-        if step is None or not step.expects(inputs):  # a caller's own batch, for which Trainer's scaling holds
-            step = Step(self, engine, model, [inputs], is_global_batch=False)
-        loss = step.take(partial(super().training_step, model), num_items_in_batch)
-        if step.is_complete and not engine.is_trial:
-            self._lean_step = None if step is self._lean_step else self._lean_step
-            self._lean_meter.tokens += step.targets
-            if step.has_gap:
-                self._lean_label_check.notice_gap(self.state.global_step + 1, whole_step=not step.targets)
-            if engine.steps == 1 and is_first_rank():
-                show(self.plan)
+        if step is None or not step.expects(inputs):
+            step = Step(place, [inputs], is_global_batch=False)
+        loss = step.take(inputs, num_items_in_batch)
+        if step.is_complete and not run.context.is_trial:
+            self._lean_report(step)
         return loss
 
-    def compute_loss(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def _lean_report(self, step: Step) -> None:
+        if step is self._lean_step:
+            self._lean_step = None
+        self._lean_meter.tokens += step.tally.targets
+        if step.tally.has_gap:
+            self._lean_label_check.notice_gap(step.number, whole_step=not step.tally.targets)
+        if step.run.known.steps == 1 and is_first_rank():
+            show(self.plan)
+
+    def compute_loss(self, model: nn.Module, inputs: Batch, *args: object, **kwargs: object) -> Any:
         """Inside a step the savings are on already. A direct call gets the fused loss."""
-        savings = self._lean_current_engine().savings
-        with (
-            savings.apply(Pack(inputs, batch_shape(inputs)), only=["fused_loss"])
-            if "compute_loss" not in vars(self)
-            else nullcontext()
-        ):
+        if "compute_loss" in vars(self):
+            return super().compute_loss(model, inputs, *args, **kwargs)
+        policy = self._lean_current_run().savings.policy
+        chosen = [each for each in policy.for_inference() if each.name == policy.fused_loss.name]
+        with policy.apply(MicroBatch(inputs=inputs, shape=batch_shape(inputs)), chosen):
             return super().compute_loss(model, inputs, *args, **kwargs)
 
-    def evaluation_loop(self, dataloader: Any, description: str, *args: Any, **kwargs: Any) -> Any:
-        is_ours = not (overridden(self, "prediction_step") or overridden(self, "evaluation_loop"))
+    def evaluation_loop(self, dataloader: object, description: str, *args: object, **kwargs: object) -> Any:
+        is_ours = not any(map(contract_of(self).overrides, ("prediction_step", "evaluation_loop")))
         evaluation = Evaluation(self, self.preprocess_logits_for_metrics if is_ours else None)
         with self._lean_meter.paused(), swap(self, "_lean_evaluation", evaluation), ExitStack() as stack:
             if is_ours:
@@ -157,15 +162,15 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         return output
 
     def prediction_step(
-        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
+        self, model: nn.Module, inputs: Batch, prediction_loss_only: bool, *args: object, **kwargs: object
     ) -> Any:
         step = super().prediction_step
 
-        def stock(batch: Any) -> Any:
+        def stock(batch: Batch) -> Any:
             return step(model, batch, prediction_loss_only, *args, **kwargs)
 
         evaluation = self._lean_evaluation or Evaluation(self)
-        return evaluation.step(self._lean_current_engine(), stock, inputs, prediction_loss_only)
+        return evaluation.step(self._lean_current_run(), stock, inputs, prediction_loss_only)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         mend_precision(self.model, self.accelerator)
@@ -186,20 +191,19 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
             logs.update(self._lean_meter.fields(self.args.device, whole_run="loss" not in logs))
         super().log(logs, *args, **kwargs)
 
-    # Only TRL's trainers call the last two.
+    # Trainer has neither of the last two. Some of its subclasses call them while they are constructed.
 
-    def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        if trl.uses_sft(self) and len(args) == 5 and not kwargs:
-            return trl.prepare_dataset(self, super()._prepare_dataset, dataset, args)
-        return super()._prepare_dataset(dataset, *args, **kwargs)
+    def _prepare_dataset(self, *args: object, **kwargs: object) -> object:
+        return contract_of(self).prepare_dataset(super()._prepare_dataset, *args, **kwargs)
 
-    def _precompute_ref_logps(self, *args: Any, **kwargs: Any) -> Any:
+    def _precompute_ref_logps(self, *args: object, **kwargs: object) -> object:
         """With the savings, so that the reference rounds as the policy will."""
-        engine = self._lean_new_engine()
-        engine.hold(other_models(self))
-        engine.setup()
-        with engine.apply(Pack(None, batch_shape(None), reads_padding=not engine.context.masks_padding)):
-            return users_loss(engine, super()._precompute_ref_logps, *args, **kwargs)
+        run = start_run(self, read_context(self))
+        run.evidence.probe()
+        guard = Guard(run.known)
+        pack = MicroBatch(inputs=None, shape=batch_shape(None), reads_padding=not guard.trusts_objective)
+        with guard.generating(pack):
+            return super()._precompute_ref_logps(*args, **kwargs)
 
 
 class LeanTrainer(LeanMixin, Trainer):

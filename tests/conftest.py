@@ -62,3 +62,14 @@ def scratch_folder(tmp_path, monkeypatch):
     GradientState._reset_state()
     for name in [name for name in os.environ if name.startswith("ACCELERATE_") and name not in before]:
         del os.environ[name]
+
+
+@pytest.fixture(autouse=True)
+def no_unexpected_fallback(request, monkeypatch):
+    """A fallback gives the right gradient, and so would hide a broken saving from a test that compares gradients."""
+    from lean_trainer.evidence.knowledge import Knowledge
+
+    reasons, warn_of = [], Knowledge.warn_of
+    monkeypatch.setattr(Knowledge, "warn_of", lambda known, *why: reasons.append(why) or warn_of(known, *why))
+    yield
+    assert not reasons or request.node.get_closest_marker("falls_back"), "a saving fell back"

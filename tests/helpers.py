@@ -234,7 +234,7 @@ def _is_real(x):
 
 def in_a_check():
     """Whether the caller runs inside a probe, an audit or the measurement of the cost."""
-    frame, checks = sys._getframe(), (".capabilities", ".audit", ".cost")
+    frame, checks = sys._getframe(), (".probes", ".audit", ".cost")
     while frame and not frame.f_globals.get("__name__", "").endswith(checks):
         frame = frame.f_back
     return frame is not None
@@ -254,7 +254,7 @@ def positions(model):
 
 
 def moved(trainer):
-    return trainer._lean_engine.savings["checkpointing"].offloader.bytes_moved
+    return trainer._lean_run.savings.policy.remedies.offload.offloader.bytes_moved
 
 
 @contextmanager

@@ -9,7 +9,10 @@ from packaging.requirements import Requirement
 
 from .helpers import ROOT, run_python
 
-ORDER = "__init__ post_training sft trl trainer step evidence savings labels memory packing loss layers adapters core plan config ops utils"
+ORDER = (
+    "__init__ post_training sft trl trainer step evidence savings labels memory packing loss layers adapters "
+    "core plan config ops utils"
+)
 
 
 def imports(path):
@@ -28,7 +31,7 @@ def test_imports_point_down_the_list():
         for module in imports(path):
             library, _, rest = module.partition(".")
             assert library != "lean_trainer" or order.index(rest.partition(".")[0]) >= order.index(own), (path, module)
-            assert library != "trl" or path.name in ("trl.py", "sft.py", "post_training.py"), path
+            assert library != "trl" or own == "trl", path
             assert own != "ops" or library not in ("transformers", "peft", "accelerate"), path
 
 

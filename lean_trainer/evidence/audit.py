@@ -1,245 +1,289 @@
 """The audit: a few short real sequences, in train mode with dropout off, with the savings and without.
 
-It compares the losses and a sample of the gradients. Since it runs on the user's own device, it also checks the fused
-layers and kernels there. A mismatch switches off the savings at fault, and no others.
+It compares each replaced piece by itself, and then the whole model's loss and a sample of its gradients. Where the run
+may checkpoint, so does the audit, with offload and tiling. Since it runs on the user's own device, it also checks the
+kernels there. A mismatch switches off the savings at fault, and no others.
 """
 
-import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..core import Pack, Shape
-from ..packing.sequences import TokenSequence, padded, to_host
-from ..step.run import NOT_A_TOKEN_MEAN, Engine
+from ..core import Counted, CountedMicroBatch, MemoryPolicy, Saving, Shape
+from ..packing.sequences import Batch, TokenSequence, padded
 from ..utils.distributed import all_agree, gather
 from ..utils.fallback import Fallback
-from ..utils.model import find_backbone, input_vocab
-from ..utils.precision import narrowest_dtype, rounds_like_half
-from ..utils.probing import detached_twins, dithered, switch_off_dropout, trial, trial_ids
+from ..utils.model import find_backbone
+from ..utils.patch import swap
+from ..utils.precision import autocast, rounds_like_half
+from ..utils.probing import detached_twins, switch_off_dropout, trial
 from ..utils.state import RandomState
 from ..utils.system import is_out_of_memory
 from ..utils.transfer import upload
-from .padding import EXTRA_TERMS, TokenMean, unpadded
+from .compare import NOISE_MARGIN, compare, dithered, precision_of
+from .guard import Guard
+from .knowledge import EXTRA_TERMS, Knowledge
+from .nodes import LARGEST_COMPARED, Nodes, sample_error
+from .sample import SHARED, audit_sequences
 
-# The most tokens of each sequence. Foreign code gets more, since what it does may depend on the tokens or the length.
-_LENGTHS, _FOREIGN_LENGTHS, _SHARED = (13, 10, 7), (64, 48, 40, 32, 32, 24), 4
-_SAMPLED, _LARGEST_SAMPLED = 12, 1 << 22  # parameters, and the elements of one
-_NOISE_MARGIN = 3
-_NOT_OF_LAYERS = ("checkpointing", "regroup", "unpad", "share_prefixes")
+_SAMPLED = 12  # parameters
+_TILE = 12  # tokens
 _PLAIN_KEYS = {"input_ids", "attention_mask", "labels"}
 
 
-def is_due(engine: Engine) -> bool:
-    """Known code is audited once. Foreign code is audited again at steps 2, 4, 8 and so on. All ranks agree."""
-    step = engine.steps + 1
-    again = step & (step - 1) == 0 and any(gather([bool(engine.watcher.origin.foreign)], engine.context.device)[0])
-    return engine.context.config.audit and not engine.context.unsupported and (engine.is_unaudited or again)
+class _Bounds(NamedTuple):
+    """On relative errors. No model widens them."""
+
+    value: float  # the loss, or the hidden states
+    gradient: float
+    scale: float
+    worst_parameter: float
+    node: float
 
 
-def audit(engine: Engine, batches: Sequence[Any]) -> None:
-    """All ranks call this together, and reach the same verdict."""
-    comparison, engine.is_unaudited = _Comparison(engine, _sample(engine, batches)), False
-    if not comparison.start():
-        return
-    of_layers = list(dict.fromkeys(each.name for each in engine.savings.all if each.name not in _NOT_OF_LAYERS))
-    regroups = all_agree(engine.counts_targets(batches) and not engine.savings.why_off("regroup"), comparison.device)
+_IN_FP32 = _Bounds(1e-4, 2e-3, 2e-3, 0.02, 1e-3)
+_IN_HALF = _Bounds(0.1, 0.5, 0.15, float("inf"), 0.06)  # a flipped choice of expert is ordinary rounding there
+
+
+class _Result(NamedTuple):
+    value: Tensor
+    gradients: dict[str, Tensor]
+
+
+class _Mismatch(Fallback):
+    """The whole model's results differ, which rounding can cause too."""
+
+
+def audit(known: Knowledge, batches: Sequence[Batch], with_recompute: bool) -> bool:
+    """False if the model cannot run on token ids alone. All ranks call this together, and reach the same verdict."""
+    policy, device = known.savings.policy, known.context.device
+    comparison = _Audit(known, audit_sequences(known.subject.model, known.capabilities, batches), with_recompute)
+    left_out = policy.regroup, policy.share_prefixes, policy.unpad, *(() if with_recompute else policy.remedies)
+    common = [saving for saving in policy.all if saving not in left_out]
+    if not comparison.start(common):
+        return False
+    regroups = all_agree(known.counts_targets(batches) and policy.regroup.is_on, device)
     if regroups:
-        comparison.blame([*of_layers, "regroup", "share_prefixes"])
-    if comparison.is_token_mean and engine.probe is None:  # the objective has turned out to be the user's
-        audit(engine, batches)
-        return
-    regroups = regroups and not engine.savings.why_off("regroup") and all(set(each) <= _PLAIN_KEYS for each in batches)
-    if not all_agree(regroups, comparison.device):
-        comparison.blame([*of_layers, "unpad", "share_prefixes"])
-    engine.audits += 1
+        comparison.blame([*common, policy.regroup, policy.share_prefixes])
+    if comparison.is_token_mean and known.capabilities.users_objective:  # as it has turned out to be
+        return audit(known, batches, with_recompute)
+    if not all_agree(regroups and policy.regroup.is_on and all(set(each) <= _PLAIN_KEYS for each in batches), device):
+        comparison.blame([*common, policy.unpad, policy.share_prefixes])
+    if policy.remedies.offload.failure:
+        known.warn_of(policy.remedies.offload.name, policy.remedies.offload.failure)
+    return True
 
 
-def _real_sequences(model: nn.Module, batches: Sequence[Any]) -> Iterator[np.ndarray]:
-    usable = [each for each in batches if isinstance(each, Mapping) and getattr(each.get("input_ids"), "ndim", 0) == 2]
-    vocab, pad = input_vocab(model) or 0, getattr(getattr(model, "config", None), "pad_token_id", None)
-    for host in to_host(usable[: len(_FOREIGN_LENGTHS)]) if usable else ():
-        ids, mask = host["input_ids"], host.get("attention_mask", np.ones(()))
-        real = (ids >= 0) & (ids < vocab) & (ids != pad) & (mask != 0 if mask.shape == ids.shape else True)
-        yield from (row[kept] for row, kept in zip(ids, real, strict=True) if kept.any())
+class _Audit:
+    def __init__(self, known: Knowledge, sequences: list[TokenSequence], with_recompute: bool) -> None:
+        self.known, self.sequences = known, sequences
+        self.model, self.savings, self.device = known.subject.model, known.savings.policy, known.context.device
+        self.backbone = find_backbone(self.model)
+        self.is_token_mean = not known.capabilities.users_objective
+        self.training = True
+        self.layers = tuple(range(len(self.savings.remedies.checkpointing.layers.all))) if with_recompute else ()
+        self.sampled = _sampled_parameters(self.model, known.watcher.origin.foreign)
+        self.dtype = precision_of(self.model, known.context)
+        self.bounds = _IN_HALF if rounds_like_half(self.dtype, self.device) else _IN_FP32
+        self.checked_alone = [self.savings.regroup, self.savings.unpad, self.savings.share_prefixes]
 
-
-def _sample(engine: Engine, batches: Sequence[Any]) -> list[TokenSequence]:
-    """The ends of real sequences, where the labels are. The second begins as the first does, so that they can share."""
-    found, made_up = (
-        engine.capabilities,
-        np.split(trial_ids(engine.model, sum(_LENGTHS)).numpy(), np.cumsum(_LENGTHS[:-1])),
-    )
-    has_room = min(found.longest_pack or np.inf, found.widest or np.inf) >= sum(_FOREIGN_LENGTHS)
-    lengths = _FOREIGN_LENGTHS if engine.watcher.origin.foreign and has_room else _LENGTHS
-    rows = list(itertools.islice(_real_sequences(engine.model, batches), len(lengths)))
-    rows += made_up[len(rows) :]
-    # A very short sequence is lengthened, each to another length, so that there is padding to remove.
-    rows = [np.append(made_up[0][: max(0, _SHARED + 2 + at - len(row))], row) for at, row in enumerate(rows)]
-    ends = [row[-length:].copy() for row, length in zip(rows, lengths, strict=False)]
-    ends[1][:_SHARED] = ends[0][:_SHARED]
-    if len(set(map(len, ends))) == 1:
-        ends[-1] = ends[-1][1:]
-    return [TokenSequence(ids, ids, targets=len(ids) - (not found.counting.first)) for ids in ends]
-
-
-class _Comparison:
-    def __init__(self, engine: Engine, sequences: list[TokenSequence]) -> None:
-        self.engine, self.sequences, self.device = engine, sequences, engine.context.device
-        self.backbone, self.training = find_backbone(engine.model), True
-        self.is_token_mean = engine.probe is not None
-        self.sampled = set(map(id, _sampled_parameters(engine)))
-        self.expected: list[Tensor] = []
-        self.dtype = min(
-            engine.context.autocast or torch.float32,
-            narrowest_dtype(engine.model, self.device),
-            key=lambda each: each.itemsize,
-        )
-        # For the loss and the gradients. In half precision a flipped choice of expert is ordinary rounding.
-        self.is_half = rounds_like_half(self.dtype, self.device)
-        self.bounds = [0.1, 0.5] if self.is_half else [1e-4, 2e-3]
-
-    def start(self) -> bool:
-        """Run the stock way. False if the model cannot run on token ids alone."""
+    def start(self, savings: list[Saving]) -> bool:
+        """Run the stock way, and compare the pieces that these savings replace."""
         if not self.is_token_mean and self.backbone is None:
             return False
-        expected = self._run(())
-        if not all_agree(not self.was_random or bool(self.engine.watcher.origin.foreign), self.device):
+        nodes = Nodes(self.model)
+        pieces: dict[Saving, list[nn.Module]] = {}
+        for saving in () if self.known.context.sharding else filter(lambda each: each.is_on, savings):
+            pieces[saving] = nodes.replaced(partial(self._only, list(pieces)), partial(self._only, [*pieces, saving]))
+        with nodes.noting_inputs([module for modules in pieces.values() for module in modules]):
+            expected = self._run(())
+        if not all_agree(not self.was_random or bool(self.known.watcher.origin.foreign), self.device):
             self.training = False  # known code with randomness that is not a dropout rate
             expected = self._run(())
-        self.expected = [] if isinstance(expected, Fallback) else expected
-        return all_agree(bool(self.expected) and all(each.isfinite().all() for each in self.expected), self.device)
+        values = [] if isinstance(expected, Fallback) else [expected.value, *expected.gradients.values()]
+        has_run = all_agree(bool(values) and all(each.isfinite().all() for each in values), self.device)
+        if not has_run or isinstance(expected, Fallback):
+            return False
+        self.expected = expected
+        self._compare_pieces(nodes, pieces)
+        return True
 
-    def blame(self, names: list[str]) -> None:
-        """If these savings together give another result, switch off each one that does so alone."""
-        names = [name for name in names if not self.engine.savings.why_off(name)]
-        if not names or (problem := self._problem(names)) is None:
-            return
+    def _compare_pieces(self, nodes: Nodes, pieces: dict[Saving, list[nn.Module]]) -> None:
+        sound: list[Saving] = []
+        for saving, modules in pieces.items():
+            if not modules:
+                continue
+            with self._without_trace(), autocast(self.device, self.known.context.autocast):
+                error = nodes.error(modules, partial(self._only, sound), partial(self._only, [*sound, saving]))
+            if all_agree(error <= self.bounds.node, self.device):
+                sound.append(saving)
+            else:
+                self.known.fall_back(Fallback((saving.name,), self._reason(error)))
+        self.checked_alone += sound
+
+    def blame(self, savings: list[Saving]) -> None:
+        """If these savings together give another result, add them one by one, and switch off each that changes it."""
+        savings = [saving for saving in savings if all_agree(saving.is_on, self.device)]
+        problem = self._problem(savings) if savings else None
         if problem is EXTRA_TERMS:
-            self.engine.fall_back(problem)
+            self.known.fall_back(EXTRA_TERMS)
+        if problem is None or problem is EXTRA_TERMS:
             return
-        if self.is_half:
-            self._allow_for_rounding()
-            if (problem := self._problem(names)) is None:
-                return
-        layout = [name for name in names if name in ("regroup", "unpad")]
-        guilty = [name for name in names if name != "share_prefixes" and self._problem([name])]
-        if "share_prefixes" in names and layout and not set(layout) & set(guilty):
-            guilty += ["share_prefixes"] if self._problem([*layout, "share_prefixes"]) else []
-        if not guilty:  # a fault of several together, which the last of them adds
-            fixes = (name for name in reversed(names) if not self._problem([each for each in names if each != name]))
-            guilty = list(itertools.islice(fixes, 1))
-        if "regroup" in guilty and not self.engine.savings.why_off("unpad") and self._problem(["unpad"]):
-            guilty.append("unpad")
-        self.engine.fall_back(Fallback(tuple(guilty or names), problem.reason))
+        excused = self.checked_alone if self._amplifies_rounding() else []
+        sound: list[Saving] = []
+        guilty: list[Saving] = []
+        for saving in savings:
+            found = problem if [*sound, saving] == savings else self._problem([*sound, saving])
+            if found is None:
+                sound.append(saving)
+            elif not (isinstance(found, _Mismatch) and saving in excused):
+                guilty.append(saving)
+        unpad = self.savings.unpad
+        if self.savings.regroup in guilty and unpad.is_on and self._problem([*sound, unpad]):
+            guilty.append(unpad)
+        if guilty:
+            self.known.fall_back(Fallback(tuple(dict.fromkeys(each.name for each in guilty)), problem.reason))
 
-    def _allow_for_rounding(self) -> None:
-        """Some models amplify rounding past the usual bounds, so measure what it does to the stock way."""
-        with dithered(self.engine.model, self.dtype):
+    def _amplifies_rounding(self) -> bool:
+        """Whether rounding alone comes so near the bounds that the whole model's results say little."""
+        if self.bounds is _IN_FP32:
+            return False
+        with dithered(self.model, self.dtype):
             moved = self._run(())
-        if not isinstance(moved, Fallback):
-            for index, noise in enumerate(self._errors(moved)):
-                self.bounds[index] = max(self.bounds[index], _NOISE_MARGIN * noise if noise < np.inf else 0)
+        return not all_agree(isinstance(moved, Fallback) or not self._mismatch(moved, NOISE_MARGIN), self.device)
 
-    def _problem(self, names: Collection[str]) -> Fallback | None:
+    def _problem(self, chosen: Collection[Saving]) -> Fallback | None:
         """What is wrong with these savings on, on any rank."""
-        got = self._run(names)
+        got = self._run(chosen)
         problem = got if isinstance(got, Fallback) else self._mismatch(got)
-        has_extra_terms = problem is not None and problem.savings == NOT_A_TOKEN_MEAN
-        extra_terms, others = map(any, gather([has_extra_terms, problem is not None], self.device))
-        if extra_terms or not others:
-            return EXTRA_TERMS if extra_terms else None
-        return problem or Fallback((), "the audit found a difference on another rank")
+        kinds = [
+            problem is EXTRA_TERMS,
+            problem is not None and not isinstance(problem, _Mismatch),
+            problem is not None,
+        ]
+        has_extra_terms, has_failed, differs = map(any, gather(kinds, self.device))
+        if has_extra_terms or not differs:
+            return EXTRA_TERMS if has_extra_terms else None
+        reason = problem.reason if problem else "the audit found a difference on another rank"
+        return Fallback((), reason) if has_failed else _Mismatch((), reason)
 
-    def _errors(self, got: list[Tensor]) -> list[float]:
-        pairs = zip(got, self.expected, strict=True)
-        errors = ((a - b).norm() / b.norm().clamp(min=1e-20) for a, b in pairs)
-        return [float(error.nan_to_num(torch.inf, torch.inf)) for error in errors]
-
-    def _mismatch(self, got: list[Tensor]) -> Fallback | None:
-        errors = self._errors(got)
-        if all(error <= bound for error, bound in zip(errors, self.bounds, strict=False)):
+    def _mismatch(self, got: _Result, margin: float = 1.0) -> _Mismatch | None:
+        errors = [compare({"": got.value}, {"": self.expected.value}).total]
+        if self.expected.gradients:
+            errors += compare(got.gradients, self.expected.gradients)[:3]
+        if all(margin * error <= bound for error, bound in zip(errors, self.bounds, strict=False)):
             return None
-        return Fallback((), f"in the audit at step {self.engine.steps + 1} it changed the result by {max(errors):.1%}")
+        return _Mismatch((), self._reason(max(errors[:2])))
 
-    def _run(self, names: Collection[str]) -> list[Tensor] | Fallback:
+    def _reason(self, error: float) -> str:
+        return f"in the audit at step {self.known.steps + 1} it changed the result by {error:.1%}"
+
+    @contextmanager
+    def _only(self, chosen: Collection[Saving]) -> Iterator[None]:
+        """For a module that is called by itself. Tiling is otherwise applied inside a layer."""
+        tiling = self.savings.remedies.tiling
+        pack = CountedMicroBatch(inputs={}, shape=Shape.of(1, 1), targets=0)
+        with ExitStack() as stack:
+            stack.enter_context(self.savings.apply(pack, chosen))
+            if tiling in chosen:
+                stack.enter_context(tiling.tiler.installed(self.layers[-1:], _TILE))
+            yield
+
+    def _run(self, chosen: Collection[Saving]) -> _Result | Fallback:
         """The loss or the hidden states, and the sampled gradients, with exactly these savings on."""
-        pack = self._pack(names)
-        with self._without_trace() as sampled, self.engine.savings.apply(pack, only=names):
+        pack = self._pack(chosen)
+        collecting = swap(pack.record, "samples", {})
+        with self._without_trace() as sampled, collecting, self.savings.apply(pack, chosen):
             try:
-                value, total = self._loss(pack, bool(names)) if self.is_token_mean else self._hidden_states(pack)
-                if not sampled or not total.requires_grad:
-                    return [value.detach().float()]
-                parts = torch.autograd.grad(total, sampled, allow_unused=True, materialize_grads=True)
-                return [value.detach().float(), torch.cat([part.flatten().float().to(self.device) for part in parts])]
+                value, total = self._loss(pack, bool(chosen)) if self.is_token_mean else self._hidden_states(pack)
+                parts: Sequence[Tensor] = ()
+                if sampled and total.requires_grad:
+                    parts = torch.autograd.grad(total, sampled, allow_unused=True, materialize_grads=True)
+                with autocast(self.device, self.known.context.autocast):
+                    error = sample_error((pack.record.samples or {}).values())
             except Fallback as fallback:
                 return fallback.with_traceback(None)
-            except Exception as error:  # a model refuses what it does not support in any way it likes
-                if is_out_of_memory(error):
+            except Exception as failure:  # a model refuses what it does not support in any way it likes
+                if is_out_of_memory(failure):
                     raise
-                return Fallback((), f"in the audit it raised {type(error).__name__}: {error}")
+                return Fallback((), f"in the audit it raised {type(failure).__name__}: {failure}")
+        if error > self.bounds.node:
+            return Fallback((), self._reason(error))
+        return _Result(value.detach(), {str(index): part for index, part in enumerate(parts)})
 
     @contextmanager
     def _without_trace(self) -> Iterator[list[nn.Parameter]]:
-        """Gives the parameters whose gradients are compared."""
-        engine, model, saving = self.engine, self.engine.model, self.engine.savings["checkpointing"]
+        """Gives the parameters whose gradients are compared. The stock way recomputes with torch's own function."""
+        known, model = self.known, self.model
+        checkpointing, offload, _ = self.savings.remedies
         before = RandomState(self.device)
-        with trial(model, self.device, self.training, engine.watcher.origin.foreign) as traces, ExitStack() as stack:
+        with trial(model, self.device, self.training, known.watcher.origin.foreign) as traces, ExitStack() as stack:
             switch_off_dropout(model)
-            stack.enter_context(nullcontext() if saving.obstacle else saving.layers.checkpointed(()))
+            if not checkpointing.obstacle:
+                stack.enter_context(checkpointing.layers.checkpointed(self.layers))
+            if offload.offloader is not None:
+                stack.enter_context(swap(offload.offloader, "bytes_moved", 0))
             stack.enter_context(torch.enable_grad())
-            stack.enter_context(engine.watcher.noticing_hooks())
-            trained = [p for p in model.parameters() if p.requires_grad and not engine.context.sharding]
+            stack.enter_context(known.watcher.noticing_hooks())
+            trained = [p for p in model.parameters() if p.requires_grad and not known.context.sharding]
             twins = stack.enter_context(detached_twins(model, trained))  # all: a reversible layer calls backward itself
             yield [twin for twin, own in zip(twins, trained, strict=True) if id(own) in self.sampled]
             self.was_random = before.torch_has_moved()
-        engine.objective.begin()
+        known.subject.objective.begin()
         if traces.stateful:
-            engine.note_state(f"{traces.stateful} keeps state from one forward to the next")
+            known.note_state(f"{traces.stateful} keeps state from one forward to the next")
 
-    def _pack(self, names: Collection[str]) -> Pack:
-        engine, sequences = self.engine, self.sequences
+    def _pack(self, chosen: Collection[Saving]) -> Counted:
+        known, sequences = self.known, self.sequences
+        pack: Counted
         if not self.is_token_mean:
             inputs = {key: value for key, value in padded(sequences, 0).items() if key != "labels"}
             shape = Shape.of(*inputs["input_ids"].shape)
-            return Pack(upload(inputs | {"use_cache": False}, self.device), shape, loss_weight=1.0)
-        if "regroup" not in names:
-            pack = replace(engine.batcher().padded_pack(sequences), is_micro_batch=True)
+            pack = CountedMicroBatch(inputs=upload(inputs | {"use_cache": False}, self.device), shape=shape, targets=0)
+        elif self.savings.regroup in chosen:
+            shares = self.savings.share_prefixes in chosen and not known.capabilities.no_sharing
+            pack = known.batcher().laid_out(sequences, [SHARED * shares * (at == 1) for at in range(len(sequences))])
         else:
-            shares = "share_prefixes" in names and not engine.capabilities.no_sharing
-            pack = engine.batcher().laid_out(sequences, [_SHARED * shares * (at == 1) for at in range(len(sequences))])
-        return replace(pack, loss_weight=1.0, exact_targets=pack.exact_targets and not engine.watcher.origin.owns_loss)
+            whole = known.batcher().padded_pack(sequences)
+            pack = CountedMicroBatch(
+                inputs=whole.inputs, shape=whole.shape, targets=whole.targets, exact_targets=whole.exact_targets
+            )
+        is_exact = pack.exact_targets and not known.watcher.origin.owns_loss
+        policy = MemoryPolicy(self.layers, offload=True, tile=_TILE)
+        return replace(pack, exact_targets=is_exact, policy=policy)
 
-    def _loss(self, pack: Pack, is_lean: bool) -> tuple[Tensor, Tensor]:
+    def _loss(self, pack: Counted, is_lean: bool) -> tuple[Tensor, Tensor]:
         """The mean, which is compared, and the sum, whose gradient does not vanish in fp16."""
-        engine = self.engine
-        checked = TokenMean(engine, pack, always_watched=True)
-        inputs = dict(pack.inputs)
-        loss = checked(engine.call, inputs) if is_lean else engine.objective(engine.call, inputs, pack)[0]
-        if checked.problem:
-            raise checked.problem
+        subject, guard = self.known.subject, Guard(self.known)
+        if is_lean:
+            loss = guard.token_mean(subject.call, pack, is_watched=True)[0]
+        else:
+            loss = subject.objective(subject.call, dict(pack.inputs), pack)[0]
+        if guard.problems:
+            raise guard.problems[0]
         return loss, loss * pack.targets
 
-    def _hidden_states(self, pack: Pack) -> tuple[Tensor, Tensor]:
+    def _hidden_states(self, pack: Counted) -> tuple[Tensor, Tensor]:
         """The backbone's output at the real positions, and a fixed projection of it."""
         assert self.backbone is not None
         outputs: list[Tensor] = []
-        with self.backbone.register_forward_hook(lambda module, args, output: outputs.append(output[0])):
-            unpadded(self.engine, lambda: self.engine.call(**pack.inputs), watched=False)
+        hook = self.backbone.register_forward_hook(lambda module, args, output: outputs.append(output[0]))
+        with hook, Guard(self.known).unpadding():
+            self.known.subject.call(**pack.inputs)
         hidden = outputs[0][:, -pack.shape.longest :]
         hidden = hidden[pack.inputs["attention_mask"].to(hidden.device) != 0].float()
         return hidden, (hidden * torch.arange(hidden.numel(), device=hidden.device).view_as(hidden).sin()).sum() / 100
 
 
-def _sampled_parameters(engine: Engine) -> list[nn.Parameter]:
-    """Some from every depth, and some of the foreign modules' own, such as a gate that starts at zero."""
-    plain = [p for p in engine.model.parameters() if p.requires_grad and type(p) is nn.Parameter and not p.is_meta]
-    plain = [parameter for parameter in plain if parameter.numel() <= _LARGEST_SAMPLED]
-    own = {id(p) for module in engine.watcher.origin.foreign for p in module.parameters(recurse=False)}
+def _sampled_parameters(model: nn.Module, foreign: Sequence[nn.Module]) -> set[int]:
+    """The ids of some from every depth, and of the foreign modules' own, such as a gate that starts at zero."""
+    plain = [p for p in model.parameters() if p.requires_grad and type(p) is nn.Parameter and not p.is_meta]
+    plain = [parameter for parameter in plain if parameter.numel() <= LARGEST_COMPARED]
+    own = {id(p) for module in foreign for p in module.parameters(recurse=False)}
     step = max(1, len(plain) // _SAMPLED) | 1  # odd, so that it meets both halves of the adapters
-    return [parameter for index, parameter in enumerate(plain) if index % step == 0 or id(parameter) in own]
+    return {id(parameter) for index, parameter in enumerate(plain) if index % step == 0 or id(parameter) in own}

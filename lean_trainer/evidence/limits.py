@@ -33,6 +33,9 @@ def with_limits(found: Capabilities, model: nn.Module) -> Capabilities:
     lengths = [rope.get("original_max_position_embeddings") for rope in ropes]
     if not ropes or any(positions in buffer.shape for buffer in model.buffers()):
         lengths.append(positions)
+    if getattr(config, "attn_temperature_tuning", False):  # it goes by the index in the batch, not by the position
+        lengths.append(config.floor_scale - 1)
+        switches.append(config.floor_scale - 1)
     return replace(found, widest=min(switches, default=None), longest_pack=min(filter(None, lengths), default=None))
 
 

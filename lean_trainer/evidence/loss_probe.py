@@ -10,10 +10,11 @@ from torch.overrides import TorchFunctionMode
 
 from ..core import Counting
 from ..loss.targets import IGNORE
+from ..packing.savings import scoring
 from ..packing.sequences import padded, target_mask
 from ..utils.model import find_head, logits_of, loss_of
 from ..utils.precision import narrowest_dtype
-from .probes import Probe, scoring
+from .probes import Probe
 
 _COLUMNS = 2048
 

@@ -7,11 +7,11 @@ forward, a kernel of the user's choice and remote code are checked at every step
 import functools
 import sys
 import types
-from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
+from ..core import Origin
 from ..utils import compat
 from ..utils.hub_kernels import has_default_kernel
 from ..utils.model import without_peft
@@ -29,18 +29,6 @@ POSITION_WISE_METHODS = frozenset(
     | {"CARTRIDGE", "PREFIX_TUNING", "PROMPT_TUNING", "P_TUNING"}
 )
 _POSITION_WISE_VARIANTS = ("Dora", "BdLora", "MiCA", "Kasa")
-
-
-@dataclass(frozen=True)
-class Origin:
-    """What is not known about a model's code. Two equal origins mean that the model has not been rebuilt."""
-
-    foreign: tuple[nn.Module, ...] = ()  # modules that run code from outside the known libraries
-    hooked: tuple[nn.Module, ...] = field(default=(), compare=False)  # with such forward hooks, which may only look
-    cause: str | None = field(default=None, compare=False)  # what makes the first foreign module so
-    owns_loss: bool = False  # whether the code that makes the loss is among these, or is an unknown adapter's
-    needs_stock_batches: str | None = None  # why the model must see exactly the batches that Trainer gives it
-    fingerprint: tuple[Any, ...] = ()
 
 
 def read_origin(model: nn.Module, hooks_act: bool = False) -> Origin:

@@ -17,34 +17,22 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..core import Capabilities, Counting, Record
+from ..core import Capabilities, Counting, Origin, Record
 from ..packing.attention import LayoutAttention, variable_lengths
 from ..packing.layout import lay_out
 from ..packing.sequences import PACKING_KEYS, LeftPadding, TokenSequence, packed, padded
 from ..utils.distributed import all_agree
 from ..utils.model import input_vocab, text_config, without_peft
 from ..utils.patch import swap
-from ..utils.precision import narrowest_dtype, wide_dtype
+from ..utils.precision import narrowest_dtype
 from ..utils.probing import Traces, difference, switch_off_dropout, tolerances, trial, trial_ids
 from ..utils.state import borrowed_randomness
 from ..utils.transfer import upload
 from .limits import with_limits
-from .origin import Origin
 
 _LENGTHS = (8, 5, 4, 8)  # the last sequence begins as the first does
 _PREFIX = 4
 _NOT_ALONE = "padding, later tokens or other sequences change this model's output"
-
-
-def scoring(head: nn.Module, scored: Tensor) -> AbstractContextManager[Any]:
-    """Make the head return the logits of these flat tokens. Lazy logits record that, and copy nothing."""
-
-    def select(module: nn.Module, args: Any, logits: Tensor) -> Tensor:
-        if type(logits) is Tensor and logits.requires_grad:  # a shared token's gradient is a sum over its sequences
-            logits = logits.to(wide_dtype(logits.dtype))
-        return logits[:, scored.to(logits.device)]
-
-    return head.register_forward_hook(select)
 
 
 class Probe:

@@ -3,15 +3,18 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from torch import Tensor, nn
 
+from ..core import Origin
 from ..loss.head_call import TOKEN_MEAN
 from ..loss.lazy import is_wrapper
 from ..utils import compat
 from ..utils.outline import Outline
-from .origin import Origin, foreign_hooks, read_origin
+from ..utils.settings import Settings
+from .origin import foreign_hooks, read_origin
 
 _PASS_THROUGH = ("ToCopyBackward", "ViewBackward", "CloneBackward", "AliasBackward", "SqueezeBackward")
 
@@ -40,6 +43,8 @@ class ModelWatcher:
     def __init__(self, model: nn.Module) -> None:
         self.model, self.origin, self.hooks_act = model, Origin(), False
         self.outline: Outline | None = None
+        self._settings: Settings | None = None
+        self.count = 0  # of the model's own modules in the outline
         self.embeddings: list[nn.Module] = []
         self.facts: list[object] = []
 
@@ -49,11 +54,25 @@ class ModelWatcher:
             return False
         modules = list(self.model.modules())
         kernels = [wrapper for module in modules for wrapper in compat.kernel_functions(module).values()]
+        self._settings = None
+        self.count = len(modules)
         self.outline = Outline([*modules, *kernels])
         self.embeddings = [module for module in modules if "num_embeddings" in vars(module)]
         self.facts = self._facts()
         before, self.origin = self.origin, read_origin(self.model, self.hooks_act)
         return before != self.origin or before.hooked != self.origin.hooked
+
+    def is_all_in_train_mode(self) -> bool:
+        """`train()` walks every module in Python, which takes a tenth of a small model's step."""
+        if self.outline is None or self.outline.has_changed():
+            return False
+        return all(map(itemgetter("training"), self.outline.attributes[: self.count]))
+
+    def settings(self) -> Settings:
+        """Of the modules that the model had when it was last looked at."""
+        if self._settings is None:
+            self._settings = Settings(self.model)
+        return self._settings
 
     def _facts(self) -> list[object]:
         return [self.hooks_act, *(module.num_embeddings for module in self.embeddings)]

@@ -6,6 +6,7 @@ from torch import nn
 
 from ..core import Capabilities, Pack, Record, RunContext, Saving, switched_off
 from ..plan import Decision, counted
+from ..utils.fallback import Switch
 from ..utils.probing import plain_settings
 from .gated_mlp import FusedMlp, find_mlps
 from .install import FusedForward, installed
@@ -15,7 +16,7 @@ from .rope import rope_forwards
 
 
 class FusedLayers(Saving):
-    name = "fused_layers"
+    name = Switch.FUSED_LAYERS
 
     def setup(self, model: nn.Module, context: RunContext, capabilities: Capabilities) -> None:
         config = context.config

@@ -19,7 +19,7 @@ from ..core import Record
 from ..ops.gate import ACTIVATIONS, Activation
 from ..ops.kernel_choice import gate_for
 from ..utils import compat
-from ..utils.fallback import first_order
+from ..utils.fallback import Switch, first_order
 from ..utils.hub_kernels import computes_as_its_class, without_default_kernels
 from ..utils.outline import Outline
 from ..utils.patch import has_class_forward, has_hooks, own_forward, swap
@@ -164,7 +164,7 @@ class _GatedMlp(torch.autograd.Function):
         return output.view(*x.shape[:-1], -1).detach()
 
     @staticmethod
-    @first_order("fused_lora", "fused_layers")
+    @first_order(Switch.FUSED_LORA, Switch.FUSED_LAYERS)
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         tensors, calls, needs, activation = ctx.saved_tensors, ctx.calls, ctx.needs, ctx.form.activation
         saved, (gate, up, *kept) = _groups(tensors, SAVED, len(calls)), tensors[SAVED * len(calls) :]

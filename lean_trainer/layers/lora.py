@@ -12,7 +12,7 @@ from ..adapters.pooled import PooledLinear
 from ..core import Capabilities, Pack, Record, RunContext, Saving, switched_off
 from ..plan import Decision
 from ..utils import compat
-from ..utils.fallback import first_order
+from ..utils.fallback import Switch, first_order
 from ..utils.model import find_head, lora_layers
 from ..utils.outline import Outline
 from ..utils.patch import has_class_forward, own_forward
@@ -38,7 +38,7 @@ def why_layers_stay(context: RunContext) -> str | None:
 
 
 class FusedLora(Saving):
-    name = "fused_lora"
+    name = Switch.FUSED_LORA
 
     def setup(self, model: nn.Module, context: RunContext, capabilities: Capabilities) -> None:
         head = find_head(model)
@@ -169,7 +169,7 @@ class _Lora(torch.autograd.Function):
         return output.view(*x.shape[:-1], -1).detach()  # not a view to autograd, so the model may change it in place
 
     @staticmethod
-    @first_order("fused_lora", "fused_layers")
+    @first_order(Switch.FUSED_LORA, Switch.FUSED_LAYERS)
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         saved, (_, want_input, *needs) = ctx.saved_tensors, ctx.needs_input_grad
         rows, gradient = ctx.restore(saved[:-SAVED]), gradient.reshape(-1, gradient.shape[-1])

@@ -44,6 +44,7 @@ class LossInputs:
     spec: RowSpec = field(default_factory=RowSpec)
     chunk_tokens: int | None = None
     counts: Tensor | None = None  # how often each row counts; 0 if it only keeps the shapes known to the host
+    is_eager: bool = True  # a sum may make its gradients in the forward pass
     is_shared: bool = False  # a row may stand for many sequences, or come many times
     columns: slice = field(default_factory=lambda: slice(None))
     dft_weighting: bool = False  # weigh each token by its own detached probability
@@ -69,7 +70,7 @@ def chunked_loss(
     `anchor` is a pair: a tensor, and the gradient to send it.
     """
     tensor, gradient = anchor or (None, None)
-    eager = torch.is_grad_enabled() and not per_token and not inputs.projection.replays_in_fp16
+    eager = inputs.is_eager and torch.is_grad_enabled() and not per_token and not inputs.projection.replays_in_fp16
     loss, *statistics = _ChunkedLoss.apply(inputs, per_token, eager, gradient, tensor, hidden, *weights)
     return loss, RowResult(loss, *statistics)
 

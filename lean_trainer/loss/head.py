@@ -7,16 +7,18 @@ Any other is replayed chunk by chunk.
 
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
-from ..core import Capabilities, Pack, Record, RunContext, Saving, switched_off
+from ..core import Capabilities, Counted, MicroBatch, Pack, Record, Regrouped, RunContext, Saving, switched_off
 from ..plan import Decision, counted
 from ..utils import compat
+from ..utils.fallback import Switch
 from ..utils.model import find_head
 from ..utils.patch import has_class_forward, own_forward, swap_forward, swap_item
 from ..utils.precision import autocast, autocast_dtype, compute_dtype
@@ -35,7 +37,7 @@ def is_linear(head: nn.Module) -> bool:
 
 
 class FusedLoss(Saving):
-    name = "fused_loss"
+    name = Switch.FUSED_LOSS
 
     def setup(self, model: nn.Module, context: RunContext, capabilities: Capabilities) -> None:
         head, self.context = find_head(model), context
@@ -49,12 +51,15 @@ class FusedLoss(Saving):
             self.lazy = LazyHead(head, copy=context.sharding == "FSDP")
 
     def apply(self, pack: Pack) -> AbstractContextManager[None]:
-        if pack.needs_logits:
+        if isinstance(pack, MicroBatch) and pack.needs_logits:
             return nullcontext()
-        chunk = (pack.policy and pack.policy.chunk) or self.context.config.loss_chunk_tokens
-        known = max(pack.targets, 1) if pack.exact_targets else None
-        # A user's loss may change the head before it reads the logits, as `disable_adapter()` does.
-        return self.lazy.installed(LossOptions(chunk, known, pack.repeats, pack.loss_weight is not None, pack.record))
+        options = LossOptions(pack.policy.chunk or self.context.config.loss_chunk_tokens, record=pack.record)
+        if isinstance(pack, Counted):
+            # Only here, as a user's loss may change the head before it reads the logits, as `disable_adapter()` does.
+            options = replace(options, replay=True, num_targets=max(pack.targets, 1) if pack.exact_targets else None)
+        if isinstance(pack, Regrouped) and pack.sharing is not None:
+            options = replace(options, repeats=pack.sharing.repeats)
+        return self.lazy.installed(options)
 
     def status(self, record: Record) -> dict[str, Decision]:
         calls, rows = record.counts["fused loss calls"], record.counts["rows of logits"]
@@ -91,7 +96,11 @@ class LazyHead:
                 yield
         finally:
             self.calls = None
-        _outlive_the_weights(calls)
+        _lend_copies(calls, lambda tensor: True, only_weights=True)  # the optimizer is about to change them
+
+    def before_write(self, storage: UntypedStorage) -> None:
+        """The objective is about to change a tensor in place, as for a teacher's pass with averaged weights."""
+        _lend_copies(list(self.calls or ()), lambda tensor: tensor.untyped_storage() is storage)
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         hidden = args[0] if len(args) == 1 and not kwargs else None
@@ -127,16 +136,19 @@ class LazyHead:
         return self.forward(*args, **kwargs)
 
 
-def _outlive_the_weights(calls: Iterable[HeadCall]) -> None:
-    """Give the lazy logits that someone has kept a copy of the weights, which the optimizer is about to change."""
-    copies: dict[int, Tensor] = {}
+def _lend_copies(calls: Iterable[HeadCall], is_changing: Callable[[Tensor], bool], only_weights: bool = False) -> None:
+    """Give the lazy logits that someone still holds their own copy of each operand that is about to change."""
+    copies: dict[tuple[int, torch.Size], Tensor] = {}
     for call in calls:
         living = [logits for reference in call.living if (logits := reference()) is not None]
-        if any(each.is_operand or not each.is_built() for each in living):
-            for weight in (each for each in call.weights if each is not None):
-                if weight.data_ptr() not in copies:
-                    copies[weight.data_ptr()] = weight.detach().clone()
-                weight.data = copies[weight.data_ptr()]
+        if not any(each.is_operand or not each.is_built() for each in living):
+            continue
+        for tensor in call.weights if only_weights else (call.hidden, *call.weights):
+            if tensor is not None and is_changing(tensor):
+                key = tensor.data_ptr(), tensor.shape
+                if key not in copies:
+                    copies[key] = tensor.detach().clone()
+                tensor.data = copies[key]
 
 
 class _Replay:

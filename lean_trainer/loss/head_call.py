@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..core import Record
 from ..ops.cross_entropy import RowSpec
+from ..utils.fallback import Switch
 from ..utils.precision import wide_dtype
 from ..utils.twins import unwatched
 from .chunked import LossInputs, chunked_argmax, chunked_loss
@@ -26,9 +27,10 @@ class LossOptions:
     repeats: Tensor | None = None  # of the first targets; the others are copies of these, and need no logits
     replay: bool = False  # whether a head that is not plainly linear may be run again on each chunk
     record: Record = field(default_factory=Record)
+    eager_calls: list[int] = field(default_factory=list)  # the ids of the head calls whose loss holds gradients
 
     def note_dense(self, reason: str) -> None:
-        self.record.fallbacks.setdefault("fused_loss", reason)
+        self.record.fallbacks.setdefault(Switch.FUSED_LOSS, reason)
 
 
 class CrossEntropy(NamedTuple):
@@ -119,6 +121,16 @@ class HeadCall:
                 watch.set_twin(loss, loss + (moved if terms.reduction == "none" else moved.any()))
         return result._replace(loss=result.loss.to(view.device))
 
+    def _may_be_eager(self) -> bool:
+        """A loss that makes its gradients at once holds them until backward, so only one makes any given gradient."""
+        earlier = self.options.eager_calls
+        trains_head = any(weight is not None and weight.requires_grad for weight in self.weights)
+        if id(self) in earlier or (earlier and trains_head):
+            return False
+        if torch.is_grad_enabled():
+            earlier.append(id(self))
+        return True
+
     def _cross_entropy(self, view: LogitsView, anchor: Any, target: Tensor, terms: Terms) -> CrossEntropy:
         options, weight = self.options, terms.class_weight
         weight = None if weight is None else weight.to(target.device, wide_dtype(self.projection.dtype))
@@ -130,7 +142,9 @@ class HeadCall:
         spec = {"smoothing": terms.smoothing, "class_weight": weight, "statistics": terms.statistics}
         inputs = self._inputs(view, rows, targets if counts is None else targets.clamp(min=0), **spec)
         is_shared = options.repeats is not None
-        inputs = replace(inputs, counts=counts, is_shared=is_shared, dft_weighting=terms.dft_weighting)
+        inputs = replace(
+            inputs, counts=counts, is_shared=is_shared, is_eager=self._may_be_eager(), dft_weighting=terms.dft_weighting
+        )
         loss, each = chunked_loss(inputs, self.hidden.flatten(0, -2), self.weights, terms.reduction == "none", anchor)
         options.record.counts["rows of logits"] += len(rows)
 

@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 
 from ..utils import compat
-from ..utils.fallback import Fallback
+from ..utils.fallback import Fallback, Switch
 
 _METADATA = compat.TENSOR_METADATA | (
     {"shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "dtype", "device", "layout"}
     | {"is_floating_point", "is_complex", "element_size", "is_cuda", "is_cpu", "is_meta", "is_nested", "is_sparse"}
     | {"requires_grad", "grad_fn", "is_leaf", "output_nr", "__hash__", "get_device"}
 )
+LONGEST_CHAIN = 48  # of lazy tensors that each refer to the one before
 _RAW_MEMORY = ("data_ptr", "untyped_storage", "storage", "as_strided", "__cuda_array_interface__", "__dlpack__")
 # Their hooks and autograd nodes pass a gradient on unchanged.
 _WRAPPERS = ("torch.distributed.", "torch.nn.parallel.", "deepspeed.", "lean_trainer.loss.lazy")
@@ -73,7 +74,7 @@ class LazyTensor(Tensor):
             args[0].denied_memory = True  # see "No strides"
             return 0
         if name in _RAW_MEMORY and any(each.denied_memory for each in lazies):
-            raise Fallback(("fused_loss",), "the loss reads the memory of the logits")
+            raise Fallback((Switch.FUSED_LOSS,), "the loss reads the memory of the logits")
         if args and lazies and not any(each.is_built() for each in lazies):
             result = lazies[0].lazily(func, name, args, kwargs)
             if result is not None:

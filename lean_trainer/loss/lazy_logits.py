@@ -23,9 +23,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..utils import compat
-from ..utils.fallback import first_order
+from ..utils.fallback import Switch, first_order
 from .head_call import CrossEntropy, HeadCall, LossOptions, Terms
-from .lazy import LazyTensor, Reveal, is_wrapper
+from .lazy import LONGEST_CHAIN, LazyTensor, Reveal, is_wrapper
 from .lazy_rows import derive
 from .projection import Projection, Weights
 from .rowwise import Logits
@@ -62,6 +62,7 @@ class LazyLogits(LazyTensor):
     def adopt(self, call: HeadCall, parent: "LazyLogits | None", chain: tuple[Operation, ...]) -> "LazyLogits":
         self.call, self.parent, self.chain = call, parent, chain
         call.living.append(weakref.ref(self))
+        compat.run_first_in_backward(self)  # or each call of the head would hold its weight's gradient meanwhile
         return self
 
     def is_built(self) -> bool:
@@ -91,7 +92,7 @@ class LazyLogits(LazyTensor):
         return derive(self, func, name, args, kwargs) if result is None else result
 
     def _recorded(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-        if (view := self.logits_view.after(name, args, kwargs)) is None:
+        if len(self.chain) >= LONGEST_CHAIN or (view := self.logits_view.after(name, args, kwargs)) is None:
             return None
         chain = (*self.chain, lambda logits: func(logits, *args, **kwargs))
         if name == "detach" or not torch.is_grad_enabled():
@@ -192,7 +193,7 @@ class _Borrow(torch.autograd.Function):
         return None, None, None, None, *gradients
 
 
-@first_order("fused_loss")
+@first_order(Switch.FUSED_LOSS)
 def _dense_backward(ctx: Any, gradient: Tensor) -> list[Tensor | None]:
     return ctx.projection.dense_backward(gradient, ctx.saved_tensors, ctx.needs_input_grad[4:])
 
@@ -212,7 +213,7 @@ class _Record(torch.autograd.Function):
         return _replayed_backward(ctx, gradient), None, None, None, None
 
 
-@first_order("fused_loss")
+@first_order(Switch.FUSED_LOSS)
 def _replayed_backward(ctx: Any, gradient: Tensor) -> Tensor:
     before = ctx.call.dense(ctx.chain[:-1]).requires_grad_()
     with torch.enable_grad():

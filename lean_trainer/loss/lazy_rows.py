@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..utils import compat
-from ..utils.fallback import first_order
+from ..utils.fallback import Switch, first_order
 from ..utils.precision import autocast_dtype
 from .head_call import mark_token_mean
-from .lazy import LazyTensor, Reveal
-from .rowwise import Apply, Node, Operand, Select, Sweep, evaluate, heads_of, inputs_of
+from .lazy import LONGEST_CHAIN, LazyTensor, Reveal
+from .rowwise import Apply, Node, Operand, Select, Sweep, evaluate, first_call, inputs_of
 from .view import LogitsView
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "pow")
@@ -27,6 +27,7 @@ _ELEMENTWISE = frozenset(
     | {"clamp", "clamp_min", "clamp_max", "minimum", "maximum", "where", "masked_fill", "logaddexp", "xlogy"}
     | {"special_entr", "special_xlogy", "float", "bfloat16", "half", "detach", "contiguous", "clone"}
 )
+_MOST_ROUTES = 256  # each is a pass over the heads, and their number can double with every operation
 _SHAPING = frozenset({"view", "reshape", "flatten", "__getitem__"})
 _REDUCTIONS = frozenset({"sum", "mean", "logsumexp", "amax", "argmax"})
 
@@ -37,6 +38,7 @@ class LazyRows(LazyTensor):
     node: Node
     stacked: tuple[Tensor, ...] = ()
     viewed: tuple["LazyRows", Callable[[Tensor], Tensor]] | None = None  # the tensor that it aliases, and how
+    views = 0  # how many of those lie behind one another
     own_value: Tensor | None = None
 
     def as_node(self) -> Node | None:
@@ -68,7 +70,7 @@ class LazyRows(LazyTensor):
     def _build(self, reason: str) -> Tensor:
         if self.viewed is not None:
             return self.viewed[1](self.viewed[0].built(reason))
-        heads_of(self.node)[0].call.options.note_dense(f"{reason} needs the full logits")
+        first_call(self.node).options.note_dense(f"{reason} needs the full logits")
         return evaluate(self.node, self.shape[:-1].numel(), self.device).view(self.shape).clone()
 
 
@@ -81,7 +83,7 @@ class _Derive(torch.autograd.Function):
         return LazyRows.empty_like(result)
 
     @staticmethod
-    @first_order("fused_loss")
+    @first_order(Switch.FUSED_LOSS)
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return None, *Sweep(ctx.node, gradient.device).backward(gradient.flatten(0, -2), ctx.inputs)
 
@@ -113,7 +115,8 @@ def _record(function: Callable[..., Tensor], like: Tensor, *args: Any, **kwargs:
     if not nodes or None in nodes.values():
         return None
     arguments = compat.tree_map_only(Tensor, lambda tensor: nodes[id(tensor)], (args, kwargs))
-    return Apply(function, arguments, torch.is_grad_enabled(), autocast_dtype(like.device))
+    node = Apply(function, arguments, torch.is_grad_enabled(), autocast_dtype(like.device))
+    return node if len(node.routes) <= _MOST_ROUTES else None
 
 
 def _map(function: Callable[..., Tensor], like: Tensor, *args: Any, **kwargs: Any) -> LazyRows | None:
@@ -162,11 +165,12 @@ def _is_last(tensor: Tensor, dim: Any) -> bool:
 def _shape(x: LazyRows, func: Any, name: str, args: Any, kwargs: Any) -> LazyRows | None:
     rows = torch.arange(x.shape[:-1].numel(), device=x.device).view(*x.shape[:-1], 1)
     view = LogitsView(rows, range(x.shape[-1]), x.ndim - 1, x.dtype, x.device).after(name, args, kwargs)
-    if (node := x.as_node()) is None or view is None or view.shape[-1] != x.shape[-1]:
+    if (node := x.as_node()) is None or view is None or view.shape[-1] != x.shape[-1] or x.views >= LONGEST_CHAIN:
         return None
     if not torch.is_grad_enabled():
         node = Apply(Tensor.detach, ((node,), {}), False, None)
     result = _lazy(Select(node, view.rows.flatten()), view.shape, x, x.dtype, x.requires_grad)
+    result.views = x.views + 1
     result.viewed = x, lambda value: func(value, *args, **kwargs)
     return result
 

@@ -4,8 +4,10 @@ An expression is a small tree of recorded operations over one or more heads. It 
 in backward on the rows that receive a gradient, so only (chunk, vocab) tensors exist.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,10 +15,11 @@ from torch import Tensor
 
 from ..ops.matmul import linear
 from ..utils import compat
-from ..utils.fallback import first_order
+from ..utils.fallback import Switch, first_order
 from ..utils.precision import autocast, wide_dtype
 from ..utils.twins import Watch, unwatched
 from .chunked import MIN_CHUNK_TOKENS, default_chunk_tokens
+from .head_call import HeadCall
 
 _TEMPORARIES = 4  # an expression holds about this many tensors for each one that the fused cross-entropy holds
 
@@ -41,41 +44,69 @@ class _Chunk:
             self.leaves.append((id(original), rows, leaf.requires_grad_()))
         return leaf
 
-    def value(self, node: "Node", rows: Tensor) -> Tensor:
-        if (id(node), id(rows)) not in self.values:
-            self.values[id(node), id(rows)] = node.compute(self, rows), rows
-        return self.values[id(node), id(rows)][0]
+    def value(self, root: "Node", rows: Tensor) -> Tensor:
+        """Each node is computed once for each set of rows. An expression may be deeper than Python's stack."""
+        pending: list[tuple[Node, Tensor, Needs | None]] = [(root, rows, None)]
+        while pending:
+            node, own_rows, needs = pending.pop()
+            if (id(node), id(own_rows)) in self.values:
+                continue
+            if needs is None:
+                needs = node.needs(own_rows)
+                pending.append((node, own_rows, needs))
+                pending += [(child, child_rows, None) for child, child_rows in needs]
+            else:
+                given = [self.values[id(child), id(child_rows)][0] for child, child_rows in needs]
+                self.values[id(node), id(own_rows)] = node.compute(self, own_rows, given), own_rows
+        return self.values[id(root), id(rows)][0]
+
+
+Needs = list[tuple["Node", Tensor]]  # the children, and the rows of each
+Moved = Tensor | bool
+_serials = itertools.count()
 
 
 class Node:
-    def compute(self, chunk: _Chunk, rows: Tensor) -> Tensor:
-        """The (len(rows), width) values of these rows."""
+    """What lies below a node is summed up when it is made, so that recording an operation never walks the tree."""
+
+    def __init__(self, children: Sequence["Node"] = (), tracks_gradient: bool = True) -> None:
+        self.children = children
+        self.serial = next(_serials)
+        self.inputs: dict[int, Tensor] = {}  # real tensors, by their ids
+        self.heads: dict[int, Any] = {}  # lazy logits
+        self.tracked: set[int] = set()  # the ids of those of both that a gradient can reach
+        self.routes: set[int] = set() if children else {0}  # one for each way in which rows are selected below it
+        for child in children:
+            self.inputs |= child.inputs
+            self.heads |= child.heads
+            self.routes |= child.routes
+            if tracks_gradient:
+                self.tracked |= child.tracked
+
+    def needs(self, rows: Tensor) -> Needs:
+        return [(child, rows) for child in self.children]
+
+    def compute(self, chunk: _Chunk, rows: Tensor, given: list[Tensor]) -> Tensor:
+        """The (len(rows), width) values of these rows, from those of what it `needs`."""
         raise NotImplementedError
 
-    def children(self) -> list["Node"]:
-        return []
-
-    def tensors(self) -> list[Tensor]:
-        return []
-
-    def moved(self, watch: Watch) -> Tensor | bool:
+    def moved(self, watch: Watch, below: list[Moved]) -> Moved:
         """The rows that are made from values which differ from their twins."""
-        result: Any = False
-        for child in self.children():
-            result = child.moved(watch) | result
-        return result
-
-    def walk(self) -> Iterator["Node"]:
-        yield self
-        for child in self.children():
-            yield from child.walk()
+        return functools.reduce(operator.or_, below, False)
 
 
-@dataclass(eq=False)
 class Logits(Node):
-    lazy: Any  # LazyLogits of a linear head, with the vocabulary last
+    """`lazy` are the LazyLogits of a linear head, with the vocabulary last."""
 
-    def compute(self, chunk: _Chunk, rows: Tensor) -> Tensor:
+    def __init__(self, lazy: Any) -> None:
+        super().__init__()
+        self.lazy = lazy
+        self.inputs = {id(each): each for each in (lazy.call.hidden, *lazy.call.weights) if each is not None}
+        self.heads = {id(lazy): lazy}
+        if lazy.requires_grad:
+            self.tracked = {*self.inputs, id(lazy)}
+
+    def compute(self, chunk: _Chunk, rows: Tensor, given: list[Tensor]) -> Tensor:
         call, view = self.lazy.call, self.lazy.logits_view
         with torch.set_grad_enabled(torch.is_grad_enabled() and self.lazy.requires_grad):
             dtype = call.projection.dtype
@@ -88,84 +119,103 @@ class Logits(Node):
             logits = logits if view.scale == 1 else logits * view.scale
             return logits if view.cap is None else logits.tanh() * view.cap
 
-    def tensors(self) -> list[Tensor]:
-        return [each for each in (self.lazy.call.hidden, *self.lazy.call.weights) if each is not None]
-
-    def moved(self, watch: Watch) -> Tensor:
+    def moved(self, watch: Watch, below: list[Moved]) -> Moved:
         view = self.lazy.logits_view
         watch.require_equal(view.rows)
         return watch.moved(self.lazy.call.hidden).any(-1).flatten()[view.rows.flatten()].to(view.device)
 
 
-@dataclass(eq=False)
 class Operand(Node):
-    tensor: Tensor
-    rows: Tensor | None  # the row of `tensor` that goes with each row of the expression; None if all share it
+    """`rows` gives the row of `tensor` that goes with each row of the expression, or is None if all share it."""
 
-    def compute(self, chunk: _Chunk, rows: Tensor) -> Tensor:
+    def __init__(self, tensor: Tensor, rows: Tensor | None) -> None:
+        super().__init__()
+        self.tensor, self.rows = tensor, rows
+        self.inputs = {id(tensor): tensor}
+        self.tracked = {id(tensor)}
+
+    def compute(self, chunk: _Chunk, rows: Tensor, given: list[Tensor]) -> Tensor:
         return chunk.take(self.tensor, None if self.rows is None else self.rows[rows])
 
-    def tensors(self) -> list[Tensor]:
-        return [self.tensor]
-
-    def moved(self, watch: Watch) -> Tensor:
+    def moved(self, watch: Watch, below: list[Moved]) -> Moved:
         moved = watch.moved(self.tensor)
         return moved.any() if self.rows is None else moved.any(-1).flatten()[self.rows]
 
 
-@dataclass(eq=False)
 class Select(Node):
-    source: Node
-    rows: Tensor
+    def __init__(self, source: Node, rows: Tensor) -> None:
+        super().__init__([source])
+        self.rows = rows
+        self.routes = {hash((self.serial, route)) for route in source.routes}
 
-    def compute(self, chunk: _Chunk, rows: Tensor) -> Tensor:
-        return chunk.value(self.source, self.rows[rows])
+    def needs(self, rows: Tensor) -> Needs:
+        return [(self.children[0], self.rows[rows])]
 
-    def children(self) -> list[Node]:
-        return [self.source]
+    def compute(self, chunk: _Chunk, rows: Tensor, given: list[Tensor]) -> Tensor:
+        return given[0]
 
-    def moved(self, watch: Watch) -> Tensor | bool:
+    def moved(self, watch: Watch, below: list[Moved]) -> Moved:
         watch.require_equal(self.rows)
-        moved = self.source.moved(watch)
+        (moved,) = below
         return moved[self.rows] if isinstance(moved, Tensor) and moved.ndim else moved
 
 
-@dataclass(eq=False)
 class Apply(Node):
     """A recorded call, with the grad mode and the autocast under which it was made."""
 
-    function: Callable[..., Tensor]
-    arguments: tuple[tuple[Any, ...], dict[str, Any]]
-    tracks_gradient: bool
-    autocast: torch.dtype | None
+    def __init__(
+        self,
+        function: Callable[..., Tensor],
+        arguments: tuple[tuple[object, ...], dict[str, object]],
+        tracks_gradient: bool,
+        autocast: torch.dtype | None,
+    ) -> None:
+        children = [each for each in compat.tree_leaves(arguments) if isinstance(each, Node)]
+        super().__init__(children, tracks_gradient and function is not Tensor.detach)
+        self.function, self.arguments = function, arguments
+        self.tracks_gradient, self.autocast = tracks_gradient, autocast
 
-    def compute(self, chunk: _Chunk, rows: Tensor) -> Tensor:
-        args, kwargs = compat.tree_map_only(Node, lambda node: chunk.value(node, rows), self.arguments)
+    def compute(self, chunk: _Chunk, rows: Tensor, given: list[Tensor]) -> Tensor:
+        values = iter(given)
+        args, kwargs = compat.tree_map_only(Node, lambda node: next(values), self.arguments)
         with torch.set_grad_enabled(torch.is_grad_enabled() and self.tracks_gradient):  # noqa: SIM117
             with autocast(rows.device, self.autocast):
                 return self.function(*args, **kwargs)
 
-    def children(self) -> list[Node]:
-        return [each for each in compat.tree_leaves(self.arguments) if isinstance(each, Node)]
-
 
 def inputs_of(node: Node) -> list[Tensor]:
-    return list({id(tensor): tensor for each in node.walk() for tensor in each.tensors()}.values())
+    """Those that take no gradient are detached, as their own graph may be that of an earlier step."""
+    return [tensor if key in node.tracked else tensor.detach() for key, tensor in node.inputs.items()]
 
 
-def heads_of(node: Node) -> list[Any]:
-    return list({id(each.lazy): each.lazy for each in node.walk() if isinstance(each, Logits)}.values())
+def first_call(node: Node) -> HeadCall:
+    return next(iter(node.heads.values())).call
+
+
+def _moved_rows(root: Node, watch: Watch) -> Moved:
+    nodes, pending = {root}, [root]
+    while pending:
+        children = set(pending.pop().children) - nodes
+        nodes |= children
+        pending += children
+    moved: dict[Node, Moved] = {}
+    for node in sorted(nodes, key=lambda each: each.serial):
+        moved[node] = node.moved(watch, [moved[child] for child in node.children])
+    return moved[root]
 
 
 def evaluate(node: Node, count: int, device: torch.device) -> Tensor:
     """All `count` rows of an expression, as a differentiable (count, width) tensor."""
-    heads, inputs = heads_of(node), inputs_of(node)
-    heads[0].call.options.record.counts.update({"fused loss calls": 1, "rows of logits": count})
+    heads = [head for key, head in node.heads.items() if key in node.tracked]
+    first_call(node).options.record.counts.update({"fused loss calls": 1, "rows of logits": count})
     anchors = [anchor for head in heads if torch.is_grad_enabled() and (anchor := head.anchor())]
     with unwatched() as watch:
+        inputs = inputs_of(node)
         sweep, rows = Sweep(node, device), torch.arange(count, device=device)
         result = _Rowwise.apply(sweep, rows, [zero for _, zero in anchors], *(lazy for lazy, _ in anchors), *inputs)
-        if watch is not None and len(moved := rows[torch.zeros_like(rows, dtype=torch.bool) | node.moved(watch)]):
+        if watch is not None and len(
+            moved := rows[torch.zeros_like(rows, dtype=torch.bool) | _moved_rows(node, watch)]
+        ):
             others = sweep.forward(moved, [watch.twin(tensor) for tensor in inputs])
             # Rounding follows a chunk's shape, so only a row whose two values differ in one shape has really moved.
             others = torch.where(others == sweep.forward(moved, inputs), result.detach()[moved], others)
@@ -177,7 +227,8 @@ class Sweep:
     """A pass over an expression's rows. Its methods take the values of `inputs_of(node)`."""
 
     def __init__(self, node: Node, device: torch.device) -> None:
-        self.node, self.ids, call = node, list(map(id, inputs_of(node))), heads_of(node)[0].call
+        self.node, self.ids = node, list(node.inputs)
+        call = first_call(node)
         usual = default_chunk_tokens(call.projection.vocab, torch.float32, device)
         self.size = min(call.options.chunk_tokens or usual, max(usual // _TEMPORARIES, 2 * MIN_CHUNK_TOKENS))
 
@@ -230,6 +281,6 @@ class _Rowwise(torch.autograd.Function):
         return result
 
     @staticmethod
-    @first_order("fused_loss")
+    @first_order(Switch.FUSED_LOSS)
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, None, *ctx.zeros, *ctx.sweep.backward(gradient, ctx.saved_tensors)

@@ -1,29 +1,28 @@
-"""Checkpointing chosen layers with torch's non-reentrant `checkpoint`, optionally offloading what it saves.
+"""Checkpointing the layers that a memory policy names, as a saving and for a hand-written loop.
 
-With offload, a layer leaves nothing on the device between its forward and its backward, so activation memory does
-not grow with depth. The price is a second forward pass of each layer.
+A checkpointed layer keeps only its input between forward and backward. The price is a second forward pass of it.
 """
 
 import math
 import os
 import warnings
-from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
-from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
+from torch import nn
 
-from ..config import OFFLOAD_CHOICES, check_choice
-from ..utils import compat
+from ..config import OFFLOAD_CHOICES, check_choice, parse_bytes
+from ..core import Capabilities, MemoryPolicy, Pack, Record, RunContext, Saving
+from ..plan import Decision
+from ..utils import system
+from ..utils.fallback import Switch
 from ..utils.model import feeds_prefix_through_cache, without_peft
-from ..utils.patch import swap
-from ..utils.system import HeapWatch
+from ..utils.settings import Settings
+from .layer_scope import Layers, LayerScope
 from .offload.hooks import SMALLEST_WORTH_MOVING, Offloader, choose_store
+
+_UNNEEDED = "the packs fit without it; ask for it in TrainingArguments, or lower memory_budget"
 
 
 def refuses_checkpointing(model: nn.Module) -> bool:
@@ -32,84 +31,40 @@ def refuses_checkpointing(model: nn.Module) -> bool:
     )
 
 
-class Layers:
-    """A model's checkpointable layers, in order."""
+class Checkpointing(Saving):
+    name = Switch.CHECKPOINTING
 
-    def __init__(self, model: nn.Module) -> None:
-        self.flagged: list[Any] = [module for module in model.modules() if hasattr(module, "gradient_checkpointing")]
-        self.all = [module for module in self.flagged if isinstance(module, GradientCheckpointingLayer)]
-        self.obstacle = None
-        if feeds_prefix_through_cache(model):
-            self.obstacle = "checkpointing would drop the tuned prefix"
-        elif not self.all or not getattr(without_peft(model), "supports_gradient_checkpointing", True):
-            self.obstacle = f"{type(without_peft(model)).__name__} cannot checkpoint layer by layer"
+    def setup(self, model: nn.Module, context: RunContext, capabilities: Capabilities) -> None:
+        self.scope = LayerScope(model)
+        self.stateful = capabilities.stateful or capabilities.origin.needs_stock_batches
+        compiled = "torch.compile manages checkpointing itself" if context.compiled else None
+        self.obstacle = context.unsupported or self.layers.obstacle or compiled
+        given = context.config.memory_budget
+        budget = system.capacity(context.device) if given is None else parse_bytes(given)
+        self.scope.ceiling = budget if context.device.type == "cpu" else math.inf
+        # A sharded or stateful layer changes its own attributes, which must not be put back.
+        is_unknown = (context.users_objective or capabilities.users_objective) and not context.masks_padding
+        if is_unknown and not (self.obstacle or self.stateful or context.sharding):
+            self.scope.settings = list(map(Settings, self.layers.all))
 
-    def enabled(self) -> tuple[int, ...]:
-        """The layers on which checkpointing has been switched on."""
-        return tuple(index for index, layer in enumerate(self.all) if layer.gradient_checkpointing)
+    @property
+    def layers(self) -> Layers:
+        return self.scope.layers
 
-    def options(self) -> dict[str, Any]:
-        """The arguments for `checkpoint` that it was switched on with."""
-        functions = (getattr(layer, compat.CHECKPOINT_FUNCTION, None) for layer in self.all)
-        return dict(getattr(next(functions, None), "keywords", {}))
+    def apply(self, pack: Pack) -> AbstractContextManager[None]:
+        return self.scope.following(pack.policy, pack.record)
 
-    @contextmanager
-    def checkpointed(
-        self,
-        indices: Collection[int],
-        offloader: Offloader | None = None,
-        ceiling: float = math.inf,
-        around: Callable[[int], Any] = nullcontext,
-    ) -> Iterator[None]:
-        """Checkpoint exactly these layers, each of whose runs is inside the context `around(index)`.
+    def why_idle(self, record: Record) -> str | None:
+        return self.why_off or (None if record.noted("checkpointed layer") else "no layer is checkpointed")
 
-        `ceiling` is the most resident memory that a run on a CPU may hold.
-        """
-        options = self.options() | {"use_reentrant": False}
-        watch = HeapWatch(ceiling) if indices else None
-        with ExitStack() as stack:
-            if offloader is not None:
-                stack.callback(offloader.store.settle)
-            for index, layer in enumerate(self.all):
-                last = index == len(self.all) - 1  # its backward comes at once
-                stack.enter_context(swap(layer, "gradient_checkpointing", index in indices))
-                function = _Checkpoint(options, None if last else offloader, watch, partial(around, index))
-                stack.enter_context(swap(layer, compat.CHECKPOINT_FUNCTION, function))
-                if watch is not None and ceiling < math.inf and index not in indices:
-                    stack.enter_context(layer.register_forward_hook(watch))
-            for module in self.flagged if indices else ():
-                if not isinstance(module, GradientCheckpointingLayer):  # they turn the key-value cache off
-                    stack.enter_context(swap(module, "gradient_checkpointing", True))
-                    stack.enter_context(swap(module, compat.CHECKPOINT_FUNCTION, _Checkpoint(options, None, watch)))
-            yield
+    def describe(self, record: Record) -> str:
+        text = f"{len(record.noted('checkpointed layer'))} of {len(self.layers.all)} layers checkpointed"
+        return text + (" (use_reentrant=True was replaced)" if self.layers.options().get("use_reentrant") else "")
 
-
-@dataclass
-class _Checkpoint:
-    keywords: dict[str, Any]
-    offloader: Offloader | None
-    watch: HeapWatch | None
-    around: Callable[[], Any] = nullcontext
-
-    def __call__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        tensors = [arg for arg in args if isinstance(arg, Tensor)]
-        versions = [compat.version(tensor) for tensor in tensors] if self.offloader else None
-        watch = self.watch if tensors and tensors[0].is_cpu else None
-
-        def run(*args: Any, **kwargs: Any) -> Any:
-            if watch is not None:
-                watch()
-            with self.around():
-                return function(*args, **kwargs)
-
-        offloading = self.offloader is not None and torch.is_grad_enabled()
-        with self.offloader.hooks(args) if self.offloader and offloading else nullcontext():
-            output = checkpoint(run, *args, **self.keywords, **kwargs)
-        if offloading and versions != [
-            compat.version(tensor) for tensor in tensors
-        ]:  # hooks bypass autograd's own check
-            raise RuntimeError("A checkpointed layer changed its input in place. Train it without checkpointing.")
-        return output
+    def status(self, record: Record) -> dict[str, Decision]:
+        return {
+            self.name: Decision(False, _UNNEEDED) if self.why_idle(record) else Decision(True, self.describe(record))
+        }
 
 
 @contextmanager
@@ -126,7 +81,8 @@ def offloaded_checkpointing(
         offload_dir: the folder for "disk".
     """
     check_choice("offload", offload, OFFLOAD_CHOICES)
-    layers = Layers(model)
+    scope = LayerScope(model)
+    layers = scope.layers
     if layers.obstacle:
         warnings.warn(f"{layers.obstacle}, so it runs without checkpointing or offload.", stacklevel=3)
         yield
@@ -137,12 +93,16 @@ def offloaded_checkpointing(
 
     device = next((p.device for layer in layers.all for p in layer.parameters() if not p.is_meta), torch.device("cpu"))
     destination = choose_store(offload, offload_dir, device, warn, warn)
-    offloader = None
-    if destination.store is not None:
-        offloader = (
-            Offloader(destination.store, SMALLEST_WORTH_MOVING) if offload == "auto" else Offloader(destination.store)
-        )
-    elif offload != "off":
+    if destination.store is None and offload != "off":
         warn(destination.text)
-    with layers.checkpointed(layers.enabled() or range(len(layers.all)), offloader):
-        yield
+    elif destination.store is not None and offload == "auto":
+        scope.offloader = Offloader(destination.store, SMALLEST_WORTH_MOVING)
+    elif destination.store is not None:
+        scope.offloader = Offloader(destination.store)
+    policy = MemoryPolicy(layers.enabled() or tuple(range(len(layers.all))), offload=True)
+    try:
+        with scope.following(policy, Record()):
+            yield
+    finally:
+        if destination.store is not None:
+            destination.store.settle()

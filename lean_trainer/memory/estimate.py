@@ -26,9 +26,9 @@ from ..utils import compat
 from ..utils.model import find_head, lora_layers, text_config, without_peft
 from ..utils.patch import own_forward, swap_forward
 from .budget import HEADROOM, Choices
-from .checkpointing import Layers
 from .cost import Cost, measure, trial_length
 from .footprint import DEVICE_RESERVE, Footprint, footprint, head_cost
+from .layer_scope import Layers
 from .pack_size import MOST_TOKENS, pack_tokens
 from .tiling import Tiler, tile_tokens
 

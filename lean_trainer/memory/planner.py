@@ -3,16 +3,17 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from ..config import format_bytes, parse_bytes
-from ..core import MemoryPolicy, Pack, PackLimits, Record, RunContext, Shape
+from ..core import Counted, MemoryPolicy, MicroBatch, Pack, PackLimits, Record, Regrouped, RunContext, Shape
 from ..loss.chunked import default_chunk_tokens
 from ..ops.attention import has_flash
-from ..packing.attention import running_layout
+from ..packing.attention import running
 from ..packing.layout import shape_of
 from ..plan import Decision, Notices
 from ..utils import system
@@ -21,55 +22,77 @@ from ..utils.model import find_backbone, find_head, input_embeddings, text_confi
 from ..utils.patch import own_forward, swap, swap_forward
 from ..utils.probing import trial
 from .budget import Budget, Choices
+from .checkpointing import Checkpointing
 from .cost import Cost, guess, measure, trial_length
 from .footprint import DEVICE_RESERVE, Footprint, footprint, head_cost
+from .offload.saving import Offload
 from .pack_size import MOST_TOKENS, pack_tokens
-from .policy import Checkpointing
-from .tiling import tile_tokens
+from .tiling import Tiling, tile_tokens
+
+AnyPack = TypeVar("AnyPack", bound=Pack)
 
 _GRAIN = 32 << 20  # what is held besides the model is rounded up to this, so that the same run gets the same plan
 
 
-class Planner:
-    """`run_tokens(n)` makes a training forward over one sequence of n tokens, with the savings that are on."""
+class Remedies(NamedTuple):
+    """The savings that a memory policy uses."""
 
-    def __init__(
-        self,
-        models: Sequence[nn.Module],
-        checkpointing: Checkpointing,
-        run_tokens: Callable[[int], Any],
-        context: RunContext,
-        notices: Notices,
-    ) -> None:
-        self.model, self.checkpointing, self.run_tokens = models[0], checkpointing, run_tokens
-        self.context, self.notices, self.backbone = context, notices, find_backbone(models[0])
+    checkpointing: Checkpointing
+    offload: Offload
+    tiling: Tiling
+
+
+class Attempt(NamedTuple):
+    """The latest forward to start."""
+
+    shape: Shape
+    policy: MemoryPolicy
+    is_divisible: bool
+
+
+class Planner:
+    """It can plan once `measure` has run."""
+
+    def __init__(self, model: nn.Module, remedies: Remedies, context: RunContext, notices: Notices) -> None:
+        self.model, self.context, self.notices = model, context, notices
+        self.checkpointing, self.offload, self.tiling = remedies
+        self.backbone = find_backbone(model)
+        self.is_measured = False
+        self.guessed: str | None = None  # why the cost could not be measured
+        self.attempt: Attempt | None = None
+        self.forwards = 1  # the most that an objective has made before one backward
+        self.has_stepped = False
+        self.builds_logits = False
+        self.is_users_objective = False
+
+    def measure(self, models: Sequence[nn.Module], run_tokens: Callable[[int], object]) -> None:
+        """`run_tokens(n)` makes a training forward over one sequence of n tokens. All ranks call this together."""
+        context, self.run_tokens = self.context, run_tokens
         weight = getattr(input_embeddings(self.model), "weight", None)
         self.dtype = context.autocast or (torch.float32 if weight is None else weight.dtype)
         self.head = head_cost(find_head(self.model), self.dtype)
-        self.pack_tokens = pack_tokens(checkpointing.layers.all, context.device)
-        self.asked = checkpointing.layers.enabled()
-        self.guessed: str | None = None  # why the cost could not be measured
-        self.attempt: tuple[Pack, MemoryPolicy] | None = None  # the latest forward to start
-        self.forwards = 1  # the most that an objective has made before one backward
-        self.has_stepped = self.builds_logits = False
+        self.pack_tokens = pack_tokens(self.checkpointing.layers.all, context.device)
+        self.asked = self.checkpointing.layers.enabled()
         self.peak = system.peak_bytes(context.device)
-
         cost, given = self._measure(0), context.config.memory_budget
         devices = {p.device for p in self.model.parameters() if p.device.type == context.device.type}
         total = sum(map(system.capacity, devices or {context.device})) if given is None else parse_bytes(given)
         self.budget = Budget(total, self._footprint(models, devices), self._choices(), cost, self._measure)
-        why = checkpointing.why_no_offload()
+        self.is_measured = True
+        why = self.offload.obstacle
         if why and context.config.offload != "off" and (self.asked or context.config.offload != "auto"):
-            notices.warn("offload", f"Activations are not offloaded: {why}.")
+            self.notices.warn(self.offload.name, f"Activations are not offloaded: {why}.")
 
-    def refresh(self, context: RunContext, builds_logits: bool) -> None:
-        """Before each step: a saving that has fallen back changes the cost."""
-        self.context, self.builds_logits = context, builds_logits
-        self.budget.choices = self._choices()
+    def reconsider(self, *, builds_logits: bool, is_users_objective: bool) -> None:
+        """Called whenever the checks learn something, as a saving that has fallen back changes the cost."""
+        self.builds_logits = builds_logits
+        self.is_users_objective = is_users_objective
+        if self.is_measured:
+            self.budget.choices = self._choices()
 
     def _choices(self) -> Choices:
         context, config, saving = self.context, self.context.config, self.checkpointing
-        count = 0 if saving.obstacle else len(saving.layers.all)
+        count = 0 if saving.why_off else len(saving.layers.all)
         asked = self.asked or (tuple(range(count)) if context.wants_offload else ())
         # A budget replaces the checkpointing that was asked for only if the whole step can be priced.
         is_replaced = config.memory_budget is not None and not self._why_unpriced() and not saving.stateful
@@ -78,16 +101,22 @@ class Planner:
         return Choices(
             layers=0 if saving.stateful and not asked else count,  # a recompute would move that state
             requested=asked if count and not is_replaced else (),
-            offload="off" if saving.why_no_offload() else offload,
-            tile=None if saving.why_no_tiling() else tile_tokens(context.device),
+            offload=offload if self.offload.is_on else "off",
+            tile=tile_tokens(context.device) if self.tiling.is_on else None,
             chunk=None if self.builds_logits else chunk,
             chunk_is_fixed=config.loss_chunk_tokens is not None,
         )
 
+    def may_checkpoint(self, micro_batch: Shape) -> bool:
+        """Whether a step of such micro-batches could checkpoint a layer."""
+        choices = self.budget.choices
+        is_short = self.budget.cost.peak(micro_batch, choices.usual(micro_batch, self.budget.cost)) > self.budget.room
+        return bool(choices.layers and (choices.requested or is_short))
+
     def _why_unpriced(self) -> str | None:
         if self.guessed:
             return f"the model's cost could not be measured ({self.guessed}), so a typical one is assumed"
-        return self.context.users_objective and "the objective's own tensors and passes cannot be priced"
+        return "the objective's own tensors and passes cannot be priced" if self.is_users_objective else None
 
     def _footprint(self, models: Sequence[nn.Module], devices: set[torch.device]) -> Footprint:
         fixed = footprint(self.model, self.context.optimizer)
@@ -110,7 +139,7 @@ class Planner:
             try:
                 with trial(self.model, context.device, training=True), plain:
                     cost = measure(
-                        self.model, self.run_tokens, tokens, saving.layers.all, saving.tiler.blocks, self.head
+                        self.model, self.run_tokens, tokens, saving.layers.all, self.tiling.tiler.blocks, self.head
                     )
                 for layer in cost.layers:
                     layer.workspace = self._workspace_per_row()
@@ -118,6 +147,11 @@ class Planner:
             except Exception as error:  # it needs more than token ids, or there is no room even for this
                 self.guessed = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:80]}"
         return guess(len(saving.layers.all), self.head)
+
+    def evaluation_limits(self, longest: int, stock: Shape) -> PackLimits:
+        """Evaluation's packs are no larger than its batches."""
+        asked = self.context.config.max_tokens_per_forward
+        return PackLimits(asked or min(stock.tokens, pack_tokens([], self.context.device)), asked or stock.tokens)
 
     def _workspace_per_row(self) -> int:
         """Without the flash kernel, attention's backward on a GPU keeps the queries' gradient in fp32."""
@@ -142,8 +176,9 @@ class Planner:
             to_share = longest * 5 // 4  # one sequence needs a remedy anyway, and its branches may as well join it
         return PackLimits(usual, to_share, self.budget.key_weight() if device.type == "cuda" else 0.0)
 
-    def assign(self, packs: Sequence[Pack]) -> list[Pack]:
-        """Give each pack its policy. That of a whole micro-batch is refined when it reaches the backbone."""
+    def assign(self, packs: Sequence[AnyPack]) -> list[AnyPack]:
+        """Give each pack its policy. That of a micro-batch is refined when it reaches the backbone."""
+        self.attempt = None
         late = [self._is_priced_late(pack) for pack in packs]
         self.require_room([pack.shape for pack, is_late in zip(packs, late, strict=True) if not is_late])
         policies = [
@@ -153,11 +188,10 @@ class Planner:
         return [replace(pack, policy=policy) for pack, policy in zip(packs, self._agreed(policies), strict=True)]
 
     def _is_priced_late(self, pack: Pack) -> bool:
-        saving = self.checkpointing
-        in_step = pack.loss_weight is None or not self.context.sharding  # only some ranks' packs may be whole
-        return (
-            pack.is_micro_batch and self.backbone is not None and in_step and not (saving.obstacle or saving.stateful)
-        )
+        if not isinstance(pack, MicroBatch) or self.backbone is None:
+            return False
+        is_in_step = not (isinstance(pack, Counted) and self.context.sharding)  # only some ranks' packs may be whole
+        return is_in_step and self.checkpointing.is_on and not self.checkpointing.stateful
 
     def _agreed(self, policies: list[MemoryPolicy]) -> list[MemoryPolicy]:
         """A recompute gathers sharded weights, so all ranks checkpoint the same layers."""
@@ -171,34 +205,34 @@ class Planner:
 
     @contextmanager
     def pricing(self, pack: Pack) -> Iterator[None]:
-        """Price each forward of a whole micro-batch from what reaches the backbone, whatever the batch's keys are."""
-        if pack.policy is not None:
-            self.attempt = pack, pack.policy
-            pack.record.note("chunk", pack.policy.chunk)
-        if pack.policy is None or self.backbone is None or not self._is_priced_late(pack):
+        """Price each forward of a micro-batch from what reaches the backbone, whatever the batch's keys are."""
+        self.attempt = Attempt(pack.shape, pack.policy, isinstance(pack, Regrouped) and pack.sequences > 1)
+        pack.record.note("chunk", pack.policy.chunk)
+        if self.backbone is None or not self._is_priced_late(pack):
             yield
             return
-        stock, held = own_forward(self.backbone), []  # type: ignore[var-annotated]
-
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            shape = _shape_of_call(args, kwargs)
-            if shape is None or not torch.is_grad_enabled():
-                return stock(*args, **kwargs)
-            shape = shape._replace(logits=pack.shape.tokens)
-            self.require_room([shape], together=False)
-            room = min(self.budget.room - sum(held), self.budget.room / self.forwards)
-            (policy,) = self._agreed([self.budget.choose(shape, room)])
-            held.append(self.budget.cost.parts(shape, policy)[0])
-            self.attempt, self.forwards = (replace(pack, shape=shape), policy), max(self.forwards, len(held))
-            with self.checkpointing.apply(replace(pack, policy=policy)):
-                return stock(*args, **kwargs)
-
         if self.context.config.memory_budget is not None:
             self.budget.look_closer(pack.shape.longest)
+        forward = partial(self._priced_forward, own_forward(self.backbone), pack, [])
         with swap_forward(self.backbone, forward), swap(self.budget, "may_measure", False):
             yield
-        if self.checkpointing.offloader is not None:
-            self.checkpointing.offloader.store.settle()
+
+    def _priced_forward(
+        self, stock: Callable[..., object], pack: Pack, held: list[float], /, *args: object, **kwargs: object
+    ) -> object:
+        """`held` has what each of the objective's earlier forwards keeps until backward."""
+        shape = _shape_of_call(args, kwargs)
+        if shape is None or not torch.is_grad_enabled():
+            return stock(*args, **kwargs)
+        shape = shape._replace(logits=pack.shape.tokens)
+        self.require_room([shape], together=False)
+        room = min(self.budget.room - sum(held), self.budget.room / self.forwards)
+        (policy,) = self._agreed([self.budget.choose(shape, room)])
+        held.append(self.budget.cost.parts(shape, policy)[0])
+        self.attempt = Attempt(shape, policy, is_divisible=False)
+        self.forwards = max(self.forwards, len(held))
+        with self.checkpointing.scope.following(policy, pack.record):
+            return stock(*args, **kwargs)
 
     def require_room(self, shapes: Sequence[Shape], together: bool = True) -> None:
         """A budget that the user set is an error before the first step. Later, stopping would lose more."""
@@ -212,9 +246,10 @@ class Planner:
 
     def tighten(self, error: BaseException) -> None:
         """After running out of memory, plan for less; or raise, if nothing is left to save."""
-        assert self.attempt is not None
-        (pack, policy), shape = self.attempt, self.attempt[0].shape
-        if not self.budget.tighten(shape, policy, pack.divisible):
+        if self.attempt is None:
+            raise error
+        shape = self.attempt.shape
+        if not self.budget.tighten(*self.attempt):
             what = "A sequence" if shape.tokens <= shape.longest else "A micro-batch"
             # accelerate's auto_find_batch_size knows the error by the words " out of memory."
             raise torch.OutOfMemoryError(
@@ -230,12 +265,12 @@ class Planner:
     def review(self, step: int) -> None:
         """After each step: if it set a new peak above the budget, say so and plan for less."""
         before, self.peak, self.has_stepped = self.peak, system.peak_bytes(self.context.device), True
-        if self.checkpointing.slowdown:
-            self.notices.warn("pinning", f"offload: {self.checkpointing.slowdown}. The result is the same.")
+        if self.offload.slowdown:
+            self.notices.warn("pinning", f"offload: {self.offload.slowdown}. The result is the same.")
         if self.context.config.memory_budget is None or self.attempt is None:
             return
         if self.builds_logits:  # this step may have been planned before they were known to be needed
-            self.require_room([self.attempt[0].shape], together=False)
+            self.require_room([self.attempt.shape], together=False)
         held = self.peak + (self.budget.fixed.other if system.has_own_allocator(self.context.device) else 0)
         if self.peak > before and held > self.budget.total:
             self.budget.room = max(self.budget.room - (held - self.budget.total), self.budget.room / 4)
@@ -247,6 +282,8 @@ class Planner:
             )
 
     def status(self, record: Record) -> dict[str, Decision]:
+        if not self.is_measured:
+            return {}
         budget, given, unpriced = self.budget, self.context.config.memory_budget is not None, self._why_unpriced()
         text = f"{format_bytes(budget.total)}, {'as given' if given else 'all that the device has'}; "
         text += f"{format_bytes(budget.fixed.total)} is fixed; the peak so far is {format_bytes(self.peak)}"
@@ -258,9 +295,9 @@ class Planner:
         return {"memory_budget": Decision(True, text), "loss_chunk_tokens": chunks}
 
 
-def _shape_of_call(args: Any, kwargs: dict[str, Any]) -> Shape | None:
-    if (layout := running_layout()) is not None:
-        return shape_of(layout)
+def _shape_of_call(args: Sequence[object], kwargs: dict[str, object]) -> Shape | None:
+    if (now := running()) is not None:
+        return shape_of(now.layout)
     tensors = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
     tokens = next((each for each in tensors if isinstance(each, Tensor) and each.ndim >= 2), None)
     return None if tokens is None else Shape.of(*tokens.shape[:2])

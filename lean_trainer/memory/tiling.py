@@ -10,7 +10,7 @@ No third forward
 
 import inspect
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,10 +18,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..core import Record
+from ..core import Capabilities, Pack, Record, RunContext, Saving, switched_off
+from ..plan import Decision
 from ..utils import compat
-from ..utils.patch import has_hooks, own_forward, swap_forward
+from ..utils.fallback import Switch
+from ..utils.patch import has_hooks, own_forward, swap, swap_forward
 from ..utils.probing import difference, switch_off_dropout, tolerances, trial
+from .checkpointing import Checkpointing
 
 _MIXERS = (compat.Convolution, compat.BatchNorm)
 _TRIAL_TOKENS = 12
@@ -46,8 +49,44 @@ def find_blocks(module: nn.Module) -> list[nn.Module]:
     return blocks
 
 
+class Tiling(Saving):
+    name = Switch.TILE_MLP
+
+    def __init__(self, checkpointing: Checkpointing) -> None:
+        self.checkpointing = checkpointing
+        self.tiler = Tiler([])
+
+    def setup(self, model: nn.Module, context: RunContext, capabilities: Capabilities) -> None:
+        layers = self.checkpointing.layers
+        if layers.all != self.tiler.layers or capabilities.origin.foreign:
+            self.tiler = Tiler(layers.all)
+        reasons = (
+            None if context.config.tile_mlp else switched_off(self.name),
+            "ZeRO-3 would gather the weights for every slice" if context.sharding == "ZeRO-3" else None,
+            "selective checkpointing decides what is kept" if "context_fn" in layers.options() else None,
+            self.checkpointing.why_off or self.checkpointing.stateful,
+            None if any(self.tiler.blocks) else "no position-wise block was found",
+        )
+        self.obstacle = next(filter(None, reasons), None)
+
+    def apply(self, pack: Pack) -> AbstractContextManager[None]:
+        return swap(self.checkpointing.scope, "tile", self._tile)
+
+    def _tile(self, layer: int, tokens: int, record: Record) -> AbstractContextManager[None]:
+        return self.tiler.installed([layer], tokens, record)
+
+    def status(self, record: Record) -> dict[str, Decision]:
+        if tiles := record.noted("tile"):
+            return {self.name: Decision(True, f"long packs run in slices of {max(tiles):,} tokens")}
+        verdicts = self.tiler.verdicts
+        why = "slicing would change the blocks' output" if verdicts and not any(verdicts.values()) else None
+        why = self.checkpointing.why_idle(record) or why or "the sequences are short, or fit without it"
+        return {self.name: Decision(False, why)}
+
+
 class Tiler:
     def __init__(self, layers: Sequence[nn.Module]) -> None:
+        self.layers = list(layers)
         self.blocks = [find_blocks(layer) for layer in layers]
         self.verdicts: dict[nn.Module, bool] = {}
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..utils import compat
-from ..utils.fallback import first_order
+from ..utils.fallback import Switch, first_order
 from ..utils.precision import is_ampere_or_later
 from .matmul import is_emulated
 
@@ -65,7 +65,7 @@ class _CpuAttention(torch.autograd.Function):
         return output
 
     @staticmethod
-    @first_order("regroup", "unpad")
+    @first_order(Switch.REGROUP, Switch.UNPAD)
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, log_sums = ctx.saved_tensors
         d_query = torch.empty_like(output)

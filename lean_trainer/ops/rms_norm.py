@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..utils.fallback import first_order
+from ..utils.fallback import Switch, first_order
 from ..utils.precision import autocast
 from .cross_entropy import block_rows
 
@@ -75,7 +75,7 @@ class _RmsNorm(torch.autograd.Function):
         return _forward(x, weight, formula)
 
     @staticmethod
-    @first_order("fused_layers")
+    @first_order(Switch.FUSED_LAYERS)
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), formula, trains = ctx.saved_tensors, ctx.formula, ctx.needs_input_grad[1]
         if x.is_cuda and weight is not None:

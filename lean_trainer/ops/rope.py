@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..utils.fallback import first_order
+from ..utils.fallback import Switch, first_order
 
 
 class Rotation(NamedTuple):
@@ -84,6 +84,6 @@ class _Rope(torch.autograd.Function):
         return tuple(_rotated((query, key), cos, sin, rotation, dtype, rotate))
 
     @staticmethod
-    @first_order("fused_layers")
+    @first_order(Switch.FUSED_LAYERS)
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         return *_rotated(gradients, *ctx.saved_tensors, *ctx.backwards), None, None, None, None, None

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..utils import compat
-from ..utils.fallback import first_order
+from ..utils.fallback import Switch, first_order
 from ..utils.precision import autocast, is_ampere_or_later, rounds_like_half
 from .attention import dense_attention, has_flash
 
@@ -168,7 +168,7 @@ class _Varlen(torch.autograd.Function):
         return output
 
     @staticmethod
-    @first_order("regroup", "unpad")
+    @first_order(Switch.REGROUP, Switch.UNPAD)
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, *states = ctx.saved_tensors
         kernel = ctx.kernel

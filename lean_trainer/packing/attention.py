@@ -10,10 +10,11 @@ no code here. Under flash-attn, a layout that shares nothing takes the model's o
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,7 +23,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, causal_mask_function
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ..core import Layout, Record
+from ..core import Layout, Record, Sample
 from ..ops.padded_groups import take_rows
 from ..utils import compat
 from ..utils.model import configs, find_backbone, text_config
@@ -30,14 +31,32 @@ from ..utils.patch import swap, swap_shared
 from .attention_calls import own_attention, plain_attention
 from .masks import MOST_QUERIES, LayoutMask
 
+# What a layer hands to its attention function beside the tensors and the mask.
+Arguments = tuple[object, ...]
+Keywords = dict[str, Any]
+
 _PREFIX = "lean_trainer_"
-_running: ContextVar[tuple[Layout, Record] | None] = ContextVar("layout", default=None)
 _BEARABLE_PADDING = 1.1
 _EXTRAS = ("softcap", "s_aux", "position_bias")
 
 
-def running_layout() -> Layout | None:
-    return (_running.get() or (None,))[0]
+class Running(NamedTuple):
+    """The layout of the forward that is under way."""
+
+    layout: Layout
+    record: Record
+    attention: "LayoutAttention"
+
+    def again(self) -> AbstractContextManager[None]:
+        """For a layer that is recomputed in backward."""
+        return self.attention.running(self.layout, self.record)
+
+
+_running: ContextVar[Running | None] = ContextVar("layout", default=None)
+
+
+def running() -> Running | None:
+    return _running.get()
 
 
 class LayoutAttention:
@@ -83,7 +102,7 @@ class LayoutAttention:
     @contextmanager
     def running(self, layout: Layout, record: Record) -> Iterator[None]:
         """The forwards inside this context run on `layout`."""
-        token = _running.set((layout, record))
+        token = _running.set(Running(layout, record, self))
         try:
             with self.redirected(layout):
                 yield
@@ -110,17 +129,18 @@ def _flash_arguments(*values: object) -> dict[str, Any]:
 
 
 def _build_mask(implementation: str, /, **kwargs: Any) -> Any:
-    build, running = ALL_MASK_ATTENTION_FUNCTIONS[implementation], _running.get()
-    if running is None or _runs_natively(implementation, running[0]):
+    build, now = ALL_MASK_ATTENTION_FUNCTIONS[implementation], running()
+    if now is None or _runs_natively(implementation, now.layout):
         return build(**kwargs)
+    mask = LayoutMask(now.layout, now.record)
     # flash-attn reads no mask. Each layer hands it the window.
     if "flash" in implementation or kwargs.get("mask_function") is causal_mask_function:
-        return LayoutMask(*running)
+        return mask
     # Whatever is laid over a sliding window forbids the skip.
     window, is_chunked = kwargs.get("local_size"), getattr(kwargs.get("config"), "attention_chunk_size", None)
     if window and kwargs.get("allow_is_causal_skip") and not is_chunked:
-        return LayoutMask(*running).within(window)
-    return LayoutMask(*running, own_mask=partial(_own_mask, build, kwargs))
+        return mask.within(window)
+    return replace(mask, own_mask=partial(_own_mask, build, kwargs))
 
 
 def _own_mask(build: Callable[..., Tensor], given: dict[str, Any], queries: Tensor, keys: Tensor) -> Tensor:
@@ -142,23 +162,42 @@ def _attend(
     if not isinstance(mask, LayoutMask):
         return _stock_attention(implementation, module, query, key, value, *args, **kwargs)
     args, kwargs = args[1:], {name: each for name, each in kwargs.items() if name != "attention_mask"}
+    attend = partial(_attend_on_layout, implementation, module, mask, args, kwargs)
+    if mask.record.samples is not None and "flash" not in implementation:
+        whole = partial(_attend_at_once, implementation, module, mask, args, kwargs)
+        mask.record.samples[mask, key.shape] = Sample(attend, whole, (query.detach(), key.detach(), value.detach()))
+    return attend(query, key, value), None
+
+
+def _attend_at_once(
+    implementation: str, module: nn.Module, mask: LayoutMask, args: Arguments, kwargs: Keywords, *operands: Tensor
+) -> Tensor:
+    """The reference for the audit: the model's own function on all the tokens, under one dense mask."""
+    dense = mask.dense(operands[0].device, operands[0].dtype)
+    return _stock_attention(implementation, module, *operands, dense, *args, **kwargs)[0]
+
+
+def _attend_on_layout(
+    implementation: str, module: nn.Module, mask: LayoutMask, args: Arguments, kwargs: Keywords, *operands: Tensor
+) -> Tensor:
+    query, key, value = operands
     is_flash, is_eager = "flash" in implementation, implementation == "eager"
     window = kwargs.get("sliding_window") if is_flash else None
     causal = getattr(module, "is_causal", True) and kwargs.get("is_causal") is not False
     plain = causal and not args and all(kwargs.get(name) is None for name in _EXTRAS)
     if plain and not is_eager and mask.own_mask is None and isinstance(window, int | None):
         scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
-        return plain_attention(query, key, value, mask.within(window), scale, kwargs.get("dropout") or 0.0), None
+        return plain_attention(query, key, value, mask.within(window), scale, kwargs.get("dropout") or 0.0)
     own = partial(_stock_attention, implementation, module)
     if is_flash:
-        return _gathered_flash(own, query, key, value, mask, args, kwargs), None
+        return _gathered_flash(own, query, key, value, mask, args, kwargs)
 
     def attend(query: Tensor, key: Tensor, value: Tensor, block_mask: Tensor | None) -> Tensor:
         if block_mask is None and is_eager:
             block_mask = query.new_full((1, 1, query.shape[2], key.shape[2]), torch.finfo(query.dtype).min).triu_(1)
         return own(query, key, value, block_mask, *args, **kwargs)[0]
 
-    return own_attention(attend, query, key, value, mask, holds_scores=is_eager), None
+    return own_attention(attend, query, key, value, mask, holds_scores=is_eager)
 
 
 def _stock_attention(implementation: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
@@ -176,8 +215,8 @@ def _gathered_flash(
     key: Tensor,
     value: Tensor,
     mask: LayoutMask,
-    args: tuple[object, ...],
-    kwargs: dict[str, Any],
+    args: Arguments,
+    kwargs: Keywords,
 ) -> Tensor:
     """flash-attn itself, on a copy of each path's keys and values, for the softcaps and sinks that only it has."""
     mask.record.note("attention", "one flash-attn call a layer")

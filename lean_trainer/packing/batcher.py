@@ -16,12 +16,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..core import Capabilities, Pack, PackLimits, Record, RunContext, Shape
-from ..evidence.probes import Probe
+from ..core import Capabilities, Counted, CountedMicroBatch, PackLimits, Record, Regrouped, RunContext, Shape, Sharing
 from ..loss.targets import IGNORE, check_labels
 from ..utils.distributed import gather
+from ..utils.fallback import Switch
 from ..utils.transfer import upload
 from . import binning
+from .answers import Answers
 from .attention import padding_is_cheaper
 from .layout import lay_out, shape_of, sharing_order, upload_with
 from .sequences import Batch, HostBatch, KeepWhole, TokenSequence, packed, padded, real_tokens, split_batch, target_mask
@@ -31,7 +32,7 @@ Limits = Callable[[int], PackLimits]  # from the length of the longest sequence
 
 @dataclass(frozen=True)
 class GlobalBatch:
-    packs: list[Pack]
+    packs: list[Counted]
     targets: int  # on all ranks
     real_tokens: list[int]  # not padding, on each rank
     has_gap: bool  # some micro-batch on some rank has no labels
@@ -42,7 +43,7 @@ class GlobalBatch:
 class Batcher:
     """`keep_whole` and `no_sharing` give the reason for what may not be done at this step."""
 
-    probe: Probe
+    probe: Answers
     capabilities: Capabilities
     context: RunContext
     keep_whole: str | None = None
@@ -77,10 +78,13 @@ class Batcher:
             if used.min() < 0 or used.max() >= self.capabilities.vocab:
                 check_labels(torch.from_numpy(used), self.capabilities.vocab)
 
-    def cut(self, batches: Sequence[Batch], hosts: Sequence[HostBatch], limits: Limits, record: Record) -> list[Pack]:
+    def cut(
+        self, batches: Sequence[Batch], hosts: Sequence[HostBatch], limits: Limits, record: Record
+    ) -> list[Counted]:
         """This rank's packs that have labels: the whole micro-batches in their order, and the others largest first."""
         sequences: list[TokenSequence] = []
-        packs, widest = [], self.capabilities.widest
+        packs: list[Counted] = []
+        widest = self.capabilities.widest
         keep_whole = self.keep_whole
         if not keep_whole and widest is not None and max(map(_reach, hosts)) > widest:
             keep_whole = f"this model's RoPE changes with the batch's width past {widest} positions"
@@ -92,7 +96,7 @@ class Batcher:
                     batch, host, self.capabilities.counting, self.probe.left_padding, self.probe.separates
                 )
             except KeepWhole as reason:
-                record.fallbacks |= {} if self.keep_whole else {"regroup": str(reason)}
+                record.fallbacks |= {} if self.keep_whole else {Switch.REGROUP: str(reason)}
                 packs += [self.whole(batch, host)] if self.count(host) else []
             else:
                 sequences += own
@@ -104,16 +108,23 @@ class Batcher:
             packs += sorted(self._join(sequences, limit), key=lambda pack: -pack.shape.tokens)
         return packs
 
-    def whole(self, batch: Batch, host: HostBatch) -> Pack:
+    def whole(self, batch: Batch, host: HostBatch) -> CountedMicroBatch:
         exact = self.capabilities.count_is_exact and "shift_labels" not in batch
         used, mask = target_mask(host, self.capabilities.counting), host.get("attention_mask")
         shift = int("shift_labels" not in host and not self.capabilities.counting.first)
         reads = mask is not None and (mask.shape != used.shape or (used & (np.roll(mask, shift, 1) == 0)).any())
         shape, reads = Shape.of(*host["labels"].shape), bool(reads) or self.capabilities.loss_reads_padding
         on_host = tuple((batch[key], array) for key, array in host.items())
-        return Pack(dict(batch), shape, int(used.sum()), exact_targets=exact, reads_padding=reads, on_host=on_host)
+        return CountedMicroBatch(
+            inputs=dict(batch),
+            shape=shape,
+            targets=int(used.sum()),
+            exact_targets=exact,
+            reads_padding=reads,
+            on_host=on_host,
+        )
 
-    def _join(self, sequences: list[TokenSequence], limits: PackLimits) -> list[Pack]:
+    def _join(self, sequences: list[TokenSequence], limits: PackLimits) -> list[Regrouped]:
         found, lengths = self.capabilities, [len(each) for each in sequences]
         # A model that counts its positions from the pad token's id also skips that token when it counts.
         skips_pads = found.first_position and any(found.pad_id in each.ids for each in sequences)
@@ -144,7 +155,7 @@ class Batcher:
         padded_tokens = sum(len(group) * lengths[group[0]] for group in groups)
         return padded_tokens - tokens < binning.tokens_for_a_call(self.context.device) * (len(packs) - len(groups))
 
-    def laid_out(self, sequences: list[TokenSequence], depths: list[int] | None = None) -> Pack:
+    def laid_out(self, sequences: list[TokenSequence], depths: list[int] | None = None) -> Regrouped:
         found, device, attention = self.capabilities, self.context.device, self.probe.attention
         lengths = [len(each) for each in sequences]
         # On a GPU even one sequence takes the layout, whose kernels are linear in memory on every card.
@@ -156,21 +167,21 @@ class Batcher:
             return self.padded_pack(sequences)
         inputs = packed(sequences, layout, found.counting, found.first_position) | attention.inputs(layout)
         inputs = upload_with(layout, inputs, device)
-        scored, repeats = inputs.pop("scored", None), inputs.pop("repeats", None)
-        pack = self._pack(inputs, shape_of(layout, 0 if scored is None else len(scored)), sequences)
-        return replace(pack, layout=layout, scored=scored, repeats=repeats)
+        sharing = Sharing(inputs.pop("scored"), inputs.pop("repeats")) if "scored" in inputs else None
+        pack = self._pack(inputs, shape_of(layout, len(sharing.scored) if sharing else 0), sequences)
+        return replace(pack, layout=layout, sharing=sharing)
 
-    def padded_pack(self, sequences: list[TokenSequence]) -> Pack:
+    def padded_pack(self, sequences: list[TokenSequence]) -> Regrouped:
         inputs = padded(sequences, self.capabilities.pad_id)
         if not self.capabilities.takes_mask:
             del inputs["attention_mask"]
         return self._pack(upload(inputs, self.context.device), Shape.of(*inputs["input_ids"].shape), sequences)
 
-    def _pack(self, inputs: dict[str, Any], shape: Shape, sequences: list[TokenSequence]) -> Pack:
+    def _pack(self, inputs: dict[str, Any], shape: Shape, sequences: list[TokenSequence]) -> Regrouped:
         targets, exact = sum(each.targets for each in sequences), self.capabilities.count_is_exact
-        return Pack(inputs, shape, targets, is_micro_batch=False, divisible=len(sequences) > 1, exact_targets=exact)
+        return Regrouped(inputs=inputs, shape=shape, targets=targets, sequences=len(sequences), exact_targets=exact)
 
-    def _stand_in(self, batch: Batch, host: HostBatch, is_whole: bool) -> Pack:
+    def _stand_in(self, batch: Batch, host: HostBatch, is_whole: bool) -> Counted:
         """A pack with one label and no weight, for a rank that must keep step with the others."""
         if not is_whole:
             ids = self.probe.sequences[2].ids

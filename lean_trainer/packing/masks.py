@@ -64,6 +64,14 @@ class LayoutMask:
         """For padded calls, each on about `most_pairs` pairs of a query and a key at most."""
         return self._cached(("groups", device, most_pairs), lambda: self._groups(device, most_pairs))
 
+    def dense(self, device: torch.device, dtype: torch.dtype) -> Tensor:
+        """The additive mask of all the tokens at once, which is quadratic."""
+        tokens = torch.arange(self.layout.tokens, device=device)[None]
+        ends = torch.from_numpy(self.layout.subtree_ends)[None].to(device)
+        mask = _Rule(self.window, self.own_mask, self.layout, tokens, tokens, ends, is_kept=False)(dtype)
+        # The model's own rule holds only within a sequence, and the sequences then share nothing.
+        return mask if self.own_mask is None else mask.masked_fill(ends != ends.T, torch.finfo(dtype).min)
+
     def _cached(self, key: Hashable, make: Callable[[], Any]) -> Any:
         if key not in self.cache:
             self.cache[key] = make()

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core import Layout, Pack, RunContext
-from ..evidence.probes import Probe
+from ..core import Layout, MicroBatch, RunContext
 from ..utils.transfer import download, upload
 from . import binning
+from .answers import Answers
 from .attention import padding_is_cheaper
 from .layout import flatten, lay_out, most_sharing, sharing_order, upload_with
 from .masks import LayoutMask, OwnMask
@@ -32,7 +32,7 @@ class Part:
 class PaddedCall:
     """`parts` are the calls to make, and `places` gives the row of their joined outputs for each padded position."""
 
-    def __init__(self, inputs: dict[str, Any], probe: Probe, context: RunContext, pack: Pack) -> None:
+    def __init__(self, inputs: dict[str, Any], probe: Answers, context: RunContext, pack: MicroBatch) -> None:
         record, found = pack.record, probe.found
         self.inputs, self.probe, self.record = inputs, probe, record
         if found.no_splitting:
@@ -57,6 +57,7 @@ class PaddedCall:
             raise PassThrough("the batches have no padding and share nothing")
         if self.parts[0].layout and self._is_cheaper_padded():
             raise PassThrough("the batches have too little padding to repay packing this model")
+        self.shares = shared > 0
         moved = upload({"places": self.rows.ravel(), "padding": ~self.real.ravel()}, self.device)
         self.places, self.is_padding, self.has_padding = moved["places"], moved["padding"].bool(), not self.real.all()
         record.counts.update(dict.fromkeys(["stock positions", "padded positions"], self.real.size))

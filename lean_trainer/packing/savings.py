@@ -3,36 +3,61 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from ..core import Capabilities, Pack, Record, RunContext, Saving, switched_off
-from ..evidence.probes import scoring
+from ..core import Capabilities, Pack, Record, Regrouped, RunContext, Saving, switched_off
 from ..plan import Decision, counted
+from ..utils.fallback import Switch
 from ..utils.model import find_head
+from ..utils.precision import wide_dtype
 from .attention import LayoutAttention, describe_attention
 from .layout import most_sharing
 
 NEFTUNE = "NEFTune's noise depends on the batch's width; unset neftune_noise_alpha to turn this on"
 
 
+def scoring(head: nn.Module, scored: Tensor) -> AbstractContextManager[Any]:
+    """Make the head return the logits of these flat tokens. Lazy logits record that, and copy nothing."""
+
+    def select(module: nn.Module, args: Any, logits: Tensor) -> Tensor:
+        if type(logits) is Tensor and logits.requires_grad:  # a shared token's gradient is a sum over its sequences
+            logits = logits.to(wide_dtype(logits.dtype))
+        return logits[:, scored.to(logits.device)]
+
+    return head.register_forward_hook(select)
+
+
 class Regroup(Saving):
-    name = "regroup"
+    name = Switch.REGROUP
 
     def setup(self, model: nn.Module, context: RunContext, capabilities: Capabilities) -> None:
         self.attention = LayoutAttention(model)
-        self.obstacle = context.users_objective or (None if context.config.regroup else switched_off(self.name))
+        self.obstacle = context.users_objective or capabilities.users_objective
+        self.obstacle = self.obstacle or (None if context.config.regroup else switched_off(self.name))
         self.obstacle = self.obstacle or (NEFTUNE if context.noisy_embeddings else None)
         self.capabilities = capabilities
         if capabilities.vocab:  # the model has been probed
             self.obstacle = self.obstacle or capabilities.extra_terms or capabilities.no_splitting
 
     def apply(self, pack: Pack) -> AbstractContextManager[None]:
-        if not pack.is_micro_batch:
-            pack.record.counts.update({"packs": 1, "computed positions": pack.shape.tokens})
-            pack.record.note(
-                "regrouping", "packed end to end" if pack.layout else "grouped by length" if pack.divisible else ""
-            )
-        return nullcontext() if pack.layout is None else self.attention.running(pack.layout, pack.record)
+        if not isinstance(pack, Regrouped):
+            return nullcontext()
+        pack.record.counts.update({"packs": 1, "computed positions": pack.shape.tokens})
+        if pack.layout is None:
+            pack.record.note("regrouping", "grouped by length" if pack.sequences > 1 else "")
+            return nullcontext()
+        pack.record.note("regrouping", "packed end to end")
+        return self.attention.running(pack.layout, pack.record)
+
+    def report(self, record: Record) -> dict[str, Decision]:
+        rows = super().report(record)
+        why_whole = record.fallbacks.get(self.name)
+        if self.is_on and why_whole and record.counts["packs"]:
+            done = self.status(record)[self.name].reason
+            rows[self.name] = Decision(True, f"{done}; some micro-batches stayed whole, as {why_whole}")
+        if not rows[self.name].enabled or "max_tokens_per_forward" not in rows:
+            rows["max_tokens_per_forward"] = Decision(False, "no micro-batch has been regrouped")
+        return rows
 
     def status(self, record: Record) -> dict[str, Decision]:
         counts = record.counts
@@ -49,7 +74,7 @@ class Regroup(Saving):
 
 
 class SharePrefixes(Saving):
-    name = "share_prefixes"
+    name = Switch.SHARE_PREFIXES
 
     def setup(self, model: nn.Module, context: RunContext, capabilities: Capabilities) -> None:
         self.head = find_head(model)
@@ -57,10 +82,11 @@ class SharePrefixes(Saving):
         self.obstacle = self.obstacle or (NEFTUNE if context.noisy_embeddings else None)
 
     def apply(self, pack: Pack) -> AbstractContextManager[Any]:
-        if pack.layout is not None:
-            pack.record.note("summed sequences", most_sharing(pack.layout))
-            pack.record.counts["shared positions"] += sum(map(len, pack.layout.paths)) - pack.layout.tokens
-        return nullcontext() if pack.scored is None or self.head is None else scoring(self.head, pack.scored)
+        if not isinstance(pack, Regrouped) or pack.layout is None:
+            return nullcontext()
+        pack.record.note("summed sequences", most_sharing(pack.layout))
+        pack.record.counts["shared positions"] += sum(map(len, pack.layout.paths)) - pack.layout.tokens
+        return nullcontext() if pack.sharing is None or self.head is None else scoring(self.head, pack.sharing.scored)
 
     def status(self, record: Record) -> dict[str, Decision]:
         counts = record.counts

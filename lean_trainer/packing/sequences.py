@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ..core import Counting, Layout
+from ..core import Counting, Layout, Shape
 from ..loss.targets import IGNORE
 from ..utils.transfer import download
 from .layout import flatten
@@ -50,6 +50,13 @@ class TokenSequence:
 def has_token_labels(batch: Any) -> bool:
     labels = batch.get("labels") if isinstance(batch, Mapping) else None
     return isinstance(labels, Tensor) and labels.ndim == 2 and labels.numel() > 0 and not labels.is_floating_point()
+
+
+def batch_shape(batch: object) -> Shape:
+    keys = ("input_ids", "labels", "attention_mask", "inputs_embeds")
+    tensors = (batch.get(key) for key in keys) if isinstance(batch, Mapping) else ()
+    tensor = next((each for each in tensors if isinstance(each, Tensor) and each.ndim >= 2), None)
+    return Shape.of(1, 1) if tensor is None else Shape.of(*tensor.shape[:2])
 
 
 def to_host(batches: Sequence[Batch]) -> list[HostBatch]:

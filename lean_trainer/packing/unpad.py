@@ -10,76 +10,70 @@ What stands at a padded position
 
 import inspect
 import math
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.utils import ModelOutput
 
-from ..core import Capabilities, Pack, Record, RunContext, Saving, switched_off
-from ..evidence.origin import Origin
-from ..evidence.probes import Probe
+from ..core import Capabilities, Counted, MicroBatch, Origin, Pack, Record, RunContext, Saving, switched_off
 from ..plan import Decision, counted
-from ..utils.fallback import Fallback
+from ..utils.fallback import Fallback, Switch
 from ..utils.model import find_backbone
 from ..utils.patch import own_forward, swap, swap_forward
-from ..utils.twins import unwatched
+from ..utils.probing import DropoutRates
+from ..utils.state import RandomState
+from ..utils.twins import Watch, unwatched
+from .answers import Answers, BackboneChecks
 from .attention import describe_attention
 from .padded_call import PaddedCall, Part, PassThrough
 from .savings import NEFTUNE
 
 
 class Unpad(Saving):
-    name = "unpad"
-    calls = 0  # that it has changed
-    is_open = False
-    origin = Origin()
-    probe: Probe | None = None  # run at the backbone's first call, inside whatever wraps the model
+    name = Switch.UNPAD
+
+    def __init__(self, checks: BackboneChecks) -> None:
+        self.checks = checks
+        self.origin = Origin()
+        self.calls = 0  # that it has changed
+        self.random_calls = 0  # in which sequences shared tokens, and so random numbers
+        self.is_open = False
+        self.is_installed = False
 
     def setup(self, model: nn.Module, context: RunContext, capabilities: Capabilities) -> None:
-        if capabilities.origin.foreign or capabilities.origin != self.origin:
-            self.probe = None
-        backbone, self.context, self.origin = find_backbone(model), context, capabilities.origin
-        self.backbone: Any = backbone
+        self.context, self.origin = context, capabilities.origin
+        self.backbone: Any = find_backbone(model)
+        self.checks.setup(model, context, capabilities.origin)
+        self.dropout = DropoutRates(model)
         reasons = (
             None if context.config.unpad else switched_off(self.name),
             context.unsupported or capabilities.stateful or self.origin.needs_stock_batches,
             "torch.compile would compile again for every shape" if context.compiled else None,
             NEFTUNE if context.noisy_embeddings else None,
-            "no decoder that takes token ids was found" if backbone is None else None,
+            "no decoder that takes token ids was found" if self.backbone is None else None,
         )
         self.obstacle = next(filter(None, reasons), None)
 
     @contextmanager
     def apply(self, pack: Pack) -> Iterator[None]:
-        if pack.is_micro_batch and pack.reads_padding:
+        if isinstance(pack, MicroBatch) and pack.reads_padding:
             pack.record.note("passed through", "the loss reads padded positions")
-        if not pack.is_micro_batch or pack.reads_padding:
+        if not isinstance(pack, MicroBatch) or pack.reads_padding:
             yield
             return
         with ExitStack() as until_backward_ends:
             forward = _Forward(self, own_forward(self.backbone), pack, until_backward_ends)
-            with swap_forward(self.backbone, forward):
+            with swap_forward(self.backbone, forward), swap(self, "is_installed", True):
                 yield
 
-    def opened(self) -> Any:
-        """Calls are unpadded only inside this context, which the engine opens around an objective that it checks."""
+    def opened(self) -> AbstractContextManager[None]:
+        """Calls are unpadded only inside this context, which the guard opens around an objective that it checks."""
         return swap(self, "is_open", True)
-
-    def probed(self, forward: Callable[..., Any]) -> Probe:
-        if self.probe is None:
-            together = self.context.sharding is not None
-            probe = Probe(self.backbone, partial(forward, use_cache=False), self.context.device, self.origin, together)
-            with swap(self, "is_open", False):
-                probe.run()
-                if together:
-                    probe.settle()
-            self.probe = probe
-        self.probe.call = partial(forward, use_cache=False)
-        return self.probe
 
     def status(self, record: Record) -> dict[str, Decision]:
         calls, passed = record.counts["unpadded calls"], record.noted("passed through")
@@ -103,68 +97,100 @@ class _NoCache:
 class _Forward:
     saving: Unpad
     stock: Callable[..., Any]
-    pack: Pack
+    pack: MicroBatch
     until_backward_ends: ExitStack
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        saving, record = self.saving, self.pack.record
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        saving = self.saving
         names = list(inspect.signature(type(saving.backbone).forward).parameters)[1:]
         named = dict(zip(names, args, strict=False)) | kwargs
         has_cache = any(named.get(name) is not None for name in ("past_key_values", "cache", "cache_params"))
         if not saving.is_open or has_cache or named.get("use_cache") or torch.is_inference_mode_enabled():
             return self.stock(*args, **kwargs)
-        is_foreign = bool(saving.origin.foreign or saving.origin.hooked)
         with unwatched() as watch:
             if watch is not None:
                 watch.require_equal(named)
             try:
-                call = PaddedCall(named, saving.probed(self.stock), saving.context, self.pack)
+                call = self._take_apart(named)
             except PassThrough as reason:
-                record.note("passed through", str(reason))
-                call = None
-        if call is None:
-            with unwatched():
+                self.pack.record.note("passed through", str(reason))
                 return self.stock(*args, **kwargs)
         saving.calls += 1
+        randomness = RandomState(call.device) if call.shares and watch is not None else None
+        is_foreign = bool(saving.origin.foreign or saving.origin.hooked)
         with unwatched(private=is_foreign):  # a hook may hand the objective a tensor in our layout
             results = [self._run(part, call.probe) for part in call.parts]
         with unwatched() as watch:
+            if randomness is not None and not isinstance(self.pack, Counted) and randomness.torch_has_moved():
+                saving.random_calls += 1
             return self._restore(results, call, watch, named)
 
-    def _run(self, part: Part, probe: Probe) -> Any:
+    def _take_apart(self, named: dict[str, object]) -> PaddedCall:
+        saving, pack = self.saving, self.pack
+        if saving.checks.has_new_code():
+            raise PassThrough("the objective adds a hook or a forward of its own for the call")
+        if not isinstance(pack, Counted) and saving.dropout.is_active():  # the loss may compare two draws
+            pack.record.note("no sharing", "dropout is active, and each sequence gets its own masks")
+            pack = replace(pack, may_share=False)
+        with swap(saving, "is_open", False):
+            probe = saving.checks.probed(partial(self.stock, use_cache=False))
+        return PaddedCall(named, probe, saving.context, pack)
+
+    def _run(self, part: Part, probe: Answers) -> ModelOutput:
         if part.layout is None:
             return self.stock(**part.inputs)
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled():  # for a recompute that is the model's own
             self.until_backward_ends.enter_context(probe.attention.redirected(part.layout))
         with probe.attention.running(part.layout, self.pack.record):
             return self.stock(**part.inputs)
 
-    def _restore(self, results: list[Any], call: PaddedCall, watch: Any, named: dict[str, Any]) -> Any:
+    def _restore(
+        self, results: list[ModelOutput], call: PaddedCall, watch: Watch | None, named: dict[str, object]
+    ) -> ModelOutput:
         """The parts' outputs as one, in the caller's shape."""
-
-        def join(*values: Any) -> Any:
-            if isinstance(values[0], tuple | list):
-                return type(values[0])(join(*each) for each in zip(*values, strict=True))
-            if not isinstance(values[0], Tensor):
-                return values[0]
-            is_flat = values[0].shape[:2] != call.parts[0].shape  # as router logits are
-            values = values if is_flat else tuple(value.flatten(0, 1) for value in values)
-            if [value.shape[:1] for value in values] != [(math.prod(part.shape),) for part in call.parts]:
-                raise Fallback(("unpad",), "an output of the backbone does not have one row for each position")
-            rows = values[0] if len(values) == 1 else torch.cat(values)
-            flags = None if watch is None else watch.gradients  # a known objective needs no check
-            tensor = _Scatter.apply(rows, call.places.to(rows.device), call.is_padding.to(rows.device), flags)
-            if watch is not None and call.has_padding:
-                padding = call.is_padding.to(rows.device).view(-1, *[1] * (rows.ndim - 1))
-                watch.set_twin(tensor, torch.where(padding, _other_values(tensor.detach()), tensor.detach()))
-            return tensor if is_flat else tensor.view(*call.shape, *rows.shape[1:])
-
-        outputs = type(results[0])(**{name: join(*(each[name] for each in results)) for name in results[0]})
+        joiner = _Joiner(call, watch)
+        outputs = type(results[0])(**{name: joiner.join([each[name] for each in results]) for name in results[0]})
         wants_cache = named.get("use_cache") is None and getattr(self.saving.backbone.config, "use_cache", False)
         for name in ("cache", "past_key_values") if wants_cache and watch is not None else ():
             if name in getattr(outputs, "__dataclass_fields__", ()):
                 setattr(outputs, name, _NoCache())
         return outputs
+
+
+@dataclass
+class _Joiner:
+    """The first tensor that it joins is the last hidden state. The others are copies that lie off the path to that."""
+
+    call: PaddedCall
+    watch: Watch | None
+    joined: dict[int, Tensor] = field(default_factory=dict)  # by the id of the first part's tensor
+
+    def join(self, values: Sequence[Any]) -> object:
+        if isinstance(values[0], tuple | list):
+            return type(values[0])(self.join(each) for each in zip(*values, strict=True))
+        if not isinstance(values[0], Tensor):
+            return values[0]
+        if id(values[0]) not in self.joined:
+            tensor = self._scattered(values)
+            if self.watch is not None and self.joined:
+                self.watch.off_path.add(tensor.untyped_storage())
+            self.joined[id(values[0])] = tensor
+        return self.joined[id(values[0])]
+
+    def _scattered(self, values: Sequence[Tensor]) -> Tensor:
+        call, watch = self.call, self.watch
+        is_flat = values[0].shape[:2] != call.parts[0].shape  # as router logits are
+        if not is_flat:
+            values = [value.flatten(0, 1) for value in values]
+        if [value.shape[:1] for value in values] != [(math.prod(part.shape),) for part in call.parts]:
+            raise Fallback((Switch.UNPAD,), "an output of the backbone does not have one row for each position")
+        rows = values[0] if len(values) == 1 else torch.cat(list(values))
+        flags = None if watch is None else watch.gradients  # a known objective needs no check
+        tensor = _Scatter.apply(rows, call.places.to(rows.device), call.is_padding.to(rows.device), flags)
+        if watch is not None and call.has_padding:
+            padding = call.is_padding.to(rows.device).view(-1, *[1] * (rows.ndim - 1))
+            watch.set_twin(tensor, torch.where(padding, _other_values(tensor.detach()), tensor.detach()))
+        return tensor if is_flat else tensor.view(*call.shape, *rows.shape[1:])
 
 
 def _other_values(tensor: Tensor) -> Tensor:

@@ -1,51 +1,37 @@
 """Reading the circumstances of a run off the trainer."""
 
-from typing import Any
-
 import torch
 from torch import nn
 from transformers import PreTrainedModel, Trainer
 from transformers.trainer_pt_utils import LabelSmoother
 
 from ..core import RunContext
-from ..trl import sft as trl
 from ..utils import compat
 from ..utils.distributed import sharding_of
 from ..utils.model import is_causal_lm
+from .contract import Contract, contract_of
 
 
-def _owners(trainer: Any, name: str) -> list[Any]:
-    """The classes, other than Trainer and ours, that define a method; and the instance, if it has its own."""
-    kinds = [kind for kind in type(trainer).__mro__ if name in vars(kind) and kind is not Trainer]
-    return [kind for kind in kinds if not kind.__module__.startswith("lean_trainer.")] + [trainer] * (
-        name in vars(trainer)
-    )
-
-
-def overridden(trainer: Any, name: str) -> bool:
-    """Whether the method has a version other than ours, Trainer's and SFTTrainer's, above the mixin or below it."""
-    return not all(map(trl.is_sft_trainer, _owners(trainer, name)))
-
-
-def read_context(trainer: Any) -> RunContext:
-    args, accelerator = trainer.args, trainer.accelerator
+def read_context(trainer: Trainer) -> RunContext:
+    args, accelerator, contract = trainer.args, trainer.accelerator, contract_of(trainer)
     optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
     name = getattr(args.optim, "value", args.optim)
     # The class tells what a fallback or the user put there; only the name tells how many bits bitsandbytes keeps.
     kept_as = name if optimizer is None or "bitsandbytes" in type(optimizer).__module__ else type(optimizer).__name__
-    steps_in_backward, unsupported = "lomo" in name or "layerwise" in name, _unsupported(trainer)
+    steps_in_backward = "lomo" in name or "layerwise" in name
+    unsupported = _unsupported(trainer)
     zero = getattr(accelerator.state.deepspeed_plugin, "zero_stage", 0) if trainer.is_deepspeed_enabled else 0
     sharding = sharding_of(trainer.model)
     options = getattr(args, f"{compat.checkpointing_flag(args)}_kwargs") or {}
-    owners = [owner for method in compat.OBJECTIVE_METHODS for owner in _owners(trainer, method)]
-    unrepeatable = trainer.is_deepspeed_enabled or sharding or steps_in_backward or overridden(trainer, "training_step")
+    may_repeat = contract.has_repeatable_step() and not (trainer.is_deepspeed_enabled or sharding or steps_in_backward)
     return RunContext(
         config=trainer.lean,
         device=args.device,
         autocast={"bf16": torch.bfloat16, "fp16": torch.float16}.get(accelerator.mixed_precision),
         optimizer=kept_as,
-        users_objective=unsupported or _users_objective(trainer, steps_in_backward),
-        masks_padding=trl.masks_padding(trainer, owners),
+        stock_trainer=contract.name,
+        users_objective=unsupported or _users_objective(contract, steps_in_backward),
+        masks_padding=contract.masks_padding(),
         unsupported=unsupported,
         sharding=sharding,
         optimizer_shards=args.world_size if zero in (1, 2) else 1,
@@ -53,16 +39,16 @@ def read_context(trainer: Any) -> RunContext:
         compiled=args.torch_compile or any(map(compat.is_compiled, trainer.model.modules())),
         noisy_embeddings=trainer.neftune_noise_alpha is not None,
         average_across_ranks=args.average_tokens_across_devices,
-        may_repeat_step=args.world_size == 1 and not unrepeatable,
-        may_repeat_together=not unrepeatable,
-        wants_offload=bool(options.get("offload")) or trl.wants_offload(args),
+        may_repeat_step=may_repeat and args.world_size == 1,
+        may_repeat_together=may_repeat,
+        wants_offload=bool(options.get("offload")) or contract.wants_offload(),
         accumulates=args.gradient_accumulation_steps * args.world_size > 1,
         trainer_passes_count=trainer.model_accepts_loss_kwargs,
         trainer_counts_first_label=not compat.counts_shifted_labels(trainer),
     )
 
 
-def other_models(trainer: Any) -> dict[str, nn.Module]:
+def other_models(trainer: Trainer) -> dict[str, nn.Module]:
     """The reference, teacher and reward models among the trainer's attributes, by their names there."""
     found: dict[str, nn.Module] = {}
     seen = {trainer.model}
@@ -79,7 +65,7 @@ def other_models(trainer: Any) -> dict[str, nn.Module]:
     return found
 
 
-def _unsupported(trainer: Any) -> str | None:
+def _unsupported(trainer: Trainer) -> str | None:
     if trainer.args.n_gpu > 1:
         return "nn.DataParallel's replicas would share a swapped forward; launch one process per GPU"
     sizes = {"tensor": trainer.get_tp_size(), "context": trainer.get_cp_size(), "sequence": trainer.get_sp_size()}
@@ -88,8 +74,9 @@ def _unsupported(trainer: Any) -> str | None:
     return "XLA compiles for fixed shapes" if trainer.args.device.type == "xla" else None
 
 
-def _users_objective(trainer: Any, steps_in_backward: bool) -> str | None:
-    if name := next((name for name in compat.OBJECTIVE_METHODS if overridden(trainer, name)), None):
+def _users_objective(contract: Contract, steps_in_backward: bool) -> str | None:
+    trainer = contract.trainer
+    if name := next((name for name in compat.OBJECTIVE_METHODS if contract.overrides(name)), None):
         return f"`{name}` is overridden, so the batches and the scaling stay as they are"
     if trainer.compute_loss_func is not None or type(trainer.label_smoother) not in (LabelSmoother, type(None)):
         return "a custom loss is given, so the batches and the scaling stay as they are"

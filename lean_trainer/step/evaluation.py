@@ -1,24 +1,28 @@
 """Evaluation with the savings: a loss weighted by targets, and metrics that need no full logits for an argmax."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import Trainer
 
-from ..core import Pack
-from ..evidence.padding import TokenMean, users_loss
+from ..core import Counted, CountedMicroBatch, MicroBatch
+from ..evidence.guard import Guard
 from ..loss.lazy import materialize
 from ..loss.targets import IGNORE
-from ..packing.sequences import Batch, real_tokens, to_host
+from ..packing.sequences import Batch, batch_shape, real_tokens, to_host
 from ..utils.distributed import gather, world_size
 from ..utils.fallback import Fallback
 from ..utils.patch import swap
-from .context import other_models, overridden
-from .run import Engine, batch_shape
-from .step import TrainerState, lazy_smoothing
+from .history import History
+from .objectives import lazy_smoothing
+from .retry import Responses, retrying
+from .run import Run
 
 Prediction = tuple[Any, Any, Any]  # loss, logits, labels
 StockStep = Callable[[Any], Prediction]
@@ -27,94 +31,112 @@ StockStep = Callable[[Any], Prediction]
 class Evaluation:
     """One pass over an evaluation set. `preprocess` is the user's `preprocess_logits_for_metrics`."""
 
-    def __init__(self, trainer: Any, preprocess: Callable[[Any, Any], Any] | None = None) -> None:
+    def __init__(self, trainer: Trainer, preprocess: Callable[[Any, Any], Any] | None = None) -> None:
         self.trainer, self.preprocess = trainer, preprocess
-        self.sums: list[Tensor] = []
-        self.targets, self.reads_padding = 0, False
+        self.sums: list[tuple[Tensor, int]] = []  # each batch's summed loss, and its targets
+        self.reads_padding = False  # the objective has done so here, though in training it may not
 
     def mean_loss(self) -> float | None:
         """Over all targets on all ranks; None if the objective was not ours."""
         if not self.sums:
             return None
-        mine = [sum(torch.stack(self.sums).tolist()), self.targets]
-        total, targets = map(sum, gather(mine, self.engine.context.device))
+        losses, counts = zip(*self.sums, strict=True)
+        total, targets = map(sum, gather([sum(torch.stack(losses).tolist()), sum(counts)], self.run.context.device))
         return total / targets if targets else float("nan")
 
-    def step(self, engine: Engine, stock: StockStep, batch: Batch, loss_only: bool) -> Prediction:
-        trainer = self.trainer
-        if vars(self).get("engine") is not engine:  # the first batch, when Trainer has wrapped the model
-            self.engine = engine
-            engine.hold(other_models(trainer))
-            engine.setup()
-        is_plain = not overridden(trainer, "prediction_step") and trainer.label_names == ["labels"]
-        state, before = TrainerState(trainer), (self.sums[:], self.targets)
-        while True:
-            hooks_acted = engine.watcher.hooks_act
-            try:
-                with lazy_smoothing(trainer, engine):
-                    if not (is_plain and engine.counts_targets([batch])):
-                        result = self._users(stock, batch, loss_only)
-                    elif loss_only:
-                        result = self._regrouped(stock, self._without_repeats(batch)), None, None
-                    else:
-                        result = self._with_logits(stock, batch)
-                engine.watches.clear()
-                if hooks_acted == engine.watcher.hooks_act or world_size() > 1:
-                    return result
-                engine.setup()
-            except Fallback as fallback:
-                fallback.with_traceback(None)  # or it would keep the attempt's tensors
-                if fallback.savings == ("unpad",) and not self.reads_padding:  # training may not read it
-                    self.reads_padding = True
+    def step(self, run: Run, stock: StockStep, batch: Batch, loss_only: bool) -> Prediction:
+        trainer, done = self.trainer, len(self.sums)
+        if vars(self).get("run") is not run:  # the first batch, when Trainer has wrapped the model
+            self.run = run
+            run.evidence.probe()
+        is_plain = not run.contract.overrides("prediction_step") and trainer.label_names == ["labels"]
+        history = History(trainer, run.context, run.known.watcher.settings)
+        responses = Responses(self._fall_back, run.evidence.probe, run.planner.tighten, may_repeat=False)
+        for attempt in retrying(history, responses):
+            with attempt, lazy_smoothing(trainer, run.savings.policy.fused_loss):
+                del self.sums[done:]
+                guard = Guard(run.known)
+                if not (is_plain and run.known.counts_targets([batch])):
+                    result = self._users(guard, history, stock, batch, loss_only)
+                elif loss_only:
+                    with history.recording():
+                        result = self._regrouped(guard, stock, self._without_repeats(batch)), None, None
                 else:
-                    engine.fall_back(fallback)
-            state.restore()
-            self.sums, self.targets = before[0][:], before[1]
+                    with history.recording():
+                        result = self._with_logits(guard, stock, batch)
+                if world_size() == 1:
+                    guard.require_same_hooks()
+        return result
 
-    def _users(self, stock: StockStep, batch: Batch, loss_only: bool) -> Prediction:
+    def _fall_back(self, fallback: Fallback) -> None:
+        if fallback.savings == (self.run.savings.policy.unpad.name,) and not self.reads_padding:
+            self.reads_padding = True
+        else:
+            self.run.known.fall_back(fallback)
+
+    def _users(self, guard: Guard, history: History, stock: StockStep, batch: Batch, loss_only: bool) -> Prediction:
         """The user's objective. Predictions include padded positions, so only a loss alone is unpadded."""
-        pack = Pack(copy.copy(batch), batch_shape(batch), reads_padding=self.reads_padding or not loss_only)
-        if not loss_only:
-            return self._predict(stock, pack)
-        with self.engine.apply(pack):
-            return materialize(users_loss(self.engine, stock, pack.inputs))
+        with history.recording() if guard.trusts_objective else history.recording_everything(batch) as call:
+            reads_padding = self.reads_padding or not loss_only or bool(call.iterator)
+            pack = MicroBatch(
+                inputs=copy.copy(batch), shape=batch_shape(batch), reads_padding=reads_padding, is_reported=False
+            )
+            if not loss_only:
+                return self._predict(guard, stock, pack)
+            with guard.applying(pack, training=False):
+                return materialize(guard.users_loss(partial(stock, pack.inputs), call.journal))
 
-    def _regrouped(self, stock: StockStep, batch: Batch) -> Tensor:
-        engine = self.engine
-        global_batch = engine.split([batch], training=False)
-        total = torch.zeros((), device=engine.context.device)
-        engine.objective.begin()
+    def _regrouped(self, guard: Guard, stock: StockStep, batch: Batch) -> Tensor:
+        run, objective = self.run, self.run.known.subject.objective
+        limits = partial(run.planner.evaluation_limits, stock=batch_shape(batch))
+        global_batch = run.known.batcher().split([batch], to_host([batch]), limits)
+        total = torch.zeros((), device=run.context.device)
+        objective.begin()
         for pack in global_batch.packs:
-            pack = replace(pack, loss_weight=pack.targets, reads_padding=pack.reads_padding or self.reads_padding)
-            with engine.apply(pack), swap(self.trainer, "compute_loss", TokenMean(engine, pack, always_watched=True)):
+            pack = replace(pack, loss_weight=pack.targets)
+            if isinstance(pack, CountedMicroBatch):
+                pack = replace(pack, reads_padding=pack.reads_padding or self.reads_padding, is_reported=False)
+            with guard.applying(pack, training=False), self._as_the_loss(guard, pack):
                 total = total + stock(pack.inputs)[0].to(total.device)
-        engine.objective.finish(global_batch.real_tokens, training=False)
-        return self._add(total, sum(pack.targets for pack in global_batch.packs))
+        objective.finish(global_batch.real_tokens, training=False)
+        targets = sum(pack.targets for pack in global_batch.packs)
+        self.sums.append((total.detach(), targets))
+        return total / targets
 
-    def _with_logits(self, stock: StockStep, batch: Batch) -> Prediction:
+    def _with_logits(self, guard: Guard, stock: StockStep, batch: Batch) -> Prediction:
         """The batch keeps its shape, as the metrics expect."""
-        engine, kept = self.engine, self._without_repeats(batch)
-        (host,), batcher = to_host([kept]), engine.batcher()
+        kept, batcher, objective = (
+            self._without_repeats(batch),
+            self.run.known.batcher(),
+            self.run.known.subject.objective,
+        )
+        (host,) = to_host([kept])
         batcher.check_labels([host])
-        pack = replace(batcher.whole(kept, host), loss_weight=1.0, reads_padding=True)
-        engine.objective.begin()
-        with swap(self.trainer, "compute_loss", TokenMean(engine, pack)):
-            loss, logits, labels = self._predict(stock, pack)
-        engine.objective.finish([real_tokens(host)], training=False)
-        self._add(loss * pack.targets if pack.targets else torch.zeros_like(loss), pack.targets)
+        pack = replace(batcher.whole(kept, host), reads_padding=True, is_reported=False)
+        objective.begin()
+        with self._as_the_loss(guard, pack):
+            loss, logits, labels = self._predict(guard, stock, pack)
+        objective.finish([real_tokens(host)], training=False)
+        self.sums.append((loss.detach() * pack.targets if pack.targets else torch.zeros_like(loss), pack.targets))
         return loss, logits, labels
 
-    def _predict(self, stock: StockStep, pack: Pack) -> Prediction:
-        with self.engine.apply(replace(pack, needs_logits=self.preprocess is None)):
+    @contextmanager
+    def _as_the_loss(self, guard: Guard, pack: Counted) -> Iterator[None]:
+        """Trainer's `prediction_step` still sorts the outputs and the labels, so it is given our loss to call."""
+
+        def compute_loss(model: Callable[..., Any], inputs: Batch, return_outputs: bool = False, **_: object) -> object:
+            loss, outputs = guard.token_mean(model, replace(pack, inputs=inputs), is_watched=True)
+            return (loss, outputs) if return_outputs else loss
+
+        with swap(self.trainer, "compute_loss", compute_loss):
+            yield
+
+    def _predict(self, guard: Guard, stock: StockStep, pack: MicroBatch) -> Prediction:
+        with guard.applying(replace(pack, needs_logits=self.preprocess is None), training=False):
             loss, logits, labels = stock(pack.inputs)
             if logits is not None and self.preprocess is not None:
                 logits = self.preprocess(logits, labels)  # here, because the loop's padding would need real logits
             return loss, materialize(logits), labels
-
-    def _add(self, total: Tensor, targets: int) -> Tensor:
-        self.sums.append(total.detach())
-        self.targets += targets
-        return total / targets
 
     def _without_repeats(self, batch: Batch) -> Batch:
         """To fill the last batch of every rank, accelerate repeats sequences. Mask them."""

@@ -4,37 +4,50 @@ A shared token gets the sum of its sequences' gradients, and a pack sums over se
 can overflow at a loss scale that suits each of its terms. The step is then repeated at a lower scale.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
+from ..core import Record, RunContext
 from ..utils import compat
 from ..utils.distributed import gather
 
 _BACKOFF = 4.0
 
 
+class Overflow(Exception):
+    """The loss scale has been lowered, so the step has to be run again."""
+
+
 @dataclass
 class LossScale:
-    """The loss scale during the attempts at one step."""
+    """The loss scale during the attempts at one step of `micro_batches`."""
 
-    scaler: torch.amp.GradScaler
+    scaler: torch.amp.GradScaler | None
     model: nn.Module
-    device: torch.device
+    context: RunContext
+    micro_batches: int
     lowered_by: float = 1.0
 
-    def lower_after_overflow(self, terms: int) -> bool:
-        """Whether the step should be repeated, given the most `terms` in one of its sums. All ranks call this."""
-        overflows, counts = gather([terms > 1 and self._has_overflowed(), terms], self.device)
+    def check(self, records: Sequence[Record]) -> None:
+        """Raise `Overflow` if the step that made these records is worth repeating. All ranks call this together."""
+        scaler, context = self.scaler, self.context
+        if scaler is None or not scaler.is_enabled() or context.is_trial or not context.may_repeat_together:
+            return
+        terms = max([1, *(count for record in records for count in record.noted("summed sequences"))])
+        if any(record.counts["packs"] for record in records):
+            terms *= self.micro_batches
+        overflows, counts = gather([terms > 1 and self._has_overflowed(), terms], context.device)
         if not any(overflows):
-            return False
+            return
         if self.lowered_by >= max(counts):  # Trainer's step would overflow too, so the scaler skips it as usual
-            self.scaler.update(self.scaler.get_scale() * self.lowered_by)
-            return False
-        self.scaler.update(self.scaler.get_scale() / _BACKOFF)
+            scaler.update(scaler.get_scale() * self.lowered_by)
+            return
+        scaler.update(scaler.get_scale() / _BACKOFF)
         self.lowered_by *= _BACKOFF
-        return True
+        raise Overflow
 
     def _has_overflowed(self) -> bool:
         groups: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}

@@ -1,17 +1,23 @@
-"""The losses that are a mean over tokens. Each gives a pack's mean loss over its targets."""
+"""The losses that are a mean over tokens, each of which implements `Objective`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from transformers import Trainer
+from transformers.trainer_pt_utils import LabelSmoother
 
-from ..core import Capabilities, Counting, Pack
+from ..core import Capabilities, Counted, Counting, RunContext, Saving
 from ..evidence.limits import with_limits
 from ..loss.targets import IGNORE
 from ..utils.model import logits_of, loss_of
+from ..utils.patch import swap
+
+UNWEIGHTED = "it would not weight this model's micro-batches by their targets"
 
 
 class ModelLoss:
@@ -19,19 +25,28 @@ class ModelLoss:
 
     is_the_models = True
 
-    def adjust(self, found: Capabilities, model: nn.Module) -> Capabilities:
-        """What the probe found about the model's own loss, changed to describe this objective."""
-        return found
+    def adjust(self, found: Capabilities, model: nn.Module, context: RunContext) -> Capabilities:
+        return replace(found, unlike_trainer=_why_trainer_differs(found, context))
 
-    def __call__(self, model: Any, inputs: dict[str, Any], pack: Pack) -> tuple[Tensor, Any]:
+    def __call__(self, model: Callable[..., Any], inputs: dict[str, Any], pack: Counted) -> tuple[Tensor, Any]:
         outputs = model(**inputs)
         return loss_of(outputs), outputs
 
     def begin(self) -> None:
-        """A global batch is about to run, perhaps for the second time."""
+        pass
 
     def finish(self, real_tokens: Sequence[int], training: bool) -> None:
-        """A global batch has run. Called on all ranks together."""
+        pass
+
+
+def _why_trainer_differs(found: Capabilities, context: RunContext) -> str | None:
+    if context.accumulates and context.trainer_passes_count and found.extra_terms:
+        return "it would add the loss's extra term once for each micro-batch"
+    if context.accumulates and not (context.trainer_passes_count and found.honours_count):
+        return UNWEIGHTED
+    if context.trainer_passes_count and context.trainer_counts_first_label != found.counting.first:
+        return "it would miscount a label at position 0"
+    return None
 
 
 class NextTokenLoss(ModelLoss):
@@ -42,15 +57,15 @@ class NextTokenLoss(ModelLoss):
     def __init__(self, smoothing: float) -> None:
         self.smoothing = smoothing
 
-    def adjust(self, found: Capabilities, model: nn.Module) -> Capabilities:
+    def adjust(self, found: Capabilities, model: nn.Module, context: RunContext) -> Capabilities:
         own = replace(found, counting=Counting(first=found.has_prefix), count_is_exact=True, extra_terms=None)
         return with_limits(own, model)
 
-    def __call__(self, model: Any, inputs: dict[str, Any], pack: Pack) -> tuple[Tensor, Any]:
+    def __call__(self, model: Callable[..., Any], inputs: dict[str, Any], pack: Counted) -> tuple[Tensor, Any]:
         logits, targets, outputs = self.forward(model, inputs)
         return F.cross_entropy(logits, targets, label_smoothing=self.smoothing), outputs
 
-    def forward(self, model: Any, inputs: dict[str, Any]) -> tuple[Tensor, Tensor, Any]:
+    def forward(self, model: Callable[..., Any], inputs: dict[str, Any]) -> tuple[Tensor, Tensor, Any]:
         """Flat logits, their targets, and the model's outputs."""
         outputs = model(**{key: value for key, value in inputs.items() if key not in ("labels", "shift_labels")})
         logits = logits_of(outputs, has_loss=False)
@@ -81,3 +96,10 @@ class LazyLabelSmoother:
         )
         count = (labels != self.ignore_index).sum() if num_items_in_batch is None else num_items_in_batch
         return total / torch.as_tensor(count, device=total.device)
+
+
+def lazy_smoothing(trainer: Trainer, fused_loss: Saving) -> AbstractContextManager[None]:
+    smoother = trainer.label_smoother
+    if type(smoother) is not LabelSmoother or not fused_loss.is_on:
+        return nullcontext()
+    return swap(trainer, "label_smoother", LazyLabelSmoother(smoother.epsilon, smoother.ignore_index))

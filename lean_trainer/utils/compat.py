@@ -51,6 +51,13 @@ def function_of(node: Any) -> Any:
     return getattr(node, "_forward_cls", node)
 
 
+def run_first_in_backward(tensor: Tensor) -> None:
+    """Have autograd run the tensor's node as soon as it is ready, rather than in the order of the forward pass."""
+    node: Any = tensor.grad_fn
+    if node is not None:
+        node._set_sequence_nr(1 << 62)
+
+
 def targets_of_mean(nll_node: Any) -> Tensor | None:
     """The number of targets of an `nll_loss` node that takes an unweighted mean."""
     is_mean = nll_node._saved_reduction == 1 and nll_node._saved_weight is None
@@ -77,6 +84,8 @@ def suspended(mode: Any) -> AbstractContextManager[Any]:
 
 def written_arguments(operator: Any, args: Any, kwargs: Any) -> list[Any]:
     """The arguments that an operator changes in place."""
+    if not operator._schema.is_mutable:
+        return []
     schema = operator._schema.arguments
     given = dict(zip((each.name for each in schema), args, strict=False)) | kwargs
     return [given.get(each.name) for each in schema if each.alias_info is not None and each.alias_info.is_write]
@@ -177,6 +186,7 @@ def set_sync_gradients(gradient_state: Any, value: bool) -> None:
 # TRL, PEFT, bitsandbytes and datasets
 
 trl_metrics: Callable[[Any], dict[str, Any]] = attrgetter("_metrics")
+TRL_STEP_SECONDS = "_current_train_step_time"
 TRL_TOKEN_COUNT = "_total_train_tokens"
 
 

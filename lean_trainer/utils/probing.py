@@ -2,15 +2,14 @@
 
 import re
 from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from . import compat
-from .model import input_embeddings, input_vocab
+from .model import input_vocab
 from .patch import swap_item
 from .precision import rounds_like_half
 from .state import Snapshot, borrowed_randomness
@@ -81,13 +80,25 @@ def _is_rate(name: str) -> bool:
     return name == "p" or bool(_RATE.search(name))
 
 
+class DropoutRates:
+    """The places where a model keeps a rate of dropout or of noise."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.places = [
+            (vars(module), name)
+            for module in model.modules()
+            for name, value in vars(module).items()
+            if type(value) is float and _is_rate(name) and (name != "p" or "Drop" in type(module).__name__)
+        ]
+
+    def is_active(self) -> bool:
+        return any(attributes["training"] and attributes[name] for attributes, name in self.places)
+
+
 def switch_off_dropout(model: nn.Module) -> None:
     """Set every dropout rate to zero. Call it inside a `trial`, which puts the rates back."""
-    for module in model.modules():
-        is_dropout = "Drop" in type(module).__name__
-        for name, value in vars(module).items():
-            if type(value) is float and value and _is_rate(name) and (name != "p" or is_dropout):
-                vars(module)[name] = 0.0
+    for attributes, name in DropoutRates(model).places:
+        attributes[name] = 0.0
 
 
 def plain_settings(module: nn.Module) -> list[tuple[str, object]]:
@@ -119,18 +130,6 @@ def difference(got: Tensor, expected: Tensor) -> float:
 def tolerances(dtype: torch.dtype, device: torch.device) -> tuple[float, float]:
     """Bounds on `difference` between runs of the same shape, and between runs whose shapes round differently."""
     return (4e-3, 0.15) if rounds_like_half(dtype, device) else (2e-4, 2e-4)
-
-
-def dithered(model: nn.Module, dtype: torch.dtype) -> AbstractContextManager[Any]:
-    """Move the embeddings by about one rounding step, after which every later operation rounds differently."""
-    size = 2.0**-8 if dtype == torch.bfloat16 else 2.0**-10
-
-    def dither(module: nn.Module, args: Any, output: Tensor) -> Tensor:
-        pattern = torch.arange(output.shape[-1], device=output.device).sin() * size
-        return output + output.detach() * pattern.to(output.dtype)
-
-    embeddings = input_embeddings(model)
-    return nullcontext() if embeddings is None else embeddings.register_forward_hook(dither)
 
 
 @contextmanager

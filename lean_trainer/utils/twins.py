@@ -7,16 +7,17 @@ Twins take no gradient and end with the watch.
 
 import gc
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
 from . import compat
+from .journal import Journal
 from .patch import swap
 from .state import borrowed_randomness
 
@@ -35,12 +36,20 @@ def _any(flags: list[Tensor]) -> bool:
     return bool(flags) and bool(torch.stack([flag.to(flags[0].device) for flag in flags]).any())
 
 
+class _Twin(NamedTuple):
+    storage: UntypedStorage
+    dtype: torch.dtype
+
+
 class Watch(compat.DispatchMode):
-    def __init__(self) -> None:
+    """It also tells the `journal` of every tensor that the watched code makes, or is about to change in place."""
+
+    def __init__(self, journal: Journal) -> None:
         super().__init__()
-        self.twins: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self.journal = journal
+        self.twins: weakref.WeakKeyDictionary[UntypedStorage, _Twin] = weakref.WeakKeyDictionary()
         self.private: weakref.WeakSet[Any] = weakref.WeakSet()  # storages that the watched code may not read at all
-        self.dtypes: weakref.WeakKeyDictionary[Any, torch.dtype] = weakref.WeakKeyDictionary()
+        self.off_path: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()  # copies that the model's gradient avoids
         self.survivors: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
         self.suspects: list[Tensor] = []  # flags on the device, read together at the end
         self.gradients: list[Tensor] = []  # whether each backward has sent one to a placeholder
@@ -57,10 +66,10 @@ class Watch(compat.DispatchMode):
 
     def twin(self, value: Any) -> Any:
         """The tensor's twin, or the value itself if it has none."""
-        storage = self.twins.get(value.untyped_storage()) if _is_plain(value) else None
-        if storage is None:
+        twin = self.twins.get(value.untyped_storage()) if _is_plain(value) else None
+        if twin is None:
             return value
-        return value.new_empty(0).set_(storage, value.storage_offset(), value.shape, value.stride())
+        return value.new_empty(0).set_(twin.storage, value.storage_offset(), value.shape, value.stride())
 
     def set_twin(self, tensor: Tensor, twin: Tensor) -> None:
         """`tensor` must be the whole of a new storage."""
@@ -68,8 +77,7 @@ class Watch(compat.DispatchMode):
             self.has_escaped = True
         else:
             twin = twin if twin.stride() == tensor.stride() else torch.empty_like(tensor).copy_(twin)
-            self.twins[tensor.untyped_storage()] = twin.untyped_storage()
-            self.dtypes[tensor.untyped_storage()] = tensor.dtype
+            self.twins[tensor.untyped_storage()] = _Twin(twin.untyped_storage(), tensor.dtype)
 
     def moved(self, tensor: Tensor) -> Tensor:
         """True where a tensor differs from its twin."""
@@ -85,8 +93,8 @@ class Watch(compat.DispatchMode):
 
     def found_dependence(self) -> bool:
         """Whether anything that left the watch depended on the placeholders. This waits for the device."""
-        for storage in list(self.twins):
-            whole = torch.empty(0, dtype=self.dtypes[storage], device=storage.device).set_(storage)
+        for storage, twin in list(self.twins.items()):
+            whole = torch.empty(0, dtype=twin.dtype, device=storage.device).set_(storage)
             self.survivors[storage] = self.moved(whole).any()
         self.twins.clear()
         return self.has_escaped or _any(self.suspects)
@@ -100,6 +108,18 @@ class Watch(compat.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self.is_paused or func.is_view:
+            return self._run(func, types, args, kwargs)
+        written = list(filter(_is_plain, compat.tree_leaves(compat.written_arguments(func, args, kwargs))))
+        for tensor in written:
+            self.has_escaped |= tensor.untyped_storage() in self.off_path
+            self.journal.before_write(tensor)
+        result = self._run(func, types, args, kwargs)
+        if not written and type(result) is Tensor and _is_plain(result):
+            self.journal.note_new(result)
+        return result
+
+    def _run(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if self.is_paused or func.is_view or not (self.twins or self.private):
             result = func(*args, **kwargs)
             if self.is_collecting and not func.is_view and not compat.written_arguments(func, args, kwargs):
@@ -117,7 +137,7 @@ class Watch(compat.DispatchMode):
     def _run_both(self, func: Any, args: Any, kwargs: Any, device: torch.device) -> Any:
         for written in filter(_is_plain, compat.tree_leaves(compat.written_arguments(func, args, kwargs))):
             if (storage := written.untyped_storage()) not in self.twins:
-                self.twins[storage], self.dtypes[storage] = storage.clone(), written.dtype
+                self.twins[storage] = _Twin(storage.clone(), written.dtype)
         other_args, other_kwargs = compat.tree_map_only(Tensor, self.twin, (args, kwargs))
         with borrowed_randomness(device) if torch.Tag.nondeterministic_seeded in func.tags else nullcontext():
             other = func(*other_args, **other_kwargs)
@@ -131,7 +151,7 @@ class Watch(compat.DispatchMode):
 
 
 class _Exports(TorchFunctionMode):
-    """Sees the two ways in which values leave torch without an operator."""
+    """Sees what no operator shows: values that leave torch, and tensors that are used as places in the graph."""
 
     def __init__(self, watch: Watch) -> None:
         super().__init__()
@@ -140,7 +160,19 @@ class _Exports(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__) and not self.watch.is_paused:
             self.watch.require_equal(args[0])
+        if self.watch.off_path and not self.watch.is_paused:
+            places = filter(_is_plain, compat.tree_leaves(_places_in_graph(func, args, kwargs or {})))
+            self.watch.has_escaped |= any(each.untyped_storage() in self.watch.off_path for each in places)
         return func(*args, **(kwargs or {}))
+
+
+def _places_in_graph(func: object, args: Sequence[object], kwargs: dict[str, object]) -> object:
+    """The tensors whose own gradient a call hooks or asks for."""
+    if func in (Tensor.register_hook, Tensor.retain_grad):
+        return args[0]
+    if func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
+        return args[1:2] if func is torch.autograd.grad else kwargs.get("inputs")
+    return ()
 
 
 @contextmanager

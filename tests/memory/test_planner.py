@@ -94,7 +94,7 @@ def test_the_peak_stays_under_the_budget_and_remedies_come_in_order(tensors_only
         with monkeypatch.context() as patch, Allocations() as made:
             patch.setattr(Planner, "pricing", spy)
             trainer.train()
-        assert made.peak + trainer._lean_engine.planner.budget.fixed.weights <= budget * 2**20
+        assert made.peak + trainer._lean_run.planner.budget.fixed.weights <= budget * 2**20
         assert_same(trainer.kept.gradients, expected)
         (_, long), (short_length, short) = seen
         assert short_length <= 30 and not short.layers
@@ -118,7 +118,7 @@ def test_without_a_budget_checkpointing_comes_on_only_for_what_would_not_fit(ten
 def test_optimizer_state_is_counted_before_it_exists():
     model = llama()
     trainer = train(model, args=arguments(optim="adamw_torch"))
-    fixed = trainer._lean_engine.planner.budget.fixed
+    fixed = trainer._lean_run.planner.budget.fixed
     state = [value for entry in trainer.optimizer.state.values() for value in entry.values() if value.ndim]
     assert fixed.optimizer == sum(value.nbytes for value in state)
     assert fixed.gradients == sum(parameter.nbytes for parameter in model.parameters())
@@ -197,7 +197,7 @@ def test_out_of_memory_ends_in_the_weights_of_an_undisturbed_run(place, base, mo
     assert disturbed.state.num_input_tokens_seen == calm.state.num_input_tokens_seen
     assert disturbed._lean_meter.tokens == calm._lean_meter.tokens
     assert sum("ran out of memory" in str(each.message) for each in caught) == 1
-    assert disturbed._lean_engine.planner.budget.room < calm._lean_engine.planner.budget.room / HEADROOM
+    assert disturbed._lean_run.planner.budget.room < calm._lean_run.planner.budget.room / HEADROOM
 
 
 def test_with_nothing_left_to_tighten_the_error_names_the_row(monkeypatch):
@@ -205,7 +205,7 @@ def test_with_nothing_left_to_tighten_the_error_names_the_row(monkeypatch):
     inject("forward", Fault(range(999)), trainer, monkeypatch)
     with pytest.raises(torch.OutOfMemoryError, match="A sequence of 29 tokens .* shorten the sequences"):
         trainer.train()
-    assert trainer._lean_engine.planner.attempt[1] == trainer._lean_engine.planner.budget.leanest(Shape.of(1, 29))
+    assert trainer._lean_run.planner.attempt.policy == trainer._lean_run.planner.budget.leanest(Shape.of(1, 29))
 
 
 def test_a_repeated_step_draws_the_dropout_masks_of_an_undisturbed_one(monkeypatch):
@@ -262,7 +262,7 @@ def test_a_measured_peak_above_the_budget_warns_and_tightens(monkeypatch):
     peaks = iter([0, 9 << 30, 9 << 30])
     monkeypatch.setattr("lean_trainer.utils.system.peak_bytes", lambda device: next(peaks))
     with pytest.warns(UserWarning, match="Step 1 peaked at 9.00 GiB, above the memory_budget of 8.00 GiB"):
-        budget = train(llama(), args=arguments(max_steps=2), lean={"memory_budget": "8GiB"})._lean_engine.planner.budget
+        budget = train(llama(), args=arguments(max_steps=2), lean={"memory_budget": "8GiB"})._lean_run.planner.budget
     assert budget.room <= (budget.total - budget.fixed.total) / HEADROOM - (1 << 30)
 
 

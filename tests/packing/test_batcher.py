@@ -270,7 +270,7 @@ def test_steps_schedules_callbacks_and_token_counts_are_stocks(data):
 
 def test_the_probe_keeps_only_a_sample_of_a_wide_vocabulary():
     model = llama(vocab_size=20_000)
-    kept = assert_step_matches(model)._lean_engine.probe.reference
+    kept = assert_step_matches(model)._lean_run.known._probe.reference
     assert kept.untyped_storage().nbytes() < kept.shape[:-1].numel() * 20_000 * kept.itemsize / 5
 
 

@@ -106,7 +106,7 @@ def test_several_forwards_before_one_backward_each_find_their_layout():
         return (log_probabilities(model, inputs).sum(1) - baseline).tanh().mean() + one_pass(0, model, other) + whole
 
     trainer = compare(lambda: with_lora(llama()), two_passes, shared_rows(), options={"checkpointing": {}})
-    assert "unpad" not in trainer._lean_engine.notices.told and trainer.plan["checkpointing"].enabled
+    assert "unpad" not in trainer._lean_run.notices.told and trainer.plan["checkpointing"].enabled
 
 
 def test_embedded_inputs_and_hidden_states_lose_their_padding_and_share_nothing():
@@ -129,7 +129,7 @@ READERS = {
     "a square": lambda t, m, x: forward(m, x, output_hidden_states=True).hidden_states[1].square().mean(),
     "a maximum": lambda t, m, x: forward(m, x, output_hidden_states=True).hidden_states[-1].max(1).values.mean(),
     "a detached weight": lambda t, m, x: one_pass(t, m, x) * forward(m, x).logits.detach().std(),
-    "a number": lambda t, m, x: one_pass(t, m, x) * (1 + forward(m, x).logits.argmax(-1).float().mean().item()),
+    "a number": lambda t, m, x: one_pass(t, m, x) * (1 + forward(m, x).logits.argmax(-1).float().mean().item() / VOCAB),
     "a list": lambda t, m, x: one_pass(t, m, x) * sum(forward(m, x).logits.logsumexp(-1)[:, -1].tolist()),
     "only the gradient": lambda t, m, x: one_pass(t, m, x) + ((z := forward(m, x).logits.mean(-1)) - z.detach()).mean(),
     "only later": lambda t, m, x: one_pass(t, m, x) * (1 + late(t, lambda: forward(m, x).logits.detach().std())),

@@ -96,7 +96,7 @@ def test_one_long_sequence_among_short_ones_keeps_the_workspace_small_and_priced
     lengths = [500, *[6, 9] * 20]
     rows = [{"input_ids": prefix + row["input_ids"], "labels": prefix + row["input_ids"]} for row in make_rows(lengths)]
     trainer = assert_matches(llama(max_position_embeddings=2048, **GROUPED), rows, shape=(len(rows), 1))
-    cost, config = trainer._lean_engine.planner.budget.cost, trainer.model.config
+    cost, config = trainer._lean_run.planner.budget.cost, trainer.model.config
     row_bytes = 4 * config.num_attention_heads * config.head_dim
     assert trainer.counts.attention == {"efficient varlen": 4}
     assert max(simcuda.workspaces) <= 2 * sum(lengths) * row_bytes

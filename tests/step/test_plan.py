@@ -1,15 +1,12 @@
 """The plan says what ran."""
 
-from contextlib import contextmanager
-from dataclasses import dataclass
-
 import pytest
 import torch
 from peft import AdaLoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, Trainer
 
-from lean_trainer import LeanConfig, LeanMixin, savings
-from lean_trainer.core import Saving, switched_off
+from lean_trainer import LeanMixin, savings
+from lean_trainer.core import switched_off
 from lean_trainer.plan import Decision
 
 from ..helpers import ROOT, arguments, assert_same, collate, llama, make_rows, train, with_lora
@@ -22,7 +19,7 @@ def test_the_rows_count_what_ran():
     targets = int((collate(make_rows())["labels"][:, 1:] != -100).sum())
     assert plan["fused_loss"].reason.startswith(f"6 calls made {2 * targets} rows")
     assert "in 6 packs" in plan["regroup"].reason and plan["fused_lora"].reason == "14 of 14 LoRA layers fused"
-    assert plan["fused_layers"].reason == "5 of 5 RMS norms and 2 of 2 gated MLPs fused"
+    assert plan["fused_layers"].reason.startswith("5 of 5 RMS norms and 2 of 2 gated MLPs fused")
     assert "not needed" in plan["unpad"].reason and "never used" in plan["share_prefixes"].reason
 
 
@@ -86,16 +83,9 @@ def test_the_plan_says_so_exactly_where_trainers_gradient_differs(build):
         assert_same(ours.kept.gradients, stock.kept.gradients)
 
 
-def test_a_new_saving_is_one_file_one_list_entry_and_one_config_field(monkeypatch):
+def test_a_new_saving_is_one_file(monkeypatch):
     """The class is the one that docs/contributing.md shows."""
-    names = {"Saving": Saving, "Decision": Decision, "contextmanager": contextmanager, "switched_off": switched_off}
-    exec((ROOT / "docs/contributing.md").read_text().split("```python\n")[1].split("```")[0], names)
-
-    @dataclass(frozen=True)
-    class Config(LeanConfig):
-        count_packs: bool = True
-
-    monkeypatch.setattr(savings, "SAVINGS", [*savings.SAVINGS, names["CountPacks"]])
-    for value, reason in ((True, "it ran on 1 pack"), (False, switched_off("count_packs"))):
-        plan = train(llama(), make_rows([9]), lean=Config(count_packs=value)).plan
-        assert plan["count_packs"] == Decision(value, reason) and "count_packs" in str(plan)
+    monkeypatch.setattr(savings, "ADDED", [])
+    exec((ROOT / "docs/contributing.md").read_text().split("```python\n")[1].split("```")[0], {})
+    plan = train(llama(), make_rows([9])).plan
+    assert plan["count_packs"] == Decision(True, "it ran on 1 pack") and "count_packs" in str(plan)

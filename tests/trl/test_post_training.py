@@ -196,7 +196,7 @@ def test_a_budget_on_grpo_keeps_the_checkpointing_and_says_what_it_cannot_promis
     trainer.train()
     assert trainer.plan["checkpointing"].reason == "2 of 2 layers checkpointed"
     assert "not guaranteed" in trainer.plan["memory_budget"].reason
-    assert trainer._lean_engine.planner.attempt[0].shape.longest > 800
+    assert trainer._lean_run.planner.attempt.shape.longest > 800
 
 
 def test_the_table_in_the_docs_for_supervised_training(tokenizer):  # noqa: F811

@@ -24,7 +24,7 @@ HOMES = {
     "torch:": "_C _assert_async _subclasses _amp_foreach_non_finite_check_and_unscale_",
     "torch:_C": "_nn",
     "torch:_C._nn": "_parse_to",
-    "torch:_C._functions.NllLossBackward0": "_saved_reduction _saved_weight _saved_total_weight",
+    "torch:_C._functions.NllLossBackward0": "_set_sequence_nr _saved_reduction _saved_weight _saved_total_weight",
     "torch:utils": "_python_dispatch _pytree",
     "torch:utils._python_dispatch": "_get_current_dispatch_mode _pop_mode_temporarily",
     "torch:ops.aten": "_flash_attention_forward _flash_attention_backward _efficient_attention_forward "
@@ -44,6 +44,7 @@ HOMES = {
     "accelerate.accelerator": "_dataloaders",
     "accelerate.state": "_set_sync_gradients",
     "trl.trainer.sft_trainer": "_metrics _total_train_tokens _prepare_dataset",
+    "trl.trainer.grpo_trainer": "_current_train_step_time",
     "trl.trainer.utils": "_fused_forward",
     "trl.trainer.dpo_trainer": "_precompute_ref_logps",
     "peft.tuners.lora.config": "_register_custom_module",

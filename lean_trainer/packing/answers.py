@@ -1,0 +1,39 @@
+"""What the batcher and unpadding need to know about a model. The checks in `evidence/` supply it."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from torch import nn
+
+from ..core import Capabilities, Origin, RunContext
+from .attention import LayoutAttention
+from .sequences import LeftPadding, TokenSequence
+
+
+class Answers(Protocol):
+    """A probe that has run. The two questions are asked only when the data raises them."""
+
+    model: nn.Module
+    found: Capabilities
+    attention: LayoutAttention
+    sequences: list[TokenSequence]  # made up, and known to run
+    failure: str | None
+
+    def left_padding(self) -> LeftPadding: ...
+
+    def separates(self, keys: frozenset[str]) -> bool: ...
+
+
+class BackboneChecks(Protocol):
+    def setup(self, model: nn.Module, context: RunContext, origin: Origin) -> None:
+        """The model may have changed."""
+
+    def probed(self, forward: Callable[..., object]) -> Answers:
+        """Probe the backbone at its first call, which is inside whatever wraps the model."""
+
+    def noticing_new_code(self) -> AbstractContextManager[None]:
+        """Entered around an objective that may change the model between its calls."""
+
+    def has_new_code(self) -> bool:
+        """Whether the objective has added a hook or a forward that no probe has seen."""

@@ -1,0 +1,117 @@
+"""What the step may assume of each of TRL's trainers. Classes are known by name, so that trl need not be imported."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+from transformers import Trainer
+
+from ..core import Objective, Saving
+from ..step.contract import Contract
+from ..utils import compat
+from ..utils.patch import swap
+from . import data
+from .head import TrlHead
+from .sft import SFTLoss, resume_token_count
+
+
+class AnyTrlTrainer(Contract):
+    """Also an experimental one, or a subclass of the user's."""
+
+    @classmethod
+    def covers(cls, kind: type) -> bool:
+        return kind.__module__.startswith("trl.")
+
+    def wants_offload(self) -> bool:
+        return bool(getattr(self.trainer.args, "activation_offloading", False))
+
+    def own_savings(self) -> list[Saving]:
+        return [TrlHead()]
+
+    @contextmanager
+    def constructing(self, args: Sequence[object], kwargs: dict[str, Any]) -> Iterator[None]:
+        """TRL's own offload stays off, as ours takes its place."""
+        config = data.config_among(args, kwargs)
+        is_ours = getattr(config, "activation_offloading", False) and self.trainer.lean.offload != "off"
+        with swap(config, "activation_offloading", False) if is_ours else nullcontext():
+            yield
+
+
+def _is_named(kind: object, names: Sequence[str]) -> bool:
+    return isinstance(kind, type) and kind.__name__ in names and kind.__module__.startswith("trl.trainer.")
+
+
+class Supervised(AnyTrlTrainer):
+    """`SFTLoss` stands in for its loss and its step."""
+
+    name = "SFTTrainer"
+
+    @classmethod
+    def covers(cls, kind: object) -> bool:
+        return _is_named(kind, [cls.name])
+
+    def overrides(self, method: str) -> bool:
+        return not all(map(self.covers, self.owners(method)))
+
+    def objective(self) -> Objective:
+        return SFTLoss(self.trainer)
+
+    @contextmanager
+    def constructing(self, args: Sequence[object], kwargs: dict[str, Any]) -> Iterator[None]:
+        with super().constructing(args, kwargs), data.labelling_chats(self.trainer, args, kwargs):
+            yield
+
+    def prepare_dataset(self, stock: Callable[..., Any], *args: object, **kwargs: object) -> object:
+        if len(args) != 6 or kwargs:
+            return stock(*args, **kwargs)
+        return data.prepare_dataset(self.trainer, stock, args[0], args[1:])
+
+    def begin_training(self) -> None:
+        resume_token_count(self.trainer)
+
+    def around_pack(self) -> AbstractContextManager[object]:
+        return self.trainer.maybe_activation_offload_context
+
+
+class Scoring(AnyTrlTrainer):
+    """`tests/trl/test_post_training.py` shows that their losses mask padding, and that their steps can be repeated."""
+
+    names: Sequence[str] = ("DPOTrainer", "KTOTrainer", "RewardTrainer")
+
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__(trainer)
+        self.kind = next(filter(self.covers, type(trainer).__mro__))
+        self.name = self.kind.__name__
+
+    @classmethod
+    def covers(cls, kind: object) -> bool:
+        return _is_named(kind, cls.names)
+
+    def has_repeatable_step(self) -> bool:
+        return all(map(self.covers, self.owners("training_step")))
+
+    def masks_padding(self) -> bool:
+        """Only while none of the trainer's methods is replaced."""
+        if any(owner is not self.kind for method in compat.OBJECTIVE_METHODS for owner in self.owners(method)):
+            return False
+        bases = type(self.trainer).__mro__
+        users = [each for each in bases[: bases.index(self.kind)] if not each.__module__.startswith("lean_trainer.")]
+        methods = {name for name, value in vars(self.kind).items() if callable(value) and not name.startswith("__")}
+        return not any(methods & vars(user).keys() for user in (self.trainer, *users))
+
+
+class Generating(Scoring):
+    """They sample completions, and score them with the reference and reward models, when they prepare their inputs."""
+
+    names = ("GRPOTrainer", "RLOOTrainer", "DistillationTrainer")
+
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__(trainer)
+        self.generates = self.has_repeatable_step()  # or else the user's `training_step` expects the prompts
+
+    def prepare(self, batch: object) -> Any:
+        began = time.perf_counter()
+        prepared = super().prepare(batch)
+        vars(self.trainer)[compat.TRL_STEP_SECONDS] += time.perf_counter() - began  # its log includes generation
+        return prepared

@@ -1,0 +1,117 @@
+"""Scoring only the targets where a trainer calls the chunked head that TRL puts on the model."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..core import Capabilities, MicroBatch, Pack, Record, RunContext, Saving, switched_off
+from ..loss.chunked import LossInputs, chunked_loss
+from ..loss.projection import Projection
+from ..loss.targets import IGNORE
+from ..ops.cross_entropy import RowSpec
+from ..plan import Decision, counted
+from ..utils import compat
+from ..utils.fallback import Switch
+from ..utils.model import without_peft
+from ..utils.patch import own_forward, swap_forward
+from ..utils.precision import autocast, compute_dtype
+
+
+class TrlHead(Saving):
+    """TRL's chunked head scores every position unless it has its Triton kernel. This scores only the targets."""
+
+    name = Switch.FUSED_LOSS
+
+    def setup(self, model: nn.Module, context: RunContext, capabilities: Capabilities) -> None:
+        self.model, self.context = without_peft(model), context
+        self.obstacle = context.unsupported or (None if context.config.fused_loss else switched_off(self.name))
+
+    def apply(self, pack: Pack) -> AbstractContextManager[None]:
+        if not isinstance(pack, MicroBatch) or "forward" not in vars(self.model):  # TRL sets one on the instance
+            return nullcontext()
+        return swap_forward(self.model, _Scoring(self.model, own_forward(self.model), self.context, pack.record))
+
+    def report(self, record: Record) -> dict[str, Decision]:
+        return {} if self.why_off or self.name in record.fallbacks else self.status(record)
+
+    def status(self, record: Record) -> dict[str, Decision]:
+        calls, scored, given = (record.counts[f"trainer's head {name}"] for name in ("calls", "targets", "positions"))
+        if not calls:
+            return {}
+        if not scored:
+            return {self.name: Decision(False, "never used: TRL's own chunked head scores only the targets here")}
+        head = "the fused loss" if record.counts["fused loss calls"] else "TRL's chunked head"
+        return {
+            self.name: Decision(True, f"{counted(calls, 'call')} of {head} scored {scored:,} of {given:,} positions")
+        }
+
+
+class _Scoring:
+    def __init__(self, model: Any, stock: Callable[..., Any], context: RunContext, record: Record) -> None:
+        self.model, self.stock, self.context, self.record = model, stock, context, record
+        self.__wrapped__ = stock  # `generate` reads the signature
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs.get("fused_lm_head"):
+            return self.stock(*args, **kwargs)
+        self.record.counts["trainer's head calls"] += 1
+        labels: Any = kwargs.get("labels")
+        is_simple = all(kwargs.get(name) is None for name in ("shift_labels", "support_ids", "score_ids"))
+        if self.context.device.type in ("cuda", "xpu") or labels is None or not is_simple:
+            return self.stock(*args, **kwargs)
+        used, hidden = labels[:, 1:] != IGNORE, []
+        if not len(targets := labels[:, 1:][used]):
+            return self.stock(*args, **kwargs)
+        self.record.counts.update({"trainer's head targets": len(targets), "trainer's head positions": used.numel()})
+        scale = self._scale_if_ours_is_better()
+        given = targets[None, : None if scale is None else 1]  # TRL still makes the outputs, and any router loss
+
+        def keep_targets(module: nn.Module, args: Any, outputs: Any) -> None:
+            hidden.append(outputs.last_hidden_state[:, :-1][used.to(outputs.last_hidden_state.device)])
+            outputs.last_hidden_state = hidden[0][None, : given.numel()]
+
+        with self.model.base_model.register_forward_hook(keep_targets):
+            outputs = self.stock(*args, **kwargs | {"shift_labels": given})
+        values = {name: value for name, value in outputs.items() if value.shape == given.shape}
+        if scale is not None:
+            ours = self._score(hidden[0], targets, scale)
+            values = {name: ours[name].to(value.dtype) for name, value in values.items()}
+            outputs["loss"] = outputs.loss + outputs.log_probs.sum() - ours["log_probs"].mean()
+        for name, value in values.items():
+            outputs[name] = value.new_zeros(used.shape).masked_scatter(used.to(value.device), value)
+        return outputs
+
+    def _scale_if_ours_is_better(self) -> float | None:
+        """The factor on the logits, for DPO and KTO: only they ask for `mean_logits`, and they only log statistics."""
+        settings, head = compat.trl_head_settings(self.stock), self.model.get_output_embeddings()
+        wanted = set(settings.get("outputs", ()))
+        is_covered = "mean_logits" in wanted and wanted <= {"log_probs", "entropy", "mean_logits", "is_top1"}
+        is_plain = settings.get("final_logit_softcapping", 0) is None and not settings.get("cast_lm_head_to_fp32", True)
+        is_local = (
+            type(head) is nn.Linear
+            and type(head.weight) is nn.Parameter
+            and head.weight.is_cpu
+            and not self.context.sharding
+        )
+        usable = is_covered and is_plain and is_local and self.context.masks_padding
+        return settings["logit_scale"] / settings["temperature"] if usable else None
+
+    def _score(self, hidden: Tensor, targets: Tensor, scale: float) -> dict[str, Any]:
+        head, chunk = self.model.get_output_embeddings(), self.context.config.loss_chunk_tokens
+        projection = Projection(len(head.weight), compute_dtype(hidden.device, head.weight.dtype))
+        inputs = LossInputs(projection, torch.arange(len(targets)), targets, RowSpec(scale, statistics=True), chunk)
+        losses, rows = chunked_loss(inputs, hidden, (head.weight, head.bias), per_token=True)
+        self.record.counts["fused loss calls"] += 1
+        with torch.no_grad(), autocast(hidden.device, None):
+            means = hidden.float() @ head.weight.mean(0).float() + (0 if head.bias is None else head.bias.mean())
+        ones = torch.ones_like(targets)
+        return {
+            "log_probs": -losses,
+            "entropy": rows.entropy,
+            "mean_logits": means * scale,
+            "is_top1": rows.argmax == targets,
+            "label_mask": ones,
+        }
