@@ -17,11 +17,11 @@ class Contender:
     checkpointing: dict | None = None  # its options; None is off
     flatten: bool = False
     pairwise: bool = False  # a hand-written preference loss on neighbouring sequences
-    onednn: bool = True  # False keeps torch's default matmul, to show only the savings that carry over to a GPU
+    onednn: bool = False  # in fp32. It speeds up only our matmuls, on some CPUs, and does nothing for a GPU
 
 
 def _lean(**lean):
-    return Contender("LeanTrainer", lean, onednn=not lean)
+    return Contender("LeanTrainer", lean)
 
 
 CONTENDERS = {
@@ -42,8 +42,8 @@ CONTENDERS = {
     "fused loss": _lean(regroup=False, unpad=False, fused_lora=False),
     "+ regrouping": _lean(fused_lora=False, share_prefixes=False),
     "+ shared prefixes": _lean(fused_lora=False),
-    "+ fused layers": Contender("LeanTrainer", onednn=False),
     "LeanTrainer": _lean(),
+    "LeanTrainer, oneDNN": Contender("LeanTrainer", onednn=True),
     "LeanTrainer, checkpointing": Contender("LeanTrainer", {"offload": "off", "tile_mlp": False}, checkpointing={}),
     "+ tiling": Contender("LeanTrainer", {"offload": "off"}, checkpointing={}),
     "+ offload": Contender("LeanTrainer", checkpointing={}),

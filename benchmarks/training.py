@@ -14,7 +14,6 @@ NAMES = [
     "fused loss",
     "+ regrouping",
     "+ shared prefixes",
-    "+ fused layers",
     "LeanTrainer",
     "SFTTrainer",
     "LeanSFTTrainer",

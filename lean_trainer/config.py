@@ -32,7 +32,7 @@ def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
         raise ValueError(f"{name} is {value!r}; use one of {', '.join(map(repr, choices))}.")
 
 
-def _option(default: Any, text: str, **metadata: Any) -> Any:
+def _option(default: object, text: str, **metadata: object) -> Any:
     return field(default=default, metadata={"help": text, **metadata})
 
 
@@ -54,7 +54,7 @@ class LeanConfig:
     embedding_learning_rate: float | None = _option(None, "Learning rate for trainable embeddings and head.")
     unpad: bool = _option(True, "Drop padding inside the model's call when batches cannot be regrouped.")
     share_prefixes: bool = _option(True, "Compute once the tokens with which several sequences begin.")
-    fused_layers: bool | None = _option(None, "Fuse RMS norms and gated MLPs; by default as fused_lora.")
+    fused_layers: bool | None = _option(None, "Fuse RMS norms, gated MLPs and RoPE; by default as fused_lora.")
     audit: bool = _option(True, "Compare with the stock way on real data during the run.")
 
     def __post_init__(self) -> None:

@@ -47,14 +47,14 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         plan: for each saving, what it did in counts, or why it is off.
     """
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         if Trainer in cls.__mro__ and cls.__mro__.index(Trainer) < cls.__mro__.index(LeanMixin):
             raise TypeError(
                 f"LeanMixin has no effect after Trainer. List it first: class {cls.__name__}(LeanMixin, ...)."
             )
 
-    def __init__(self, *args: Any, lean: LeanConfig | Mapping[str, Any] | None = None, **kwargs: Any) -> None:
+    def __init__(self, *args: object, lean: LeanConfig | Mapping[str, Any] | None = None, **kwargs: object) -> None:
         self.lean = as_config(lean)
         self.plan = Plan(self._lean_status, self.lean, added_names())
         self._lean_run: Run | None = None
@@ -78,13 +78,13 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         own = {"label_check": self._lean_label_check.status(), "embedding_learning_rate": self._lean_embedding_rate}
         return (self._lean_run or start_run(self, read_context(self))).status() | own
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
+    def train(self, *args: object, **kwargs: object) -> Any:
         self._lean_meter = Meter()
         skip = refuses_checkpointing(self.model)  # Trainer would raise; the plan says that it trains without
         with swap(self.args, checkpointing_flag(self.args), False) if skip else nullcontext():
             return super().train(*args, **kwargs)
 
-    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+    def _inner_training_loop(self, *args: object, **kwargs: object) -> Any:
         """Each run, and each batch size that `auto_find_batch_size` tries, starts afresh."""
         self._lean_run = self._lean_step = None
         return super()._inner_training_loop(*args, **kwargs)
@@ -105,7 +105,7 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         dataset, loader = self.__dict__.pop(PEEKED_LOADER, (None, None))
         return super().get_train_dataloader() if loader is None or dataset is not self.train_dataset else loader
 
-    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+    def get_batch_samples(self, *args: object, **kwargs: object) -> Any:
         batches, count = super().get_batch_samples(*args, **kwargs)
         if self._lean_run is not None and not self._lean_run.known.steps:  # it may date from before the wrapping
             self._lean_run = None
@@ -172,7 +172,7 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         evaluation = self._lean_evaluation or Evaluation(self)
         return evaluation.step(self._lean_current_run(), stock, inputs, prediction_loss_only)
 
-    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+    def create_optimizer(self, *args: object, **kwargs: object) -> Any:
         mend_precision(self.model, self.accelerator)
         if self.optimizer is not None and not self._lean_embedding_rate.enabled:
             self._lean_embedding_rate = Decision(False, "the optimizer was given")
@@ -186,7 +186,7 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
             optimizer.check_saved_state(self.optimizer, checkpoint)
         super()._load_optimizer_and_scheduler(checkpoint)
 
-    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+    def log(self, logs: dict[str, float], *args: object, **kwargs: object) -> None:
         if "loss" in logs or "train_runtime" in logs:
             logs.update(self._lean_meter.fields(self.args.device, whole_run="loss" not in logs))
         super().log(logs, *args, **kwargs)

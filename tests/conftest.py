@@ -31,12 +31,13 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture
 def small_model(tmp_path):
-    """The folder of a tiny Llama with a real chat tokenizer."""
+    """The folder of a tiny Llama with a real chat template, and a tokenizer of few words."""
     from transformers import AutoTokenizer
 
-    from .helpers import llama
+    from .helpers import ROOT, llama
 
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    tokenizer = tokenizer.train_new_from_iterator([(ROOT / "examples/finetune.py").read_text()], 512)
     model = llama(vocab_size=len(tokenizer), hidden_size=64, intermediate_size=128, head_dim=32)
     for part in (model, tokenizer):
         part.save_pretrained(tmp_path / "small")
@@ -73,3 +74,8 @@ def no_unexpected_fallback(request, monkeypatch):
     monkeypatch.setattr(Knowledge, "warn_of", lambda known, *why: reasons.append(why) or warn_of(known, *why))
     yield
     assert not reasons or request.node.get_closest_marker("falls_back"), "a saving fell back"
+
+
+@pytest.fixture(autouse=True)
+def only_the_packages_savings(monkeypatch):
+    monkeypatch.setattr("lean_trainer.savings.ADDED", [])

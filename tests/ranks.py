@@ -173,6 +173,9 @@ def main(mode, folder):
         trainer = fresh(mode, folder, llama, ROWS[:8], average_tokens_across_devices=False, max_steps=1)
         trainer.train()
         results["unaveraged"] = trainer.kept.gradients
+        trainer = fresh(mode, folder, llama, ddp_static_graph=True)
+        trainer.train()
+        results["static graph"] = outcome(trainer, mode)
         results["sft"] = sft_run(folder)
         stream = Stream(masked(ROWS, range(24)))
         with pytest.raises(NoSupervisedTokensError):  # only rank 0 reads a stream

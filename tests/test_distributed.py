@@ -112,6 +112,7 @@ def check_what_needs_only_one_mode(results):
     from trl import SFTConfig, SFTTrainer
 
     assert results["averagings"][0] == 1 < results["averagings"][1] and results["verified first"] < 1e-5
+    assert_same(results["static graph"]["weights"], results["untied"]["weights"], 1e-6)
     halves = [reference(llama(), collate([ranks.ROWS[at + 2 * rank] for at in (0, 1, 4, 5)]))[1] for rank in (0, 1)]
     assert_same(results["unaveraged"], {name: (halves[0][name] + halves[1][name]) / 2 for name in halves[0]})
     stock = ranks.sft_trainer(SFTTrainer, arguments(8, 1, SFTConfig, bf16=False, **ranks.TRAINING))

@@ -68,6 +68,7 @@ def assert_same_weights(build, ours, stock=Trainer, steps=2, **kwargs):
     return trainers[0]
 
 
+@pytest.mark.falls_back
 @pytest.mark.parametrize("objective", [per_sample, pairwise, distillation])
 @pytest.mark.parametrize("above", [True, False])
 @pytest.mark.parametrize("targets", [["q_proj"], ["q_proj", "lm_head"]])

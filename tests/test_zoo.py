@@ -29,7 +29,9 @@ def test_at_least_120_architectures_are_held_to_packing():
 
 
 @pytest.mark.parametrize("model_type", BUILDABLE)
-def test_an_accumulated_step_matches(model_type, monkeypatch):
+def test_an_accumulated_step_matches(model_type, monkeypatch, request):
+    if model_type == "prophetnet":  # its backbone returns several streams for each position, which cannot be unpadded
+        request.applymarker(pytest.mark.falls_back)
     model = tiny_model(model_type)
     collator, shape = collator_for(model), (8, 1) if model_type in WIDTH_DEPENDENT else (2, 4)
     expected, with_sharing = (reference(model, collator(rows()))[1] for rows in (make_rows, shared_rows))

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from ..config import parse_bytes
 from ..utils.distributed import all_agree, is_first_rank, sharding_of, world_size
@@ -32,7 +32,7 @@ def save_merged(
     model: nn.Module,
     folder: str | os.PathLike[str],
     *,
-    tokenizer: Any = None,
+    tokenizer: PreTrainedTokenizerBase | ProcessorMixin | None = None,
     dtype: torch.dtype | None = None,
     max_shard_size: int | str = "2GB",
 ) -> None:
@@ -87,7 +87,7 @@ def _base_of(model: Any) -> Any:
 
 
 class _Writer:
-    def __init__(self, base: Any, dtype: torch.dtype | None, shard_size: int) -> None:
+    def __init__(self, base: PreTrainedModel, dtype: torch.dtype | None, shard_size: int) -> None:
         self.base, self.casts_all, self.shard_size = base, dtype is not None, shard_size
         frozen = (p.dtype for p in base.parameters() if p.is_floating_point() and p.ndim > 1 and not p.requires_grad)
         self.dtype = dtype or next(frozen, base.dtype)

@@ -70,7 +70,7 @@ def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
         return {name: _whole(tensor) for name, tensor in tensors.items() if tensor is not None}
 
 
-def _whole(tensor: Any) -> Tensor:
+def _whole(tensor: Tensor) -> Tensor:
     if hasattr(tensor, "ds_id"):
         with sys.modules["deepspeed"].zero.GatheredParameters([tensor]):
             return tensor.detach().to("cpu", copy=True)

@@ -5,8 +5,6 @@ Multiplying those by P is multiplying the input by P with each column repeated.
 `weight` and a state dict give that full matrix, so PEFT saves, loads and merges an ordinary adapter.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -31,10 +29,10 @@ class PooledLinear(nn.Module):
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, group_size={self.group_size}"
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         destination[prefix + "weight"] = self.weight if keep_vars else self.weight.detach()
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: object) -> None:
         full = state_dict.pop(prefix + "weight", None)
         if full is not None:
             first = full[:, :: self.group_size]

@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
+from accelerate import Accelerator
 from torch import Tensor, nn
 
 from ..utils import compat
@@ -76,7 +77,7 @@ def _adapter_weights(model: nn.Module) -> set[nn.Parameter]:
     )
 
 
-def _freeze_base(model: Any) -> set[nn.Parameter]:
+def _freeze_base(model: nn.Module) -> set[nn.Parameter]:
     """Returns the adapters' weights that train. Their flags are PEFT's, as are those of biases that it trains."""
     configs = (getattr(model, "peft_config", None) or {}).values()
     biases = any(getattr(config, "bias", "none") != "none" for config in configs)
@@ -128,7 +129,7 @@ class _Cast:
 
     dtype: torch.dtype
 
-    def __call__(self, module: nn.Module, args: tuple[Any, ...], output: Any = None) -> Any:
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], output: object = None) -> Any:
         x = output if output is not None else next(iter(args), None)
         if not isinstance(x, Tensor) or not x.is_floating_point():
             return None
@@ -137,7 +138,7 @@ class _Cast:
         return x.to(self.dtype) if output is not None else (x.to(self.dtype), *args[1:])
 
 
-def mend_precision(model: nn.Module, accelerator: Any) -> None:
+def mend_precision(model: nn.Module, accelerator: Accelerator) -> None:
     """Before training: a gradient scaler refuses fp16 gradients, and bf16 is only emulated on older cards."""
     if accelerator.scaler is not None:
         halves = [p for p in model.parameters() if p.requires_grad and p.dtype == torch.float16]

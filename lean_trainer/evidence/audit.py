@@ -96,7 +96,7 @@ class _Audit:
         """Run the stock way, and compare the pieces that these savings replace."""
         if not self.is_token_mean and self.backbone is None:
             return False
-        nodes = Nodes(self.model)
+        nodes = Nodes(self.model, self.device)
         pieces: dict[Saving, list[nn.Module]] = {}
         for saving in () if self.known.context.sharding else filter(lambda each: each.is_on, savings):
             pieces[saving] = nodes.replaced(partial(self._only, list(pieces)), partial(self._only, [*pieces, saving]))

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedConfig
 
 from ..core import Capabilities
 from ..utils.model import configs, text_config
@@ -39,7 +40,7 @@ def with_limits(found: Capabilities, model: nn.Module) -> Capabilities:
     return replace(found, widest=min(switches, default=None), longest_pack=min(filter(None, lengths), default=None))
 
 
-def _rope_settings(config: Any) -> list[dict[str, Any]]:
+def _rope_settings(config: PreTrainedConfig) -> list[dict[str, Any]]:
     """One for the model, or one for each kind of layer."""
     settings = getattr(config, "rope_parameters", None) or {}
     return [each for each in (settings, *settings.values()) if isinstance(each, dict) and "rope_type" in each]

@@ -1,5 +1,7 @@
 """The probe of a whole causal LM, which also finds out how its loss counts the targets."""
 
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -7,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
+from transformers.utils import ModelOutput
 
 from ..core import Counting
 from ..loss.targets import IGNORE
@@ -26,7 +29,13 @@ class _CrossEntropies(TorchFunctionMode):
         super().__init__()
         self.calls: list[tuple[Tensor, int | None]] = []
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if func is F.cross_entropy:
@@ -35,7 +44,7 @@ class _CrossEntropies(TorchFunctionMode):
         return result
 
 
-def _has_loss_and_logits(outputs: Any) -> bool:
+def _has_loss_and_logits(outputs: ModelOutput) -> bool:
     if not isinstance(outputs, dict | tuple | list) or len(outputs) < 2:
         return False
     if isinstance(outputs, dict) and not {"loss", "logits"} <= outputs.keys():
@@ -44,7 +53,7 @@ def _has_loss_and_logits(outputs: Any) -> bool:
 
 
 class LossProbe(Probe):
-    def _sample(self, outputs: Any, has_loss: bool = False) -> Tensor:
+    def _sample(self, outputs: ModelOutput, has_loss: bool = False) -> Tensor:
         """Enough of the logits' columns to show any change, and few enough to keep for the whole run."""
         logits = logits_of(outputs, has_loss)
         return logits[..., :: max(1, logits.shape[-1] // _COLUMNS)].clone()
@@ -80,7 +89,9 @@ class LossProbe(Probe):
         outputs = self._run(batch | {"labels": labels})
         return outputs is not None and abs(float(loss_of(outputs)) - loss) > 1e-4 * abs(loss)
 
-    def _scored_output(self, inputs: dict[str, Any], scored: Tensor, running: Any) -> Tensor | None:
+    def _scored_output(
+        self, inputs: dict[str, Any], scored: Tensor, running: AbstractContextManager[None]
+    ) -> Tensor | None:
         """The model's loss also has to work on logits that are more than its tokens."""
         spy, head, labels = _CrossEntropies(), find_head(self.model), inputs["input_ids"][:, scored.numpy()]
         assert head is not None

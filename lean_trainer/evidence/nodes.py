@@ -17,6 +17,7 @@ from ..core import Sample
 from ..utils import compat
 from ..utils.model import find_backbone, find_head
 from ..utils.patch import own_forward
+from ..utils.state import borrowed_randomness
 from .compare import compare
 
 LARGEST_COMPARED = 1 << 22  # elements of a parameter
@@ -26,7 +27,8 @@ Applied = Callable[[], AbstractContextManager[object]]
 
 
 class Nodes:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self.device = device
         self.head = find_head(model)
         modules = list(model.modules())
         modules += [wrapper for module in modules for wrapper in compat.kernel_functions(module).values()]
@@ -65,9 +67,9 @@ class Nodes:
                 parameter.requires_grad_(False)
             elif not parameter.any():
                 parameter.data = _random(parameter, 0) / 8
-        with without():
+        with without(), borrowed_randomness(self.device):
             expected = list(map(self._results, modules))
-        with including():
+        with including(), borrowed_randomness(self.device):
             got = list(map(self._results, modules))
         return max((compare(*pair, floor=0).worst for pair in zip(got, expected, strict=True)), default=0.0)
 
@@ -110,10 +112,8 @@ def _results(
     function: Callable[..., object], like: Sequence[Tensor], parameters: Sequence[Tensor] = ()
 ) -> dict[str, Tensor]:
     inputs = [_random(each, index).requires_grad_(each.requires_grad or not index) for index, each in enumerate(like)]
-    outputs = [
-        each for each in compat.tree_leaves(function(*inputs)) if isinstance(each, Tensor) and each.requires_grad
-    ]
-    upstream = [_random(each, len(like) + index) for index, each in enumerate(outputs)]
+    outputs = [each for each in compat.tree_leaves(function(*inputs)) if isinstance(each, Tensor)]
+    upstream = {each: _random(each, len(like) + index) for index, each in enumerate(outputs) if each.requires_grad}
     sources = [each for each in (*inputs, *parameters) if each.requires_grad]
-    gradients = torch.autograd.grad(outputs, sources, upstream, allow_unused=True, materialize_grads=True)
+    gradients = torch.autograd.grad(list(upstream), sources, list(upstream.values()), materialize_grads=True)
     return {str(index): each.detach() for index, each in enumerate((*outputs, *gradients))}

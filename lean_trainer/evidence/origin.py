@@ -59,7 +59,7 @@ def read_origin(model: nn.Module, hooks_act: bool = False) -> Origin:
     )
 
 
-def is_known(function: Any) -> bool:
+def is_known(function: object) -> bool:
     """Whether a callable, and everything that it wraps, was written in a known library."""
     function = getattr(function, "__func__", function)
     if isinstance(function, functools.partial):
@@ -96,7 +96,7 @@ def _foreign_addition(module: nn.Module) -> str | None:
     return None
 
 
-def _is_default_kernel(module: nn.Module, function: Any) -> bool:
+def _is_default_kernel(module: nn.Module, function: object) -> bool:
     """Whether it is such a kernel, or accelerate's device hook around one."""
     is_hook = isinstance(function, functools.partial) and is_known(function.func)
     return (is_hook or function is own_forward(module)) and has_default_kernel(module)

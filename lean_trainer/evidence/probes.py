@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers.utils import ModelOutput
 
 from ..core import Capabilities, Counting, Origin, Record
 from ..packing.attention import LayoutAttention, variable_lengths
@@ -134,7 +135,7 @@ class Probe:
         outputs = self._run({key: value for key, value in inputs.items() if key != "labels"}, *contexts)
         return None if outputs is None else self._sample(outputs)
 
-    def _sample(self, outputs: Any) -> Tensor | None:
+    def _sample(self, outputs: ModelOutput) -> Tensor | None:
         hidden = outputs[0] if isinstance(outputs, dict | tuple) and len(outputs) else None
         return hidden if isinstance(hidden, Tensor) and hidden.ndim == 3 else None
 
@@ -190,7 +191,9 @@ class Probe:
         same = self._agree(self._error(got, order) <= self._bounds()[1])
         return dict(zip(order, got[0].split(lengths), strict=True)) if same and got is not None else None
 
-    def _scored_output(self, inputs: dict[str, Any], scored: Tensor, running: Any) -> Tensor | None:
+    def _scored_output(
+        self, inputs: dict[str, Any], scored: Tensor, running: AbstractContextManager[None]
+    ) -> Tensor | None:
         got = self._output(inputs, running)
         return None if got is None else got[:, scored.to(got.device)]
 

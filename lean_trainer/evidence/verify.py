@@ -133,7 +133,7 @@ def _run_if_it_fits(known: Knowledge, stock: Trial, batches: list[Batch]) -> Res
     return None
 
 
-def _halved(batch: Any) -> Any:
+def _halved(batch: Mapping[str, Any]) -> Any:
     """Half of the sequences, taken from both halves so that pairs stay pairs; or else half of the positions."""
     key = next((key for key in ("input_ids", "completion_ids") if isinstance(batch, Mapping) and key in batch), None)
     count, width = batch[key].shape[:2] if key else (0, 0)

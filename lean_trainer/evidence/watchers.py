@@ -1,6 +1,6 @@
 """The checks that cost nothing, and so run at every step: what made the loss, and whether the model has changed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from operator import itemgetter
@@ -89,7 +89,7 @@ class ModelWatcher:
                 if key in table:  # or else it has removed itself
                     table[key] = hook
 
-    def _call_hook(self, hook: Any, module: nn.Module, *args: Any) -> Any:
+    def _call_hook(self, hook: Callable[..., Any], module: nn.Module, *args: object) -> Any:
         def state() -> list[tuple[int, int]]:
             tensors = [each for each in compat.tree_leaves(args) if type(each) is Tensor and not each.is_inference()]
             return [(id(tensor), compat.version(tensor)) for tensor in tensors]

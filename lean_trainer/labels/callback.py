@@ -6,12 +6,12 @@ looks empty, and what was read is handed on.
 
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import TrainerCallback
+from torch import Tensor, nn
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..config import check_choice
 from ..loss.targets import IGNORE
@@ -86,7 +86,7 @@ class LabelCheckCallback(TrainerCallback):
                     break
             self._judge(args.device)
 
-    def _look(self, batch: Any) -> bool:
+    def _look(self, batch: object) -> bool:
         """Tally a stream's batch, and say whether to read further ahead."""
         tally = self._tally
         if self._traps.counts["sequences"] < _ENOUGH_ROWS:
@@ -97,7 +97,9 @@ class LabelCheckCallback(TrainerCallback):
             self._warn_if_poor()
         return tally.empty >= _MOSTLY * tally.rows
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         if self.mode == "off":
             return
         if self._awaits_verdict:
@@ -107,18 +109,22 @@ class LabelCheckCallback(TrainerCallback):
             self._seen: list[Tensor] = []
             self._hook = self._hook or kwargs["model"].register_forward_pre_hook(self._see, with_kwargs=True)
 
-    def _see(self, model: Any, args: Any, inputs: dict[str, Any]) -> None:
+    def _see(self, model: nn.Module, args: Sequence[Any], inputs: dict[str, Any]) -> None:
         labels = inputs.get("labels")
         if isinstance(labels, Tensor) and labels.ndim == 2 and model.training:
             self._seen.append((labels[:, int(self._tally.shifts) :] != IGNORE).any())
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
         if self._hook is not None:
             self._hook = self._hook.remove()
             if self._seen and not torch.stack([seen.to(self._seen[0].device) for seen in self._seen]).any():
                 self.notice_gap(state.global_step, whole_step=True)
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
         if self._tap is not None:
             if self._awaits_verdict and not state.global_step:
                 self._stop(NoSupervisedTokensError(_EMPTY))
@@ -195,7 +201,7 @@ class LabelCheckCallback(TrainerCallback):
         self._told.add(topic)
 
 
-def attach_label_check(trainer: Any, mode: str) -> LabelCheckCallback:
+def attach_label_check(trainer: Trainer, mode: str) -> LabelCheckCallback:
     """The user's own check, or else a new one. Our trainer tells it about empty steps."""
     check = next((each for each in trainer.callback_handler.callbacks if isinstance(each, LabelCheckCallback)), None)
     if check is None:

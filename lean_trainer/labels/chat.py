@@ -7,7 +7,7 @@ found by rendering the conversation up to that turn.
 
 import re
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -118,7 +118,7 @@ def _refuse(why: str) -> ValueError:
 
 
 class _Turns:
-    def __init__(self, messages: list[Message], render: Any, text: str, ends_open: bool) -> None:
+    def __init__(self, messages: list[Message], render: Callable[..., Any], text: str, ends_open: bool) -> None:
         self.render, self.text = render, text
         self.messages = [each if each["role"] == "assistant" else _marked(each, at) for at, each in enumerate(messages)]
         clean, self.marks = _without_marks(render(self.messages, add_generation_prompt=ends_open))
@@ -160,7 +160,7 @@ class _Turns:
             spans.append((begin, end))
         return spans[1:]
 
-    def _tail(self, count: int, anchor: int, **options: Any) -> str:
+    def _tail(self, count: int, anchor: int, **options: object) -> str:
         """What the first `count` messages render after the end of message `anchor`."""
         text, marks = _without_marks(self.render(self.messages[:count], **options))
         return text[max((at for side, index, at in marks if (side, index) == ("E", anchor)), default=0) :]

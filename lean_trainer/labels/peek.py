@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
+from transformers import Trainer
 
 from ..utils import compat
 from ..utils.patch import swap
@@ -20,16 +21,16 @@ from .traps import CollatorSpy
 PEEKED_LOADER = "_lean_peeked_loader"  # where a trainer keeps a stream, and the loader that has read from it
 
 
-def is_stream(loader: Any) -> bool:
+def is_stream(loader: DataLoader) -> bool:
     return isinstance(getattr(loader, "dataset", None), IterableDataset)
 
 
-def is_indexed(loader: Any) -> bool:
+def is_indexed(loader: DataLoader) -> bool:
     dataset = getattr(loader, "dataset", None)
     return not is_stream(loader) and hasattr(dataset, "__len__") and getattr(loader, "batch_sampler", None) is not None
 
 
-def _scratch(collator: Any) -> Any:
+def _scratch(collator: Callable[..., Any]) -> Any:
     """A copy whose own random generators may advance. Trainer keeps the user's collator in `data_collator`."""
     twin = copy.copy(collator)
     for name, value in getattr(twin, "__dict__", {}).items() if twin is not collator else ():
@@ -40,7 +41,7 @@ def _scratch(collator: Any) -> Any:
     return twin
 
 
-def collate(loader: Any, indices: Sequence[int], collator: Any = None) -> Any:
+def collate(loader: DataLoader, indices: Sequence[int], collator: Callable[..., Any] | None = None) -> Any:
     dataset = loader.dataset
     with borrowed_randomness():
         fetch = getattr(dataset, "__getitems__", None)
@@ -84,7 +85,7 @@ class Tap:
     """
 
     def __init__(
-        self, loader: Any, look: Callable[[Any], bool], wrap: Callable[[Any], Any] = lambda collator: collator
+        self, loader: DataLoader, look: Callable[[Any], bool], wrap: Callable[[Any], Any] = lambda collator: collator
     ) -> None:
         self.loader, self.look, self.wrap = getattr(loader, "base_dataloader", loader), look, wrap
         self.waiting: deque[Any] = deque()
@@ -114,7 +115,7 @@ class Tap:
         self.look(batch)
         return batch
 
-    def _reset(self, *args: Any, **kwargs: Any) -> None:
+    def _reset(self, *args: object, **kwargs: object) -> None:
         """How a loader with persistent workers begins another pass."""
         self.waiting.clear()
         compat.restart_loader(self.batches, *args, **kwargs)
@@ -126,12 +127,12 @@ class Tap:
 class _Rewind(Tap):
     """Keeps what is read while peeking. Every later pass begins with that, up to the first that is not a peek."""
 
-    def __init__(self, loader: Any, wrap: Callable[[Any], Any]) -> None:
+    def __init__(self, loader: DataLoader, wrap: Callable[[Any], Any]) -> None:
         super().__init__(loader, self._keep, wrap)
         self.seen: list[Any] = []
         self.is_peeking = True
 
-    def _keep(self, batch: Any) -> bool:
+    def _keep(self, batch: object) -> bool:
         self.seen += [batch] * self.is_peeking
         return False
 
@@ -149,7 +150,7 @@ class _Rewind(Tap):
 
 
 @contextmanager
-def loader_of(trainer: Any) -> Iterator[Any]:
+def loader_of(trainer: Trainer) -> Iterator[Any]:
     """The training dataloader, to look at. A stream's is kept for training, so that nothing read from it is lost."""
     prepared = compat.prepared_loaders(trainer.accelerator)
     before = len(prepared)

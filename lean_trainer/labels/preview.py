@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase, Trainer
 
 from ..loss.targets import IGNORE
 from ..packing.sequences import has_token_labels
@@ -59,7 +60,7 @@ class Preview:
         return f"<p>Learnt tokens are <mark>marked</mark>.</p>{body}<p>{self._summary()}</p>"
 
 
-def preview(trainer: Any, count: int) -> Preview:
+def preview(trainer: Trainer, count: int) -> Preview:
     if type(count) is not int or count < 1:
         raise ValueError(f"count is {count!r}; use a positive integer.")
     size, shifts = max(trainer.args.train_batch_size, 1), is_causal_lm(trainer.model)
@@ -114,7 +115,7 @@ def _sequences(batch: Any, shifts: bool) -> Iterator[tuple[Tensor, Tensor]]:
         yield from zip(*(each[row][kept].cpu().tensor_split(cuts) for each in (ids, learnt)), strict=True)
 
 
-def _runs(ids: Tensor, learnt: Tensor, tokenizer: Any) -> Runs:
+def _runs(ids: Tensor, learnt: Tensor, tokenizer: PreTrainedTokenizerBase) -> Runs:
     runs = []
     for is_learnt, run in itertools.groupby(zip(ids.tolist(), learnt.tolist(), strict=True), key=lambda pair: pair[1]):
         tokens = [token for token, _ in run]

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from ..loss.targets import IGNORE
 from ..packing.sequences import has_token_labels
@@ -67,7 +68,7 @@ class Tally:
             "template is not found or truncation removed the answers."
         )
 
-    def show(self, tokenizer: Any) -> str:
+    def show(self, tokenizer: PreTrainedTokenizerBase) -> str:
         if self.example is None:
             return ""
         index, ids, labels = self.example
@@ -82,11 +83,11 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
-def _like(tensor: Any, labels: Tensor) -> bool:
+def _like(tensor: Tensor, labels: Tensor) -> bool:
     return isinstance(tensor, Tensor) and tensor.shape == labels.shape
 
 
-def _bracketed(pairs: list[tuple[int, int]], tokenizer: Any) -> str:
+def _bracketed(pairs: list[tuple[int, int]], tokenizer: PreTrainedTokenizerBase) -> str:
     text = ""
     for masked, run in itertools.groupby(pairs, key=lambda pair: pair[1] == IGNORE):
         ids = [token for token, _ in run]

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
 
 from ..evidence.loss_probe import LossProbe
 from ..evidence.origin import read_origin
@@ -20,14 +21,16 @@ _ALIKE = 0.05  # the distance between two rows of the head, relative to a typica
 _PLACEHOLDERS = [f"{kind}_token_{suffix}" for kind in ("image", "video", "audio") for suffix in ("id", "index")]
 
 
-def _collator_name(collator: Any) -> Any:
+def _collator_name(collator: object) -> Any:
     return getattr(collator, "data_collator", collator)  # inside Trainer's wrapper that removes columns
 
 
 class DataTraps:
     """Evidence from the batches as the collator delivers them."""
 
-    def __init__(self, model: nn.Module, tokenizer: Any, collator: Any, uses_models_loss: bool) -> None:
+    def __init__(
+        self, model: nn.Module, tokenizer: PreTrainedTokenizerBase, collator: object, uses_models_loss: bool
+    ) -> None:
         self.model, self.tokenizer, self.uses_models_loss = model, tokenizer, uses_models_loss
         config = getattr(without_peft(model), "config", None)
         self.bos = getattr(tokenizer, "bos_token_id", None)
@@ -139,7 +142,7 @@ class CollatorSpy:
     def __init__(self, collator: Callable[[Any], Any], batches: int = 64) -> None:
         self.collator, self.remaining = collator, batches
 
-    def __call__(self, rows: Any) -> Any:
+    def __call__(self, rows: list[dict[str, Any]]) -> Any:
         if not self.remaining or not all(isinstance(row, Mapping) and row.get("labels") is not None for row in rows):
             return self.collator(rows)
         self.remaining -= 1

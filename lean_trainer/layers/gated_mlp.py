@@ -19,6 +19,7 @@ from ..core import Record
 from ..ops.gate import ACTIVATIONS, Activation
 from ..ops.kernel_choice import gate_for
 from ..utils import compat
+from ..utils.autograd import Context
 from ..utils.fallback import Switch, first_order
 from ..utils.hub_kernels import computes_as_its_class, without_default_kernels
 from ..utils.outline import Outline
@@ -152,7 +153,7 @@ def _groups(values: Sequence[Any], size: int, count: int) -> list[Sequence[Any]]
 
 class _GatedMlp(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, form: Form, calls: Sequence[LinearCall], x: Tensor, *flat: Tensor | None) -> Tensor:
+    def forward(ctx: Context, form: Form, calls: Sequence[LinearCall], x: Tensor, *flat: Tensor | None) -> Tensor:
         *operands, last = _groups(flat, OPERANDS, len(calls))
         needs = _groups(ctx.needs_input_grad[3:], OPERANDS, len(calls))
         rows, kept, ctx.restore = keep_input(x, calls[0].dtype, any(map(LinearCall.reads_input, needs[:-1])))
@@ -165,7 +166,7 @@ class _GatedMlp(torch.autograd.Function):
 
     @staticmethod
     @first_order(Switch.FUSED_LORA, Switch.FUSED_LAYERS)
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
         tensors, calls, needs, activation = ctx.saved_tensors, ctx.calls, ctx.needs, ctx.form.activation
         saved, (gate, up, *kept) = _groups(tensors, SAVED, len(calls)), tensors[SAVED * len(calls) :]
         gating = gate_for(activation, gate, up)

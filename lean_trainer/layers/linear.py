@@ -36,7 +36,7 @@ def is_transposed(base: nn.Module) -> bool:
     return (type(base).__module__, type(base).__name__) == ("transformers.pytorch_utils", "Conv1D")
 
 
-def is_dense(base: Any) -> bool:
+def is_dense(base: nn.Module) -> bool:
     if type(base) is not nn.Linear and not is_transposed(base):
         return False
     parameters = compat.own_parameters(base)

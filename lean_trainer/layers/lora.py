@@ -12,6 +12,7 @@ from ..adapters.pooled import PooledLinear
 from ..core import Capabilities, Pack, Record, RunContext, Saving, switched_off
 from ..plan import Decision
 from ..utils import compat
+from ..utils.autograd import Context
 from ..utils.fallback import Switch, first_order
 from ..utils.model import find_head, lora_layers
 from ..utils.outline import Outline
@@ -161,7 +162,7 @@ class FusedLayer(FusedForward):
 
 class _Lora(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: LinearCall, x: Tensor, *operands: Tensor | None) -> Tensor:
+    def forward(ctx: Context, call: LinearCall, x: Tensor, *operands: Tensor | None) -> Tensor:
         rows, kept, ctx.restore = keep_input(x, call.dtype, call.reads_input(ctx.needs_input_grad[2:]))
         output, saved = call.forward(rows, operands)
         ctx.call, ctx.shape = call, x.shape
@@ -170,7 +171,7 @@ class _Lora(torch.autograd.Function):
 
     @staticmethod
     @first_order(Switch.FUSED_LORA, Switch.FUSED_LAYERS)
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
         saved, (_, want_input, *needs) = ctx.saved_tensors, ctx.needs_input_grad
         rows, gradient = ctx.restore(saved[:-SAVED]), gradient.reshape(-1, gradient.shape[-1])
         d_x, parts = ctx.call.backward(gradient, rows, saved[-SAVED:], needs, want_input)

@@ -11,6 +11,7 @@ Scale last
     is replayed in fp16 makes such sums itself, so it waits for backward and gets the true gradient of its logits.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +21,7 @@ from torch.nn import functional as F
 
 from ..ops.cross_entropy import RowResult, RowSpec, block_rows
 from ..ops.kernel_choice import row_step
+from ..utils.autograd import Context
 from ..utils.precision import autocast, wide_dtype
 from .projection import Projection, Weights
 
@@ -63,7 +65,11 @@ class LossInputs:
 
 
 def chunked_loss(
-    inputs: LossInputs, hidden: Tensor, weights: Weights, per_token: bool, anchor: Any = None
+    inputs: LossInputs,
+    hidden: Tensor,
+    weights: Weights,
+    per_token: bool,
+    anchor: tuple[Tensor, Tensor | None] | None = None,
 ) -> tuple[Tensor, RowResult]:
     """The sum of the losses or each of them, and the rows' statistics.
 
@@ -78,7 +84,13 @@ def chunked_loss(
 class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, inputs: LossInputs, per_token: bool, eager: bool, anchor_gradient: Any, anchor: Any, *operands: Any
+        ctx: Context,
+        inputs: LossInputs,
+        per_token: bool,
+        eager: bool,
+        anchor_gradient: Tensor | None,
+        anchor: tuple[Tensor, Tensor | None] | None,
+        *operands: Any,
     ) -> tuple[Any, ...]:
         ctx.inputs, ctx.anchor_gradient = inputs, anchor_gradient
         ctx.save_for_backward(*operands)
@@ -90,7 +102,7 @@ class _ChunkedLoss(torch.autograd.Function):
         return result.loss if per_token else result.loss.sum(), result.entropy, result.argmax
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, upstream: Tensor, *_: object) -> tuple[Tensor | None, ...]:
         inputs, operands, needs = ctx.inputs, ctx.saved_tensors, ctx.needs_input_grad[5:]
         if torch.is_grad_enabled():
             return None, None, None, None, ctx.anchor_gradient, *_differentiable_gradients(inputs, operands, upstream)
@@ -150,7 +162,7 @@ def _scale_(tensor: Tensor, factor: Tensor | None) -> Tensor:
 
 
 def _sweep(
-    inputs: LossInputs, operands: Any, needs: Any, per_row: Tensor | None
+    inputs: LossInputs, operands: Any, needs: Sequence[bool], per_row: Tensor | None
 ) -> tuple[RowResult, list[Tensor | None]]:
     """One pass over the chunks. Returns the losses, and the operands' gradients times the inputs' gain."""
     hidden, *weights = operands

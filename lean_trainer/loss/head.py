@@ -7,7 +7,7 @@ Any other is replayed chunk by chunk.
 
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -102,7 +102,7 @@ class LazyHead:
         """The objective is about to change a tensor in place, as for a teacher's pass with averaged weights."""
         _lend_copies(list(self.calls or ()), lambda tensor: tensor.untyped_storage() is storage)
 
-    def _call(self, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, *args: object, **kwargs: object) -> Any:
         hidden = args[0] if len(args) == 1 and not kwargs else None
         if type(hidden) is not Tensor or hidden.ndim < 2 or not hidden.numel():
             return self._dense("the head takes more than plain hidden states", args, kwargs)
@@ -131,7 +131,7 @@ class LazyHead:
         dense = dequantiser(head, self.forward)
         return None if dense is None else (dense(), head.bias)
 
-    def _dense(self, reason: str, args: Any, kwargs: Any) -> Any:
+    def _dense(self, reason: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.options.note_dense(reason)
         return self.forward(*args, **kwargs)
 
@@ -154,7 +154,7 @@ def _lend_copies(calls: Iterable[HeadCall], is_changing: Callable[[Tensor], bool
 class _Replay:
     """The head's own forward on a chunk, with the weights and the autocast state of the model's call."""
 
-    def __init__(self, head: nn.Module, forward: Any, device: torch.device) -> None:
+    def __init__(self, head: nn.Module, forward: Callable[..., Any], device: torch.device) -> None:
         self.forward, self.device = forward, device
         self.autocast = autocast_dtype(device)
         self.slots = [
@@ -163,7 +163,9 @@ class _Replay:
             for name, weight in compat.own_parameters(module).items()
             if type(weight) is nn.Parameter and weight.is_floating_point() and not weight.is_meta
         ]
-        self.dense = [(inner, dense()) for inner in head.modules() if (dense := dequantiser(inner)) is not None]
+        self.dense: list[tuple[Any, Tensor]] = [
+            (inner, dense()) for inner in head.modules() if (dense := dequantiser(inner)) is not None
+        ]
 
     def weights(self) -> Weights:
         return [table[name] for table, name in self.slots]
@@ -196,12 +198,12 @@ class _Replay:
         return base if alone else None
 
 
-def _is_logits(output: Any, hidden: Tensor) -> bool:
+def _is_logits(output: object, hidden: Tensor) -> bool:
     return isinstance(output, Tensor) and output.shape[:-1] == (1, hidden.shape[:-1].numel())
 
 
 class _DenseForward:
-    def __init__(self, module: Any, weight: Tensor) -> None:
+    def __init__(self, module: nn.Linear, weight: Tensor) -> None:
         self.module, self.weight = module, weight
 
     def __call__(self, hidden: Tensor) -> Tensor:

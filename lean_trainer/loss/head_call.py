@@ -108,7 +108,9 @@ class HeadCall:
             and (weight is None or (weight.shape == (len(view.columns),) and not weight.requires_grad))
         )
 
-    def cross_entropy(self, view: LogitsView, anchor: Any, target: Tensor, terms: Terms) -> CrossEntropy:
+    def cross_entropy(
+        self, view: LogitsView, anchor: tuple[Tensor, Tensor | None] | None, target: Tensor, terms: Terms
+    ) -> CrossEntropy:
         """`anchor` is the lazy logits and the gradient to send them, or None if they take no gradient."""
         target = target.to(self.hidden.device)
         with unwatched() as watch, torch.set_grad_enabled(anchor is not None):
@@ -131,7 +133,9 @@ class HeadCall:
             earlier.append(id(self))
         return True
 
-    def _cross_entropy(self, view: LogitsView, anchor: Any, target: Tensor, terms: Terms) -> CrossEntropy:
+    def _cross_entropy(
+        self, view: LogitsView, anchor: tuple[Tensor, Tensor | None] | None, target: Tensor, terms: Terms
+    ) -> CrossEntropy:
         options, weight = self.options, terms.class_weight
         weight = None if weight is None else weight.to(target.device, wide_dtype(self.projection.dtype))
         positions, counts = supervised(target, len(view.columns), terms.ignore_index, options.num_targets)

@@ -6,13 +6,14 @@ No strides
     would use that wrong stride, so the step is repeated with real logits.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from ..utils import compat
+from ..utils.autograd import Context
 from ..utils.fallback import Fallback, Switch
 
 _METADATA = compat.TENSOR_METADATA | (
@@ -26,11 +27,11 @@ _RAW_MEMORY = ("data_ptr", "untyped_storage", "storage", "as_strided", "__cuda_a
 _WRAPPERS = ("torch.distributed.", "torch.nn.parallel.", "deepspeed.", "lean_trainer.loss.lazy")
 
 
-def is_wrapper(thing: Any) -> bool:
+def is_wrapper(thing: object) -> bool:
     return str(getattr(thing, "__module__", "")).startswith(_WRAPPERS)
 
 
-def materialize(tree: Any) -> Any:
+def materialize(tree: object) -> Any:
     """`tree` with real tensors in place of any lazy ones."""
     return compat.tree_map_only(LazyTensor, lambda lazy: lazy.built("a caller that needs real logits"), tree)
 
@@ -42,7 +43,7 @@ class LazyTensor(Tensor):
     def empty_like(cls, like: Any) -> Self:
         return compat.storageless(cls, like.shape, dtype=like.dtype, device=like.device)
 
-    def lazily(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def lazily(self, func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The result of a call that has this tensor among its arguments, or None if it needs the real values."""
         raise NotImplementedError
 
@@ -62,7 +63,9 @@ class LazyTensor(Tensor):
 
     @classmethod
     @torch.compiler.disable
-    def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Any, types: Sequence[type], args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         name = func.__self__.__name__ if name == "__get__" else name
@@ -83,7 +86,13 @@ class LazyTensor(Tensor):
         return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         """Reached only from C++, as when autograd saves the tensor."""
         if func is torch.ops.aten.detach.default:
             return args[0].detached()
@@ -95,9 +104,9 @@ class Reveal(torch.autograd.Function):
     """Real values whose gradient flows into the lazy tensor, and so through whatever hangs on it."""
 
     @staticmethod
-    def forward(ctx: Any, lazy: LazyTensor, build: Callable[[], Tensor]) -> Tensor:
+    def forward(ctx: Context, lazy: LazyTensor, build: Callable[[], Tensor]) -> Tensor:
         return build().data
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None

@@ -23,6 +23,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..utils import compat
+from ..utils.autograd import Context
 from ..utils.fallback import Switch, first_order
 from .head_call import CrossEntropy, HeadCall, LossOptions, Terms
 from .lazy import LONGEST_CHAIN, LazyTensor, Reveal, is_wrapper
@@ -78,7 +79,7 @@ class LazyLogits(LazyTensor):
         self.is_operand |= usable
         return Logits(self) if usable else None
 
-    def lazily(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def lazily(self, func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if name == "view_as" and args[0] is self:
             func, name, args = Tensor.view, "view", (self, args[1].shape)
         result = None
@@ -91,7 +92,9 @@ class LazyLogits(LazyTensor):
                 result = self._recorded(func, name, args[1:], kwargs)
         return derive(self, func, name, args, kwargs) if result is None else result
 
-    def _recorded(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    def _recorded(
+        self, func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Tensor | None:
         if len(self.chain) >= LONGEST_CHAIN or (view := self.logits_view.after(name, args, kwargs)) is None:
             return None
         chain = (*self.chain, lambda logits: func(logits, *args, **kwargs))
@@ -173,7 +176,9 @@ class _Borrow(torch.autograd.Function):
     """The head's one call. ZeRO-3, FSDP and `device_map` take its weights away afterwards, so they are kept here."""
 
     @staticmethod
-    def forward(ctx: Any, view: LogitsView, projection: Projection, zero: Tensor, copy: bool, *operands: Any) -> Any:
+    def forward(
+        ctx: Context, view: LogitsView, projection: Projection, zero: Tensor, copy: bool, *operands: Any
+    ) -> Any:
         ctx.set_materialize_grads(False)
         hidden, *weights = operands
         kept = [hidden.detach(), *(None if w is None else w.data.clone() if copy else w.data for w in weights)]
@@ -185,7 +190,7 @@ class _Borrow(torch.autograd.Function):
         return LazyLogits(view), *lent
 
     @staticmethod
-    def backward(ctx: Any, dense: Tensor | None, *fused: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, dense: Tensor | None, *fused: Tensor | None) -> tuple[Tensor | None, ...]:
         gradients = list(fused)
         if dense is not None and not _is_zero(dense, ctx.zero):
             parts = _dense_backward(ctx, dense)
@@ -194,27 +199,29 @@ class _Borrow(torch.autograd.Function):
 
 
 @first_order(Switch.FUSED_LOSS)
-def _dense_backward(ctx: Any, gradient: Tensor) -> list[Tensor | None]:
+def _dense_backward(ctx: Context, gradient: Tensor) -> list[Tensor | None]:
     return ctx.projection.dense_backward(gradient, ctx.saved_tensors, ctx.needs_input_grad[4:])
 
 
 class _Record(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, parent: LazyLogits, view: LogitsView, call: HeadCall, chain: Any, zero: Any) -> LazyLogits:
+    def forward(
+        ctx: Context, parent: LazyLogits, view: LogitsView, call: HeadCall, chain: Any, zero: Any
+    ) -> LazyLogits:
         ctx.set_materialize_grads(False)
         ctx.call, ctx.chain = call, chain
         ctx.zero = zero
         return LazyLogits(view)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         if _is_zero(gradient, ctx.call.zero):
             return ctx.zero, None, None, None, None
         return _replayed_backward(ctx, gradient), None, None, None, None
 
 
 @first_order(Switch.FUSED_LOSS)
-def _replayed_backward(ctx: Any, gradient: Tensor) -> Tensor:
+def _replayed_backward(ctx: Context, gradient: Tensor) -> Tensor:
     before = ctx.call.dense(ctx.chain[:-1]).requires_grad_()
     with torch.enable_grad():
         return torch.autograd.grad(ctx.chain[-1](before), before, gradient)[0]
@@ -224,10 +231,10 @@ class _Touch(torch.autograd.Function):
     """Real values that also wake a wrapper's hook on their lazy twin."""
 
     @staticmethod
-    def forward(ctx: Any, value: Tensor, logits: LazyLogits, zero: Tensor | None) -> Tensor:
+    def forward(ctx: Context, value: Tensor, logits: LazyLogits, zero: Tensor | None) -> Tensor:
         ctx.zero = zero
         return value.data
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
+    def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
         return gradient, ctx.zero, None

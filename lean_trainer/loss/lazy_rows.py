@@ -4,7 +4,7 @@ Elementwise operations, softmax and indexing of the rows are recorded. A gather,
 vocabulary runs the record in chunks. Any other operation builds the whole tensor, with the same values and gradients.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..utils import compat
+from ..utils.autograd import Context
 from ..utils.fallback import Switch, first_order
 from ..utils.precision import autocast_dtype
 from .head_call import mark_token_mean
@@ -51,7 +52,7 @@ class LazyRows(LazyTensor):
         """Whether someone's own `autograd.Function` has returned this tensor, so that its backward has to run."""
         return self.grad_fn is not None and compat.function_of(self.grad_fn) is not _Derive
 
-    def lazily(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def lazily(self, func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return derive(self, func, name, args, kwargs)
 
     def detached(self) -> "LazyRows":
@@ -78,17 +79,17 @@ class _Derive(torch.autograd.Function):
     """Makes a lazy result a real autograd output. A gradient arrives here only from someone's own function."""
 
     @staticmethod
-    def forward(ctx: Any, result: LazyRows, *inputs: Tensor) -> LazyRows:
+    def forward(ctx: Context, result: LazyRows, *inputs: Tensor) -> LazyRows:
         ctx.node, ctx.inputs = result.node, inputs
         return LazyRows.empty_like(result)
 
     @staticmethod
     @first_order(Switch.FUSED_LOSS)
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return None, *Sweep(ctx.node, gradient.device).backward(gradient.flatten(0, -2), ctx.inputs)
 
 
-def _lazy(node: Node, shape: Any, like: Tensor, dtype: torch.dtype, tracks: bool) -> LazyRows:
+def _lazy(node: Node, shape: Sequence[int], like: Tensor, dtype: torch.dtype, tracks: bool) -> LazyRows:
     result = compat.storageless(LazyRows, shape, dtype=dtype, device=like.device)
     result.node = node
     if tracks and torch.is_grad_enabled() and dtype.is_floating_point:
@@ -107,7 +108,7 @@ def _operand(tensor: Tensor, shape: torch.Size) -> Node | None:
     return Operand(tensor, rows.expand(shape[:-1]).flatten())
 
 
-def _record(function: Callable[..., Tensor], like: Tensor, *args: Any, **kwargs: Any) -> Node | None:
+def _record(function: Callable[..., Tensor], like: Tensor, *args: object, **kwargs: object) -> Node | None:
     """The node for a call that treats each row alone, or None if an argument does not fit the rows of `like`."""
     tensors = [each for each in compat.tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
     leading = torch.broadcast_shapes(*(tensor.shape[:-1] for tensor in tensors))
@@ -119,7 +120,7 @@ def _record(function: Callable[..., Tensor], like: Tensor, *args: Any, **kwargs:
     return node if len(node.routes) <= _MOST_ROUTES else None
 
 
-def _map(function: Callable[..., Tensor], like: Tensor, *args: Any, **kwargs: Any) -> LazyRows | None:
+def _map(function: Callable[..., Tensor], like: Tensor, *args: object, **kwargs: object) -> LazyRows | None:
     """A lazy result with the shape of `like`. One element of each argument shows its dtype."""
     if (node := _record(function, like, *args, **kwargs)) is None:
         return None
@@ -133,7 +134,7 @@ def _map(function: Callable[..., Tensor], like: Tensor, *args: Any, **kwargs: An
     return _lazy(node, like.shape, like, result.dtype, result.requires_grad)
 
 
-def _reduce(function: Callable[..., Tensor], like: Tensor, *args: Any) -> Tensor | None:
+def _reduce(function: Callable[..., Tensor], like: Tensor, *args: object) -> Tensor | None:
     """The real result, shaped (..., few), of a function that keeps a few numbers of each row."""
     if (node := _record(function, like, *args)) is None:
         return None
@@ -142,7 +143,7 @@ def _reduce(function: Callable[..., Tensor], like: Tensor, *args: Any) -> Tensor
         return evaluate(node, like.shape[:-1].numel(), like.device).view(*like.shape[:-1], -1).clone()
 
 
-def derive(like: LazyTensor, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def derive(like: LazyTensor, func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The result of a call with the lazy tensor `like` among its arguments, or None if it needs real values."""
     if "out" in kwargs or like.ndim < 2 or not like.numel():
         return None
@@ -158,11 +159,11 @@ def derive(like: LazyTensor, func: Any, name: str, args: tuple[Any, ...], kwargs
     return None if rule is None else rule(func, like, *args, **kwargs)
 
 
-def _is_last(tensor: Tensor, dim: Any) -> bool:
+def _is_last(tensor: Tensor, dim: int | None) -> bool:
     return type(dim) is int and dim in (-1, tensor.ndim - 1)
 
 
-def _shape(x: LazyRows, func: Any, name: str, args: Any, kwargs: Any) -> LazyRows | None:
+def _shape(x: LazyRows, func: Callable[..., Any], name: str, args: Any, kwargs: Any) -> LazyRows | None:
     rows = torch.arange(x.shape[:-1].numel(), device=x.device).view(*x.shape[:-1], 1)
     view = LogitsView(rows, range(x.shape[-1]), x.ndim - 1, x.dtype, x.device).after(name, args, kwargs)
     if (node := x.as_node()) is None or view is None or view.shape[-1] != x.shape[-1] or x.views >= LONGEST_CHAIN:
@@ -186,11 +187,15 @@ def _reduction(name: str, x: Tensor, dim: Any = None, keepdim: bool = False, **o
     return result if result is None or keepdim else result.squeeze(-1)
 
 
-def _softmax(func: Any, like: Tensor, x: Tensor, dim: Any = None, *args: Any, **kwargs: Any) -> Tensor | None:
+def _softmax(
+    func: Callable[..., Any], like: Tensor, x: Tensor, dim: int | None = None, *args: object, **kwargs: object
+) -> Tensor | None:
     return _map(lambda rows: func(rows, -1, *args, **kwargs), x, x) if _is_last(x, dim) else None
 
 
-def _gather(func: Any, like: Tensor, x: Tensor, dim: Any, index: Tensor, sparse_grad: bool = False) -> Tensor | None:
+def _gather(
+    func: Callable[..., Any], like: Tensor, x: Tensor, dim: int | None, index: Tensor, sparse_grad: bool = False
+) -> Tensor | None:
     if x is not like or not _is_last(x, dim) or index.ndim != x.ndim:
         return None
     if index.shape[:-1] != x.shape[:-1]:  # gather reads only as many rows as the index has
@@ -199,11 +204,15 @@ def _gather(func: Any, like: Tensor, x: Tensor, dim: Any, index: Tensor, sparse_
     return _reduce(lambda rows, columns: rows.gather(-1, columns.expand(len(rows), -1)), x, x, index)
 
 
-def _take_along_dim(func: Any, like: Tensor, x: Tensor, indices: Tensor, dim: Any = None) -> Tensor | None:
+def _take_along_dim(
+    func: Callable[..., Any], like: Tensor, x: Tensor, indices: Tensor, dim: int | None = None
+) -> Tensor | None:
     return _gather(func, like, x, dim, indices) if indices.shape[:-1] == x.shape[:-1] else None
 
 
-def _max(func: Any, like: Tensor, x: Tensor, dim: Any = None, keepdim: bool = False, **other: Any) -> Any:
+def _max(
+    func: Callable[..., Any], like: Tensor, x: Tensor, dim: int | None = None, keepdim: bool = False, **other: object
+) -> Any:
     if other or not _is_last(x, dim):
         return None
     indices = x.argmax(-1, keepdim=True)
@@ -211,14 +220,18 @@ def _max(func: Any, like: Tensor, x: Tensor, dim: Any = None, keepdim: bool = Fa
     return torch.return_types.max(pair if keepdim else (pair[0].squeeze(-1), pair[1].squeeze(-1)))
 
 
-def _kl_div(func: Any, like: Tensor, x: Tensor, target: Tensor, reduction: str = "mean", **other: Any) -> Tensor | None:
+def _kl_div(
+    func: Callable[..., Any], like: Tensor, x: Tensor, target: Tensor, reduction: str = "mean", **other: object
+) -> Tensor | None:
     terms = _map(partial(func, reduction="none", **other), like, x, target)
     if terms is None or reduction == "none" or (other.get("size_average"), other.get("reduce")) != (None, None):
         return terms if reduction == "none" else None
     return terms.sum() / {"sum": 1, "batchmean": len(x), "mean": like.numel()}[reduction]
 
 
-def _class_loss(func: Any, like: Tensor, x: Tensor, target: Tensor, reduction: str = "mean", **other: Any) -> Any:
+def _class_loss(
+    func: Callable[..., Any], like: Tensor, x: Tensor, target: Tensor, reduction: str = "mean", **other: Any
+) -> Any:
     """`F.nll_loss` and `F.cross_entropy` on (rows, classes)."""
     if x.ndim != 2 or any(other.get(name) is not None for name in ("weight", "size_average", "reduce")):
         return None
@@ -236,7 +249,7 @@ def _class_loss(func: Any, like: Tensor, x: Tensor, target: Tensor, reduction: s
     return mean
 
 
-def _stack(func: Any, like: Tensor, tensors: Any, dim: int = 0) -> LazyRows | None:
+def _stack(func: Callable[..., Any], like: Tensor, tensors: Sequence[Tensor], dim: int = 0) -> LazyRows | None:
     parts: Any = [_map(Tensor.clone, like, each) if each.shape == like.shape else None for each in tensors]
     if dim != 0 or any(part is None for part in parts) or len({each.dtype for each in tensors}) > 1:
         return None
@@ -253,11 +266,13 @@ def _pick(which: Tensor, *parts: Tensor) -> Tensor:
     return torch.stack(parts, 1)[torch.arange(len(which), device=which.device), which[:, 0]]
 
 
-def _unbind(func: Any, like: Tensor, x: Tensor, dim: int = 0) -> tuple[Tensor, ...] | None:
+def _unbind(func: Callable[..., Any], like: Tensor, x: Tensor, dim: int = 0) -> tuple[Tensor, ...] | None:
     return tuple(x[index] for index in range(len(x))) if dim == 0 and x.ndim > 2 else None
 
 
-def _split(func: Any, like: Tensor, x: Tensor, size: Any = None, dim: int = 0, **other: Any) -> Any:
+def _split(
+    func: Callable[..., Any], like: Tensor, x: Tensor, size: int | None = None, dim: int = 0, **other: object
+) -> Any:
     if dim != 0 or other or type(size) is not int:
         return None
     size = -(-len(x) // size) if func.__name__ == "chunk" else size

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..ops.matmul import linear
 from ..utils import compat
+from ..utils.autograd import Context
 from ..utils.fallback import Switch, first_order
 from ..utils.precision import autocast, wide_dtype
 from ..utils.twins import Watch, unwatched
@@ -233,7 +234,7 @@ class Sweep:
         self.size = min(call.options.chunk_tokens or usual, max(usual // _TEMPORARIES, 2 * MIN_CHUNK_TOKENS))
 
     @torch.no_grad()
-    def forward(self, rows: Tensor, tensors: Any) -> Tensor:
+    def forward(self, rows: Tensor, tensors: Sequence[Tensor]) -> Tensor:
         given = dict(zip(self.ids, tensors, strict=True))
         casts: dict[Any, Tensor] = {}
         result: Any = None
@@ -244,7 +245,7 @@ class Sweep:
                 result[start : start + self.size] = part
         return result
 
-    def backward(self, gradient: Tensor, tensors: Any) -> list[Tensor | None]:
+    def backward(self, gradient: Tensor, tensors: Sequence[Tensor]) -> list[Tensor | None]:
         given = dict(zip(self.ids, (each.detach() for each in tensors), strict=True))
         casts: dict[Any, Tensor] = {}
         sums: dict[int, Tensor] = {}
@@ -272,7 +273,7 @@ class _Rowwise(torch.autograd.Function):
     """Takes the lazy logits too, and sends them their zeros: see "Lazy logits are real autograd outputs"."""
 
     @staticmethod
-    def forward(ctx: Any, sweep: Sweep, rows: Tensor, zeros: list[Any], *tensors: Tensor) -> Tensor:
+    def forward(ctx: Context, sweep: Sweep, rows: Tensor, zeros: list[Any], *tensors: Tensor) -> Tensor:
         ctx.sweep, ctx.zeros = sweep, zeros
         ctx.save_for_backward(*tensors[len(zeros) :])
         result = sweep.forward(rows, tensors[len(zeros) :])
@@ -282,5 +283,5 @@ class _Rowwise(torch.autograd.Function):
 
     @staticmethod
     @first_order(Switch.FUSED_LOSS)
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, None, *ctx.zeros, *ctx.sweep.backward(gradient, ctx.saved_tensors)

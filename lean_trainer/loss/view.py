@@ -4,7 +4,7 @@ Reshapes and slices act on `rows`, an index into the hidden states shaped like t
 Scalar products and one tanh fold into a `RowSpec`. Each rule returns None for a call it does not fully understand.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -38,11 +38,11 @@ class LogitsView:
         return None if rule is None or "out" in kwargs else rule(self, name, args, kwargs)
 
 
-def _unchanged(view: LogitsView, name: str, args: Any, kwargs: Any) -> LogitsView | None:
+def _unchanged(view: LogitsView, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> LogitsView | None:
     return view
 
 
-def _cast(view: LogitsView, name: str, args: Any, kwargs: Any) -> LogitsView | None:
+def _cast(view: LogitsView, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> LogitsView | None:
     if name == "to":
         if "copy" in kwargs:
             return None
@@ -56,7 +56,7 @@ def _cast(view: LogitsView, name: str, args: Any, kwargs: Any) -> LogitsView | N
     return replace(view, dtype=dtype or view.dtype, device=device or view.device)
 
 
-def _reshape(view: LogitsView, name: str, args: Any, kwargs: Any) -> LogitsView | None:
+def _reshape(view: LogitsView, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> LogitsView | None:
     if not view.vocab_is_last or any(isinstance(arg, torch.dtype) for arg in (*args, *kwargs.values())):
         return None
     meta = torch.empty(view.shape, device="meta")
@@ -66,13 +66,13 @@ def _reshape(view: LogitsView, name: str, args: Any, kwargs: Any) -> LogitsView 
     return replace(view, rows=view.rows.reshape(*shape[:-1], 1), axis=len(shape) - 1)
 
 
-def _permute(view: LogitsView, name: str, args: Any, kwargs: Any) -> LogitsView | None:
+def _permute(view: LogitsView, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> LogitsView | None:
     marker = torch.empty([2 if dim == view.axis else 1 for dim in range(view.rows.ndim)], device="meta")
     axis = getattr(marker, name)(*args, **kwargs).shape.index(2)
     return replace(view, rows=getattr(view.rows, name)(*args, **kwargs), axis=axis)
 
 
-def _index(view: LogitsView, name: str, args: Any, kwargs: Any) -> LogitsView | None:
+def _index(view: LogitsView, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> LogitsView | None:
     index = args[0] if isinstance(args[0], tuple) else (args[0],)
     known = all(type(part) in (int, slice, Tensor) or part is Ellipsis for part in index)
     if not known or not view.vocab_is_last:
@@ -89,7 +89,7 @@ def _index(view: LogitsView, name: str, args: Any, kwargs: Any) -> LogitsView | 
     return replace(view, rows=rows, columns=columns, axis=rows.ndim - 1) if columns else None
 
 
-def _scale(view: LogitsView, name: str, args: Any, kwargs: Any) -> LogitsView | None:
+def _scale(view: LogitsView, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> LogitsView | None:
     if kwargs or len(args) != 1 or not isinstance(args[0], int | float) or args[0] == 0:
         return None
     factor = args[0] if "mul" in name else 1 / args[0]
@@ -98,7 +98,7 @@ def _scale(view: LogitsView, name: str, args: Any, kwargs: Any) -> LogitsView | 
     return replace(view, cap=view.cap * factor)
 
 
-def _tanh(view: LogitsView, name: str, args: Any, kwargs: Any) -> LogitsView | None:
+def _tanh(view: LogitsView, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> LogitsView | None:
     return replace(view, cap=1.0) if view.cap is None else None
 
 

@@ -153,15 +153,15 @@ class _Meter:
         self.layer: LayerCost | None = None
         self.in_block = False
 
-    def enter_layer(self, cost: LayerCost, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def enter_layer(self, cost: LayerCost, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.layer = cost
         hidden = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
         cost.boundary += 0 if hidden is None else hidden.nbytes / self.tokens
 
-    def leave_layer(self, *_: Any) -> None:
+    def leave_layer(self, *_: object) -> None:
         self.layer = None
 
-    def note_block(self, inside: bool, *_: Any) -> None:
+    def note_block(self, inside: bool, *_: object) -> None:
         self.in_block = inside
 
     def pack(self, tensor: Tensor) -> Any:

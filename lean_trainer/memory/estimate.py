@@ -5,6 +5,7 @@ import math
 import os
 import textwrap
 from bisect import bisect_left
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -171,7 +172,7 @@ def _note_on_packs(side: _Side, micro_batch: Shape, tokens: int, device: torch.d
     )
 
 
-def _config(source: Any) -> Any:
+def _config(source: object) -> Any:
     if isinstance(source, str | os.PathLike):
         return AutoConfig.from_pretrained(source)
     config = source if isinstance(source, PreTrainedConfig) else getattr(source, "config", None)
@@ -180,7 +181,7 @@ def _config(source: Any) -> Any:
     return copy.deepcopy(config)
 
 
-def _skeleton(config: Any, method: str, rank: int, dtype: torch.dtype) -> nn.Module:
+def _skeleton(config: PreTrainedConfig, method: str, rank: int, dtype: torch.dtype) -> nn.Module:
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
         if method != "full":
@@ -248,7 +249,7 @@ def _run_each_kind_once(layers: list[Any], stack: ExitStack) -> list[int]:
     return firsts
 
 
-def _once(outputs: dict[int, Any], key: int, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _once(outputs: dict[int, Any], key: int, forward: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
     if key not in outputs:
         outputs[key] = forward(*args, **kwargs)
     return outputs[key]

@@ -28,7 +28,7 @@ class Footprint:
         return ", ".join(f"{text} {format_bytes(getattr(self, name))}" for name, text in names.items())
 
 
-def local_bytes(tensor: Any) -> int:
+def local_bytes(tensor: Tensor) -> int:
     """What this process holds of a tensor that may be quantised or sharded."""
     if hasattr(tensor, "ds_tensor"):
         return tensor.ds_tensor.nbytes

@@ -27,6 +27,7 @@ from ..utils.system import HeapWatch
 from .offload.hooks import Offloader
 
 Checkpoint = Callable[..., object]  # as transformers calls it: with a layer's function, and then its arguments
+Surround = Callable[[], AbstractContextManager[object]]
 Tile = Callable[[int, int, Record], AbstractContextManager[None]]  # from a layer's index and the tokens in a slice
 
 
@@ -117,11 +118,11 @@ class _ScopedCheckpoint:
             raise RuntimeError("A checkpointed layer changed its input in place. Train it without checkpointing.")
         return output
 
-    def _contexts(self) -> tuple["_Context", "_Context", "_Context"]:
+    def _contexts(self) -> tuple[Surround, Surround, Surround]:
         """What the recompute has to put back, and what both runs need."""
         scope, now = self.scope, running()
-        settings: _Context = nullcontext
-        tiling: _Context = nullcontext
+        settings: Surround = nullcontext
+        tiling: Surround = nullcontext
         if scope.settings:
             settings = partial(scope.settings[self.index].as_at, scope.settings[self.index].read())
         if scope.tile is not None and self.policy.tile:
@@ -129,14 +130,11 @@ class _ScopedCheckpoint:
         return settings, nullcontext if now is None else now.again, tiling
 
 
-_Context = Callable[[], AbstractContextManager[object]]
-
-
 class _LayerRun:
     """Called once in forward, and again for each recompute."""
 
     def __init__(
-        self, function: Callable[..., object], contexts: tuple[_Context, _Context, _Context], heap: HeapWatch | None
+        self, function: Callable[..., object], contexts: tuple[Surround, Surround, Surround], heap: HeapWatch | None
     ) -> None:
         self.function, self.heap = function, heap
         self.settings, self.layout, self.tiling = contexts

@@ -9,7 +9,7 @@ No third forward
 """
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -21,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from ..core import Capabilities, Pack, Record, RunContext, Saving, switched_off
 from ..plan import Decision
 from ..utils import compat
+from ..utils.autograd import Context
 from ..utils.fallback import Switch
 from ..utils.patch import has_hooks, own_forward, swap, swap_forward
 from ..utils.probing import difference, switch_off_dropout, tolerances, trial
@@ -147,7 +148,7 @@ def _tiled(forward: Any, x: Tensor, count: int) -> Tensor:
     return torch.cat(outputs, dim=-2).view(*shape[:-1], -1)
 
 
-def _borrowing(whole: Any, count: int, index: int) -> torch.autograd.graph.saved_tensors_hooks:
+def _borrowing(whole: Callable[[], Tensor], count: int, index: int) -> torch.autograd.graph.saved_tensors_hooks:
     """Some versions of torch save an empty tensor beside a checkpoint's inputs."""
     return torch.autograd.graph.saved_tensors_hooks(
         lambda tensor: None if tensor.numel() else tensor.detach(),
@@ -165,12 +166,12 @@ class _Keep(torch.autograd.Function):
     """Saves a block's input; see "No third forward"."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, cache: list[Tensor]) -> Tensor:
+    def forward(ctx: Context, x: Tensor, cache: list[Tensor]) -> Tensor:
         ctx.save_for_backward(x)
         ctx.cache = cache
         return x.view_as(x)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor, None]:
         ctx.cache.clear()
         return gradient, None

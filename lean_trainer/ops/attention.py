@@ -6,13 +6,13 @@ followed by its own. Those are gathered again in backward, so no copy of a prefi
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from ..utils import compat
+from ..utils.autograd import Context
 from ..utils.fallback import Switch, first_order
 from ..utils.precision import is_ampere_or_later
 from .matmul import is_emulated
@@ -52,7 +52,9 @@ def cpu_attention(query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[Bl
 
 class _CpuAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[Block], scale: float) -> Tensor:
+    def forward(
+        ctx: Context, query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[Block], scale: float
+    ) -> Tensor:
         output, sums = query.new_empty(query.transpose(1, 2).shape), []
         for block in blocks:
             mask = None if block.mask is None else block.mask(query.dtype)
@@ -66,7 +68,7 @@ class _CpuAttention(torch.autograd.Function):
 
     @staticmethod
     @first_order(Switch.REGROUP, Switch.UNPAD)
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, log_sums = ctx.saved_tensors
         d_query = torch.empty_like(output)
         wide = torch.promote_types(key.dtype, torch.float32)

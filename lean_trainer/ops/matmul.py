@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..utils import compat
+from ..utils.autograd import Context
 from ..utils.precision import is_ampere_or_later
 
 _BLOCK = 1024  # on each side, so that the three copies take at most 12 MiB
@@ -106,12 +107,12 @@ def linear(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Context, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
         return product(x, weight.T, start=bias)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
         d_x, d_weight = product(gradient, weight) if needs[0] else None, product(gradient.T, x) if needs[1] else None
         return d_x, d_weight, gradient.sum(0) if needs[2] else None

@@ -6,12 +6,12 @@ values are gathered for the call and again in backward, so that neither those co
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ..utils.autograd import Context
 from ..utils.precision import wide_dtype
 
 # From queries, keys and values as (batch, heads, tokens, width) and an additive mask, to an output with heads third.
@@ -59,12 +59,12 @@ def take_rows(tensor: Tensor, indices: Tensor) -> Tensor:
 
 class _TakeRows(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, indices: Tensor) -> Tensor:
+    def forward(ctx: Context, tensor: Tensor, indices: Tensor) -> Tensor:
         ctx.indices = indices
         ctx.shape = tensor.shape
         return tensor.index_select(0, indices)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor, None]:
         wide = gradient.to(wide_dtype(gradient.dtype))
         return wide.new_zeros(ctx.shape).index_add_(0, ctx.indices, wide), None

@@ -1,12 +1,13 @@
 """An RMS norm that saves only its input, where the models' own save two fp32 copies and one more."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..utils.autograd import Context
 from ..utils.fallback import Switch, first_order
 from ..utils.precision import autocast
 from .cross_entropy import block_rows
@@ -69,14 +70,14 @@ def _forward(x: Tensor, weight: Tensor | None, formula: Formula) -> Tensor:
 
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor | None, formula: Formula) -> Tensor:
+    def forward(ctx: Context, x: Tensor, weight: Tensor | None, formula: Formula) -> Tensor:
         ctx.formula = formula
         ctx.save_for_backward(x, weight)
         return _forward(x, weight, formula)
 
     @staticmethod
     @first_order(Switch.FUSED_LAYERS)
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), formula, trains = ctx.saved_tensors, ctx.formula, ctx.needs_input_grad[1]
         if x.is_cuda and weight is not None:
             x, weight = x.detach().requires_grad_(), weight.detach().requires_grad_(trains)

@@ -5,11 +5,12 @@ the tokens before the heads, as attention over a layout reads them.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..utils.autograd import Context
 from ..utils.fallback import Switch, first_order
 
 
@@ -70,7 +71,7 @@ def _rotated(
 class _Rope(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
+        ctx: Context,
         query: Tensor,
         key: Tensor,
         cos: Tensor,
@@ -85,5 +86,5 @@ class _Rope(torch.autograd.Function):
 
     @staticmethod
     @first_order(Switch.FUSED_LAYERS)
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         return *_rotated(gradients, *ctx.saved_tensors, *ctx.backwards), None, None, None, None, None

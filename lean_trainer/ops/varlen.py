@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..utils import compat
+from ..utils.autograd import Context
 from ..utils.fallback import Switch, first_order
 from ..utils.precision import autocast, is_ampere_or_later, rounds_like_half
 from .attention import dense_attention, has_flash
@@ -155,7 +156,7 @@ def _backward(operands: Sequence[Tensor], output: Tensor, state: Sequence[Tensor
 
 class _Varlen(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, parts: Sequence[Spans], kernel: Kernel) -> Any:
+    def forward(ctx: Context, query: Tensor, key: Tensor, value: Tensor, parts: Sequence[Spans], kernel: Kernel) -> Any:
         query = query.contiguous()
         output = None
         states = []
@@ -169,7 +170,7 @@ class _Varlen(torch.autograd.Function):
 
     @staticmethod
     @first_order(Switch.REGROUP, Switch.UNPAD)
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, *states = ctx.saved_tensors
         kernel = ctx.kernel
         d_query = d_key = d_value = None

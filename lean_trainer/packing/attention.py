@@ -156,7 +156,14 @@ def _own_mask(build: Callable[..., Tensor], given: dict[str, Any], queries: Tens
 
 
 def _attend(
-    implementation: str, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, /, *args: Any, **kwargs: Any
+    implementation: str,
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    /,
+    *args: object,
+    **kwargs: object,
 ) -> tuple[Tensor, Any]:
     mask = args[0] if args else kwargs.get("attention_mask")
     if not isinstance(mask, LayoutMask):
@@ -200,7 +207,7 @@ def _attend_on_layout(
     return own_attention(attend, query, key, value, mask, holds_scores=is_eager)
 
 
-def _stock_attention(implementation: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
+def _stock_attention(implementation: str, module: nn.Module, /, *args: object, **kwargs: object) -> tuple[Tensor, Any]:
     if implementation == "eager":
         return _eager_attention(type(module))(module, *args, **kwargs)
     with ExitStack() as stack:

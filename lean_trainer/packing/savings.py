@@ -1,5 +1,6 @@
 """The two savings that the batcher prepares: running a pack without padding, and computing shared tokens once."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -19,7 +20,7 @@ NEFTUNE = "NEFTune's noise depends on the batch's width; unset neftune_noise_alp
 def scoring(head: nn.Module, scored: Tensor) -> AbstractContextManager[Any]:
     """Make the head return the logits of these flat tokens. Lazy logits record that, and copy nothing."""
 
-    def select(module: nn.Module, args: Any, logits: Tensor) -> Tensor:
+    def select(module: nn.Module, args: Sequence[Any], logits: Tensor) -> Tensor:
         if type(logits) is Tensor and logits.requires_grad:  # a shared token's gradient is a sum over its sequences
             logits = logits.to(wide_dtype(logits.dtype))
         return logits[:, scored.to(logits.device)]

@@ -47,7 +47,7 @@ class TokenSequence:
         return self.ids + ((default if self.start is None else self.start) << 32)
 
 
-def has_token_labels(batch: Any) -> bool:
+def has_token_labels(batch: object) -> bool:
     labels = batch.get("labels") if isinstance(batch, Mapping) else None
     return isinstance(labels, Tensor) and labels.ndim == 2 and labels.numel() > 0 and not labels.is_floating_point()
 

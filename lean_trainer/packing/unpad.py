@@ -22,6 +22,7 @@ from transformers.utils import ModelOutput
 
 from ..core import Capabilities, Counted, MicroBatch, Origin, Pack, Record, RunContext, Saving, switched_off
 from ..plan import Decision, counted
+from ..utils.autograd import Context
 from ..utils.fallback import Fallback, Switch
 from ..utils.model import find_backbone
 from ..utils.patch import own_forward, swap, swap_forward
@@ -202,12 +203,12 @@ class _Scatter(torch.autograd.Function):
     """Flat rows to the caller's positions. A shared token gets the sum of its positions' gradients, taken in fp32."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, places: Tensor, is_padding: Tensor, flags: list[Tensor] | None) -> Tensor:
+    def forward(ctx: Context, rows: Tensor, places: Tensor, is_padding: Tensor, flags: list[Tensor] | None) -> Tensor:
         ctx.places, ctx.is_padding, ctx.flags, ctx.shape = places, is_padding, flags, rows.shape
         return rows.index_select(0, places)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.flags is not None:
             ctx.flags.append((gradient.flatten(1).any(1) & ctx.is_padding).any())
         wide = gradient.to(torch.promote_types(gradient.dtype, torch.float32))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import Trainer
 from transformers.trainer_pt_utils import LabelSmoother
+from transformers.utils import ModelOutput
 
 from ..core import Capabilities, Counted, Counting, RunContext, Saving
 from ..evidence.limits import with_limits
@@ -82,7 +83,11 @@ class LazyLabelSmoother:
         self.epsilon, self.ignore_index = epsilon, ignore_index
 
     def __call__(
-        self, outputs: Any, labels: Tensor, shift_labels: bool = False, num_items_in_batch: Any = None
+        self,
+        outputs: ModelOutput,
+        labels: Tensor,
+        shift_labels: bool = False,
+        num_items_in_batch: Tensor | int | None = None,
     ) -> Tensor:
         logits = logits_of(outputs, has_loss=False)
         if shift_labels:

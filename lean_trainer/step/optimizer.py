@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from transformers import Trainer, TrainingArguments
 
 from ..config import format_bytes
 from ..memory.footprint import optimizer_bytes
@@ -21,7 +23,7 @@ FALLBACK = "adamw_torch"
 _REPLACEABLE = ("8bit", "4bit", "paged", "32bit", "apex", "npu", "xla", "adamw_torch_fused")
 
 
-def create(trainer: Any, stock: Callable[[], Any]) -> tuple[Any, Decision]:
+def create(trainer: Trainer, stock: Callable[[], Any]) -> tuple[Any, Decision]:
     """What `stock` makes from arguments that can run here, and whether the embeddings got a rate of their own."""
     model, args, rate = trainer.model, trainer.args, trainer.lean.embedding_learning_rate
     if trainer.optimizer_cls_and_kwargs is None:
@@ -37,7 +39,7 @@ def create(trainer: Any, stock: Callable[[], Any]) -> tuple[Any, Decision]:
     return created, decision
 
 
-def _try_a_step(kind: Any, options: dict[str, Any], device: torch.device) -> None:
+def _try_a_step(kind: type, options: dict[str, Any], device: torch.device) -> None:
     """On a scratch weight that is large enough to be paged and quantised."""
     with borrowed_randomness(device):
         weight = nn.Parameter(torch.ones(512, 256, device=device))
@@ -45,7 +47,7 @@ def _try_a_step(kind: Any, options: dict[str, Any], device: torch.device) -> Non
         kind([weight], **options).step()
 
 
-def _usable_arguments(args: Any, model: nn.Module, choose: Callable[[Any, Any], tuple[Any, Any]]) -> Any:
+def _usable_arguments(args: TrainingArguments, model: nn.Module, choose: Callable[[Any, Any], tuple[Any, Any]]) -> Any:
     """`args`, or a copy that names AdamW if its optimizer is not installed or cannot run on this device."""
     name = getattr(args.optim, "value", args.optim)
     if not any(word in name for word in _REPLACEABLE) or "galore" in name:
@@ -67,7 +69,7 @@ def _usable_arguments(args: Any, model: nn.Module, choose: Callable[[Any, Any], 
     return args
 
 
-def _split_off_embeddings(optimizer: Any, model: nn.Module, rate: float) -> int:
+def _split_off_embeddings(optimizer: Optimizer, model: nn.Module, rate: float) -> int:
     """Move the trainable embeddings and head to groups of their own, which keep their decay. Returns their number."""
     modules = [module for module in (input_embeddings(model), find_head(model)) if isinstance(module, nn.Module)]
     wanted = {id(p) for module in modules for p in module.parameters() if p.requires_grad}
@@ -82,7 +84,7 @@ def _split_off_embeddings(optimizer: Any, model: nn.Module, rate: float) -> int:
 
 
 @torch.no_grad()
-def _warn_if_updates_round_away(optimizer: Any) -> None:
+def _warn_if_updates_round_away(optimizer: Optimizer) -> None:
     """An Adam step is about one learning rate long, and is lost on a bf16 weight over 512 times that."""
     kind = type(optimizer).__name__.lower()
     compensated = getattr(optimizer, "bf16_stochastic_round", False) or any(
@@ -110,7 +112,7 @@ def _warn_if_updates_round_away(optimizer: Any) -> None:
         )
 
 
-def check_saved_state(optimizer: Any, checkpoint: str) -> None:
+def check_saved_state(optimizer: Optimizer, checkpoint: str) -> None:
     """Refuse a checkpoint from another kind of optimizer or other groups, which would fail later or in silence."""
     path = os.path.join(checkpoint, "optimizer.pt")
     if not os.path.isfile(path):

@@ -6,7 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from transformers import AutoProcessor, PreTrainedTokenizerBase, ProcessorMixin, Trainer, TrainingArguments
+from transformers import (
+    AutoProcessor,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
+    ProcessorMixin,
+    Trainer,
+    TrainingArguments,
+)
 
 from ..labels.callback import NoSupervisedTokensError
 from ..labels.chat import tokenize_chat
@@ -39,7 +46,7 @@ def config_among(args: Sequence[object], kwargs: dict[str, Any]) -> TrainingArgu
     return next((each for each in (*args, *kwargs.values()) if isinstance(each, TrainingArguments)), None)
 
 
-def _refuses_template(config: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+def _refuses_template(config: PreTrainedConfig, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether TRL has no marked version of the chat template that it is about to use."""
     from trl.chat_template_utils import get_training_chat_template
 
@@ -57,7 +64,7 @@ def _refuses_template(config: Any, args: Sequence[Any], kwargs: dict[str, Any]) 
     return False
 
 
-def _label_chat(row: dict[str, Any], processor: Any) -> dict[str, list[int]]:
+def _label_chat(row: dict[str, Any], processor: PreTrainedTokenizerBase | ProcessorMixin) -> dict[str, list[int]]:
     """The columns from which TRL builds its labels."""
     from trl import maybe_convert_to_chatml
 

@@ -1,11 +1,13 @@
 """Scoring only the targets where a trainer calls the chunked head that TRL puts on the model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
 
 from ..core import Capabilities, MicroBatch, Pack, Record, RunContext, Saving, switched_off
 from ..loss.chunked import LossInputs, chunked_loss
@@ -50,7 +52,7 @@ class TrlHead(Saving):
 
 
 class _Scoring:
-    def __init__(self, model: Any, stock: Callable[..., Any], context: RunContext, record: Record) -> None:
+    def __init__(self, model: PreTrainedModel, stock: Callable[..., Any], context: RunContext, record: Record) -> None:
         self.model, self.stock, self.context, self.record = model, stock, context, record
         self.__wrapped__ = stock  # `generate` reads the signature
 
@@ -69,7 +71,7 @@ class _Scoring:
         scale = self._scale_if_ours_is_better()
         given = targets[None, : None if scale is None else 1]  # TRL still makes the outputs, and any router loss
 
-        def keep_targets(module: nn.Module, args: Any, outputs: Any) -> None:
+        def keep_targets(module: nn.Module, args: Sequence[Any], outputs: ModelOutput) -> None:
             hidden.append(outputs.last_hidden_state[:, :-1][used.to(outputs.last_hidden_state.device)])
             outputs.last_hidden_state = hidden[0][None, : given.numel()]
 

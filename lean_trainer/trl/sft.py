@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import Trainer
+from transformers.utils import ModelOutput
 
 from ..core import Capabilities, Counted, RunContext
 from ..loss.head_call import CrossEntropy, Terms
@@ -67,7 +68,7 @@ class SFTLoss(NextTokenLoss):
         weights = losses.detach().neg().exp() if self.dft_weighting else 1
         return CrossEntropy((losses * weights).mean(), entropy, (logits.argmax(1) == targets).sum())
 
-    def _router_loss(self, outputs: Any, inputs: dict[str, Any]) -> Tensor:
+    def _router_loss(self, outputs: ModelOutput, inputs: dict[str, Any]) -> Tensor:
         """TRL uses Mixtral's balancing loss for every model."""
         from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 

@@ -6,7 +6,7 @@ that names it. Overriding a library's method, as the mixin does, happens where t
 
 import inspect
 import sys
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, MutableMapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from operator import attrgetter
 from typing import Any
@@ -46,7 +46,7 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def function_of(node: Any) -> Any:
+def function_of(node: object) -> Any:
     """The `autograd.Function` behind a node of the graph, or the node itself if it is one of torch's."""
     return getattr(node, "_forward_cls", node)
 
@@ -76,13 +76,13 @@ def any_not_finite(tensors: list[Tensor]) -> bool:
     return bool(found)
 
 
-def suspended(mode: Any) -> AbstractContextManager[Any]:
+def suspended(mode: object) -> AbstractContextManager[Any]:
     """Take a dispatch mode off the stack for a while, if it is the innermost one."""
     is_innermost = _python_dispatch._get_current_dispatch_mode() is mode
     return _python_dispatch._pop_mode_temporarily() if is_innermost else nullcontext()
 
 
-def written_arguments(operator: Any, args: Any, kwargs: Any) -> list[Any]:
+def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that an operator changes in place."""
     if not operator._schema.is_mutable:
         return []
@@ -117,7 +117,7 @@ def cpu_has_instructions_for(dtype: torch.dtype) -> bool:
 LOADER_START = "_get_iterator"  # the method with which a DataLoader begins a pass
 
 
-def restart_loader(iterator: Any, *args: Any, **kwargs: Any) -> None:
+def restart_loader(iterator: Any, *args: object, **kwargs: object) -> None:
     iterator._reset(*args, **kwargs)
 
 
@@ -166,7 +166,7 @@ def default_kernels() -> dict[str, Any]:
     return hub_kernels.get_kernel_mapping_transformers() if hub_kernels.is_kernels_available() else {}
 
 
-def loaded_kernel(repository: Any) -> type[nn.Module] | None:
+def loaded_kernel(repository: object) -> type[nn.Module] | None:
     """The layer that has been loaded from this repository. Asking the repository itself would download it."""
     from kernels import LayerRepository
 
@@ -208,7 +208,7 @@ def unpack_4bit(data: Tensor, state: Any) -> tuple[Tensor, Any]:
     return sys.modules["bitsandbytes.functional"]._convert_weight_packed_for_cpu_inverse(data, state)
 
 
-def is_read_from_tables(stream: Any) -> bool:
+def is_read_from_tables(stream: object) -> bool:
     """Whether a stream of `datasets` comes from Arrow tables or files, and so can start again."""
     source = getattr(stream, "_ex_iterable", None)
     while hasattr(source, "ex_iterable"):

@@ -6,6 +6,9 @@ from enum import StrEnum
 from typing import Any
 
 import torch
+from torch import Tensor
+
+from .autograd import Context
 
 
 class Switch(StrEnum):
@@ -36,7 +39,7 @@ def first_order(*savings: Switch) -> Callable[[Callable[..., Any]], Callable[...
 
     def decorate(backward: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(backward)
-        def checked(ctx: Any, *gradients: Any) -> Any:
+        def checked(ctx: Context, *gradients: Tensor) -> Any:
             if torch.is_grad_enabled():
                 raise Fallback(savings, "the loss differentiates a gradient (create_graph=True)")
             return backward(ctx, *gradients)

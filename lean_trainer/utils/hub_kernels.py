@@ -28,7 +28,7 @@ def has_default_kernel(module: nn.Module) -> bool:
     )
 
 
-def _repositories(entry: Any) -> list[Any]:
+def _repositories(entry: object) -> list[Any]:
     """An entry of the mapping goes by device, and then perhaps by mode."""
     if not isinstance(entry, dict):
         return [entry]

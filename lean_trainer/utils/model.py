@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from transformers.utils import ModelOutput
 
 from . import compat
 
@@ -84,11 +85,11 @@ def feeds_prefix_through_cache(model: nn.Module) -> bool:
     return kind in ("PREFIX_TUNING", "CARTRIDGE")
 
 
-def logits_of(outputs: Any, has_loss: bool) -> Tensor:
+def logits_of(outputs: ModelOutput, has_loss: bool) -> Tensor:
     if isinstance(outputs, dict):
         return outputs["logits"]
     return outputs[int(has_loss)] if isinstance(outputs, tuple | list) else outputs
 
 
-def loss_of(outputs: Any) -> Tensor:
+def loss_of(outputs: ModelOutput) -> Tensor:
     return outputs["loss"] if isinstance(outputs, dict) else outputs[0]

@@ -15,7 +15,7 @@ _lock = threading.Lock()
 
 
 @contextmanager
-def swap_item(mapping: MutableMapping[str, Any], key: str, value: Any) -> Iterator[None]:
+def swap_item(mapping: MutableMapping[str, Any], key: str, value: object) -> Iterator[None]:
     before = mapping.get(key, _ABSENT)
     mapping[key] = value
     try:
@@ -32,7 +32,7 @@ def _restore(mapping: MutableMapping[str, Any], key: str, before: object) -> Non
 
 
 @contextmanager
-def swap_shared(mapping: MutableMapping[str, Any], key: str, value: Any) -> Iterator[None]:
+def swap_shared(mapping: MutableMapping[str, Any], key: str, value: object) -> Iterator[None]:
     """`swap_item` for a change that other threads may make too. The last of them to leave undoes it."""
     place = id(mapping), key
     with _lock:
@@ -51,7 +51,7 @@ def swap_shared(mapping: MutableMapping[str, Any], key: str, value: Any) -> Iter
                 undo.close()
 
 
-def swap(instance: Any, name: str, value: Any) -> AbstractContextManager[None]:
+def swap(instance: object, name: str, value: object) -> AbstractContextManager[None]:
     """Set an attribute on the instance. One that came from the class comes from the class again afterwards."""
     return swap_item(vars(instance), name, value)
 

@@ -41,7 +41,7 @@ def rounds_like_half(dtype: torch.dtype, device: torch.device) -> bool:
     return dtype.itemsize < 4 or backend.matmul.fp32_precision not in ("none", "ieee")
 
 
-def narrowest_dtype(model: torch.nn.Module, device: torch.device, *seen: Any) -> torch.dtype:
+def narrowest_dtype(model: torch.nn.Module, device: torch.device, *seen: object) -> torch.dtype:
     """The least precise dtype in which a model computes, given some tensors from one of its forwards."""
     dtypes = [each.dtype for each in (*seen, *model.parameters()) if isinstance(each, torch.Tensor)]
     dtypes += filter(None, [autocast_dtype(device), *(vars(module).get("compute_dtype") for module in model.modules())])

@@ -25,7 +25,7 @@ def is_hqq(module: nn.Module) -> bool:
     return _is(module, "hqq.core.quantize", "HQQLinear")
 
 
-def _is_torchao(module: Any) -> bool:
+def _is_torchao(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) and type(module.weight).__module__.startswith("torchao.")
 
 
@@ -33,7 +33,7 @@ def is_quantised(parameter: Tensor) -> bool:
     return not parameter.is_floating_point() or type(parameter).__module__.startswith(("bitsandbytes.", "torchao."))
 
 
-def dequantiser(module: Any, forward: Any = None) -> Callable[[], Tensor] | None:
+def dequantiser(module: Any, forward: Callable[..., Any] | None = None) -> Callable[[], Tensor] | None:
     """A function giving the dense weight for which the module is `F.linear`, or None if there is no such weight."""
     if getattr(forward or own_forward(module), "__func__", None) is not type(module).forward:
         return None

@@ -7,7 +7,7 @@ Twins take no gradient and end with the watch.
 
 import gc
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -83,7 +83,7 @@ class Watch(compat.DispatchMode):
         """True where a tensor differs from its twin."""
         return _differs(tensor.detach(), self.twin(tensor))
 
-    def require_equal(self, values: Any) -> None:
+    def require_equal(self, values: object) -> None:
         """These values leave the watch, so they must equal their twins."""
         with swap(self, "is_paused", True):
             for value in filter(_is_plain, compat.tree_leaves(values)):
@@ -106,7 +106,9 @@ class Watch(compat.DispatchMode):
         gc.collect()
         return _any([*self.gradients, *self.survivors.values()])
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
         kwargs = kwargs or {}
         if self.is_paused or func.is_view:
             return self._run(func, types, args, kwargs)
@@ -134,7 +136,7 @@ class Watch(compat.DispatchMode):
             return func(*args, **kwargs)
         return self._run_both(func, args, kwargs, storages[0].device)
 
-    def _run_both(self, func: Any, args: Any, kwargs: Any, device: torch.device) -> Any:
+    def _run_both(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], device: torch.device) -> Any:
         for written in filter(_is_plain, compat.tree_leaves(compat.written_arguments(func, args, kwargs))):
             if (storage := written.untyped_storage()) not in self.twins:
                 self.twins[storage] = _Twin(storage.clone(), written.dtype)
@@ -157,7 +159,13 @@ class _Exports(TorchFunctionMode):
         super().__init__()
         self.watch = watch
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__) and not self.watch.is_paused:
             self.watch.require_equal(args[0])
         if self.watch.off_path and not self.watch.is_paused:

@@ -60,7 +60,9 @@ def build(method, **more):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_a_method_is_regrouped_only_if_it_treats_each_position_alone(method):
+def test_a_method_is_regrouped_only_if_it_treats_each_position_alone(method, request):
+    if method in ("ADALORA", "SHADOW"):  # they add a term to the loss
+        request.applymarker(pytest.mark.falls_back)
     is_prompt = issubclass(peft.PEFT_TYPE_TO_CONFIG_MAPPING[method], peft.PromptLearningConfig)
     if is_prompt:  # Trainer misses the label that follows a virtual token
         trainer = assert_step_matches(build(method), shared_rows())

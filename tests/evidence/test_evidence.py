@@ -136,6 +136,7 @@ TERMS = {
 }
 
 
+@pytest.mark.falls_back
 @pytest.mark.parametrize("name", TERMS)
 @pytest.mark.parametrize(("start", "audit"), [(0, True), (2, True), (2, False)])
 def test_a_term_that_only_training_adds_at_any_step(name, start, audit):
@@ -174,6 +175,7 @@ def mixing(mix):
     return model
 
 
+@pytest.mark.falls_back
 @pytest.mark.parametrize("name", MIXES)
 @pytest.mark.parametrize("base", [Trainer, trainer_for(one_pass)], ids=["token mean", "custom"])
 def test_a_module_that_mixes_positions(name, base):
@@ -182,6 +184,7 @@ def test_a_module_that_mixes_positions(name, base):
     assert len(trainer.warned) <= 2 and "probed again" in trainer.warned[0]
 
 
+@pytest.mark.falls_back
 @pytest.mark.parametrize("start", [0, 2])
 def test_a_hook_that_begins_to_mix(start):
     def build():
@@ -202,6 +205,7 @@ def test_foreign_code_that_treats_positions_alone_keeps_every_saving_and_is_audi
     assert train(llama(), args=arguments(max_steps=5)).plan["audit"].reason.startswith("1 comparison ")
 
 
+@pytest.mark.falls_back
 def test_the_audit_switches_off_only_the_saving_at_fault(monkeypatch):
     silu = gated_mlp.ACTIVATIONS[0]
     wrong = silu._replace(backward=lambda *args: 1.2 * silu.backward(*args))
@@ -230,6 +234,7 @@ class Counter(torch.nn.Module):
         return self.inner(x) * (1 + 0.1 * float(self.calls))
 
 
+@pytest.mark.falls_back
 @pytest.mark.parametrize("base", [Trainer, trainer_for(one_pass)], ids=["token mean", "custom"])
 @pytest.mark.parametrize(
     "wrap",
@@ -251,6 +256,7 @@ def test_state_that_a_forward_moves(wrap, base):
         torch.testing.assert_close(ours, theirs)
 
 
+@pytest.mark.falls_back
 @pytest.mark.parametrize(
     "derive", [lambda z: z.detach(), lambda z: z.detach().log_softmax(-1)], ids=["logits", "derived"]
 )
@@ -264,6 +270,7 @@ def test_logits_that_are_kept_have_the_values_that_they_had(derive):
     torch.testing.assert_close(trainer.earlier.sum(-1), trainer.stock.earlier.sum(-1), rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.falls_back
 @pytest.mark.parametrize(
     "build",
     [lambda: tiny_model("gpt2", attn_implementation="eager"), lambda: with_lora(llama(attn_implementation="eager"))],
@@ -357,6 +364,7 @@ def test_the_audit_allows_for_a_model_that_amplifies_rounding():
     assert train(model, shared_rows(), args=arguments(bf16=True)).plan["fused_layers"].enabled
 
 
+@pytest.mark.falls_back
 def test_the_audit_still_catches_a_wrong_backward_in_bf16(monkeypatch):
     silu = gated_mlp.ACTIVATIONS[0]
     wrong = silu._replace(backward=lambda gradient, x: -3 * silu.backward(gradient, x))
@@ -425,6 +433,7 @@ PARTS = {
 }
 
 
+@pytest.mark.falls_back
 @settings(max_examples=25, phases=[Phase.generate])
 @given(st.fixed_dictionaries({name: st.sampled_from(choices) for name, choices in PARTS.items()}))
 def test_any_mixture_of_objectives_terms_keys_adapters_and_callbacks(parts):

@@ -147,3 +147,15 @@ def test_a_hook_that_comes_after_the_layers_were_fused_still_runs(target):
         got = model(ids).logits
     torch.testing.assert_close(got, model(ids).logits)
     assert not torch.allclose(got, before, atol=1e-3)
+
+
+def test_a_norms_output_that_is_changed_in_place_is_saved_and_not_recomputed():
+    def step(is_fused):
+        model = with_lora(llama())
+        layer = model.base_model.model.model.layers[0]
+        with fused_lora(lora_layers(model) * is_fused), fused_norms(find_norms(model) * is_fused):
+            normed = layer.input_layernorm(torch.arange(96.0).view(3, 32).sin())
+            layer.self_attn.q_proj(normed.mul_(3)).square().sum().backward()
+        return gradients(model)
+
+    assert_same(step(True), step(False))

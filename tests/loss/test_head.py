@@ -74,6 +74,7 @@ def test_a_home_made_model_is_fused():
     assert assert_step_matches(HomeMade(torch.tanh)).plan["fused_loss"].enabled
 
 
+@pytest.mark.falls_back
 def test_an_unknown_operation_falls_back_and_says_so_once():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -1,11 +1,13 @@
 """The host store's ordering, against a fake stream and against a real one. See "The four waits"."""
 
 import gc
+from contextlib import contextmanager
 
 import pytest
 import torch
 
-from lean_trainer.memory.checkpointing import Layers
+from lean_trainer.core import MemoryPolicy, Record
+from lean_trainer.memory.layer_scope import LayerScope
 from lean_trainer.memory.offload.disk import DiskStore
 from lean_trainer.memory.offload.hooks import Offloader
 from lean_trainer.memory.offload.host import HostStore, Streams
@@ -39,12 +41,23 @@ def store_for(streams, limit=1 << 30, overflow=None, on_fallback=pytest.fail):
     return HostStore(limit, overflow, on_fallback, streams and (lambda device: streams))
 
 
+@contextmanager
+def offloading(model, offloader):
+    scope = LayerScope(model)
+    scope.offloader = offloader
+    try:
+        with scope.following(MemoryPolicy(tuple(range(5)), offload=True), Record()):
+            yield
+    finally:
+        offloader.store.settle()
+
+
 def assert_step(store, device="cpu", forwards=1):
     model = llama(num_hidden_layers=5).to(device)
     batch = {key: value.to(device) for key, value in collate(make_rows()).items()}
     expected = reference(model, batch)[1]
     offloader = Offloader(store)
-    with Layers(model).checkpointed(range(5), offloader):
+    with offloading(model, offloader):
         (sum(model(**batch).loss for _ in range(forwards)) / forwards).backward()
     assert_same(gradients(model), expected)
     assert offloader.bytes_moved == forwards * 4 * batch["input_ids"].numel() * 32 * 4  # all but the last layer
@@ -55,7 +68,7 @@ def assert_clean_after_an_exception(streams):
     store, model = store_for(streams), llama(num_hidden_layers=5).to(streams.device)
     batch = {key: value.to(streams.device) for key, value in collate(make_rows()).items()}
     model.model.layers[2].mlp.up_proj.weight.register_hook(lambda gradient: 1 / 0)
-    with pytest.raises(ZeroDivisionError), Layers(model).checkpointed(range(5), Offloader(store)):
+    with pytest.raises(ZeroDivisionError), offloading(model, Offloader(store)):
         model(**batch).loss.backward()
     torch.ones(1, device=streams.device, requires_grad=True).sum().backward()  # autograd drops the failed tasks here
     gc.collect()

@@ -141,6 +141,7 @@ def full_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
+@pytest.mark.falls_back
 @linux_only
 @pytest.mark.parametrize("trouble", ["full", "read-only", "in RAM"])
 def test_a_useless_disk_gives_one_warning_and_the_right_gradient(trouble, capsys, monkeypatch):

@@ -223,6 +223,7 @@ def ranked(trainer, model, inputs):
     return forward(model, inputs).logits.sort(-1).values[..., -2].mean()
 
 
+@pytest.mark.falls_back
 def test_a_loss_that_needs_real_logits_names_the_budget_that_they_break(tensors_only):
     kind = type("Ours", (LeanMixin, trainer_for(ranked)), {})
     with pytest.warns(UserWarning, match="memory_budget is 50 MiB, but .* needs at least"):

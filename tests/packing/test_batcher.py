@@ -23,6 +23,7 @@ from ..helpers import (
     assert_same,
     assert_step_matches,
     collate,
+    collator_for,
     llama,
     make_rows,
     make_trainer,
@@ -295,3 +296,11 @@ def test_packing_on_a_gpu(implementation):
     trainer = train(model, args=arguments(use_cpu=False))
     assert_same(trainer.kept.gradients, expected, 1e-4)
     assert "packed" in trainer.plan["regroup"].reason
+
+
+def test_a_model_that_skips_the_pad_token_when_it_counts_positions_is_not_packed_with_one_inside():
+    model, rows = tiny_model("roberta"), make_rows()
+    for row in rows:
+        row["input_ids"][2] = model.config.pad_token_id
+    trainer = assert_step_matches(model, rows, collator_for(model), 1e-4)
+    assert "grouped by length" in trainer.plan["regroup"].reason

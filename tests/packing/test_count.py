@@ -43,6 +43,7 @@ class WithPenalty(LlamaForCausalLM):
         return outputs
 
 
+@pytest.mark.falls_back
 def test_a_users_own_term_keeps_trainers_batches_and_scaling():
     models = llama(), llama()
     for model in models:

@@ -137,6 +137,7 @@ READERS = {
 }
 
 
+@pytest.mark.falls_back
 @pytest.mark.parametrize("name", READERS)
 def test_a_loss_that_reads_padding_gets_stocks_result(name):
     with warnings.catch_warnings(record=True) as caught:
@@ -146,6 +147,7 @@ def test_a_loss_that_reads_padding_gets_stocks_result(name):
     assert "padded positions" in trainer.plan["unpad"].reason and trainer.plan["fused_layers"].enabled
 
 
+@pytest.mark.falls_back
 def test_a_loss_on_what_a_hook_captured_gets_stocks_result():
     def prepare(trainer):
         trainer.model.model.layers[0].mlp.register_forward_hook(lambda m, args, output: vars(trainer).update(z=output))
@@ -157,6 +159,7 @@ def test_a_loss_on_what_a_hook_captured_gets_stocks_result():
     )
 
 
+@pytest.mark.falls_back
 @pytest.mark.parametrize("masked", [True, False])
 def test_outputs_that_are_kept_for_later_have_stocks_values_at_the_padding(masked):
     kept = []
@@ -200,6 +203,7 @@ def test_a_teacher_is_unpadded_too():
     assert f"for teacher, 4 calls computed {2 * REAL}" in trainer.plan["unpad"].reason
 
 
+@pytest.mark.falls_back
 def test_a_loss_that_uses_the_teachers_cache_gets_it():
     def loss(trainer, model, inputs):
         outputs = forward(trainer.teacher, inputs)
@@ -359,3 +363,13 @@ def test_evaluation_under_a_custom_loss_is_unpadded():
     assert loss == pytest.approx(
         make_trainer(copy.deepcopy(model), kind=PerSequence).evaluate(make_rows())["eval_loss"]
     )
+
+
+def test_equal_ids_at_other_positions_are_not_shared():
+    def loss(trainer, model, inputs):
+        shifts = torch.arange(len(inputs["input_ids"]))[:, None]
+        positions = torch.arange(inputs["input_ids"].shape[1]) * (1 + shifts)
+        return forward(model, inputs, position_ids=positions, labels=inputs["labels"]).loss
+
+    rows = shared_rows()
+    assert compare(llama, loss, rows).seen > distinct(rows[:4]) + distinct(rows[4:])

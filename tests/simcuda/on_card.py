@@ -2,12 +2,11 @@
 
 import runpy
 import sys
-from functools import partialmethod
 
 import pytest
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
-from transformers import GenerationMixin, LlamaConfig, Trainer
+from transformers import LlamaConfig, Trainer
 
 from lean_trainer import LeanTrainer, estimate_memory
 from lean_trainer.layers.rms_norm import find_norms, fused_norms
@@ -191,17 +190,11 @@ def test_packs_grow_only_while_that_buys_time_and_never_cut_a_micro_batch(monkey
     assert run(model, make_rows([127, 126] * 16), shape=shape).counts.forwards == packs
 
 
-def briefly(model, generate, *args, **kwargs):
-    """The simulated card dequantises slowly."""
-    return generate(model, *args, **kwargs | {"max_new_tokens": 2})
-
-
 @not_on_sm_90
 def test_the_readmes_example_trains_and_verifies(small_model, monkeypatch, capsys, caplog):
     """QLoRA in fp16 on a T4, and LoRA in bf16 on an A100."""
-    flags = ["--model", small_model, "--steps", "2", "--batch_size", "2", "--learning_rate", "0.02", "--verify"]
+    flags = ["--model", small_model, "--steps", "3", "--batch_size", "2", "--learning_rate", "0.02", "--verify"]
     monkeypatch.setattr(sys, "argv", ["finetune.py", *flags, *["--load_in_4bit"] * (simcuda.SM < 80)])
-    monkeypatch.setattr(GenerationMixin, "generate", partialmethod(briefly, GenerationMixin.generate))
     runpy.run_path(ROOT / "examples/finetune.py", run_name="__main__")
     output = capsys.readouterr().out + caplog.text
     losses = logged_losses(output)

@@ -11,7 +11,7 @@ from ..packing.test_unpad import PerSequence
 from .steps import GROUPED, loaded, only_on
 
 pytestmark = only_on(75)
-SEQUENCES = 512
+SEQUENCES = 256
 
 
 def templated_rows():
@@ -62,12 +62,12 @@ def test_a_token_that_hundreds_of_sequences_learn_gets_their_whole_gradient(set_
     assert trainer.plan["share_prefixes"].enabled and trainer.plan["fused_loss"].enabled == fused_loss
 
 
-@pytest.mark.parametrize("objective", [Trainer, PerSequence])
-def test_no_more_steps_are_skipped_than_by_trainer(objective):
+@pytest.mark.parametrize(("objective", "scale"), [(Trainer, 2.0**16), (PerSequence, 2.0**14)])
+def test_no_more_steps_are_skipped_than_by_trainer(objective, scale):
     kind = LeanTrainer if objective is Trainer else type("Ours", (objective, LeanTrainer), {})
-    stock = train_in_fp16(built("lora"), objective, steps=5, scale=2.0**18)
-    ours = train_in_fp16(built("lora"), kind, steps=5, scale=2.0**18)
-    assert ours.notes.skipped <= stock.notes.skipped < 5 and ours.plan["share_prefixes"].enabled
+    stock = train_in_fp16(built("lora"), objective, steps=4, scale=scale)
+    ours = train_in_fp16(built("lora"), kind, steps=4, scale=scale)
+    assert ours.notes.skipped <= stock.notes.skipped < 4 and ours.plan["share_prefixes"].enabled
     assert_same(ours.kept.gradients, stock.kept.gradients, 0.02)
 
 

@@ -5,7 +5,7 @@ import torch
 from peft import AdaLoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, Trainer
 
-from lean_trainer import LeanMixin, savings
+from lean_trainer import LeanMixin
 from lean_trainer.core import switched_off
 from lean_trainer.plan import Decision
 
@@ -71,6 +71,7 @@ def adalora():
     return get_peft_model(llama(), AdaLoraConfig(total_step=9, task_type="CAUSAL_LM", target_modules=["q_proj"]))
 
 
+@pytest.mark.falls_back
 @pytest.mark.parametrize(
     "build", [llama, refusing_the_count, adalora, lambda: tiny_model("gpt2"), lambda: tiny_model("bart")]
 )
@@ -83,9 +84,8 @@ def test_the_plan_says_so_exactly_where_trainers_gradient_differs(build):
         assert_same(ours.kept.gradients, stock.kept.gradients)
 
 
-def test_a_new_saving_is_one_file(monkeypatch):
+def test_a_new_saving_is_one_file():
     """The class is the one that docs/contributing.md shows."""
-    monkeypatch.setattr(savings, "ADDED", [])
     exec((ROOT / "docs/contributing.md").read_text().split("```python\n")[1].split("```")[0], {})
     plan = train(llama(), make_rows([9])).plan
     assert plan["count_packs"] == Decision(True, "it ran on 1 pack") and "count_packs" in str(plan)

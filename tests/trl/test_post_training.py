@@ -17,6 +17,7 @@ from ..helpers import (
     ROOT,
     arguments,
     assert_same,
+    in_a_check,
     llama,
     positions,
     shared_rows,
@@ -25,6 +26,7 @@ from ..helpers import (
     weights,
     with_lora,
 )
+from ..memory.test_planner import Fault
 from ..zoo import tiny_config, tiny_model
 from .test_sft import PAIRS, VOCAB, sft, tokenizer  # noqa: F401
 
@@ -206,3 +208,32 @@ def test_the_table_in_the_docs_for_supervised_training(tokenizer):  # noqa: F811
     rows = [{"prompt": PROMPT + question, "completion": answer} for question, answer in PAIRS]
     (trainer := sft(lean_trainer.LeanSFTTrainer, tokenizer, rows, peft_config=lora, lean=lean)).train()
     assert_documented("LeanSFTTrainer", trainer.plan)
+
+
+@pytest.mark.parametrize("place", ["first forward", "later backward"])
+@pytest.mark.parametrize("name", DATA)
+def test_an_out_of_memory_error_ends_in_the_weights_and_metrics_of_an_undisturbed_run(name, place, tokenizer):  # noqa: F811
+    """A trainer that generates has its first forward there."""
+    calm, disturbed = (build(name, True, tokenizer, max_steps=1) for _ in range(2))
+    if place == "first forward":
+        fault = Fault({1})
+        disturbed.model.get_input_embeddings().register_forward_pre_hook(lambda *_: None if in_a_check() else fault())
+    else:
+        next(each for each in disturbed.model.parameters() if each.requires_grad).register_hook(fault := Fault({2}))
+    assert_same(run(disturbed), run(calm), 1e-4)
+    assert fault.count > 2 and len(disturbed.warned) <= 1
+    got, expected = (each.state.log_history[0] for each in (disturbed, calm))
+    keys = [key for key in expected if not re.search("time|second|duration|memory", key)]
+    assert {key: got[key] for key in keys} == pytest.approx({key: expected[key] for key in keys}, abs=1e-5, nan_ok=True)
+
+
+def test_verify_says_where_sft_trainer_is_wrong(tokenizer):  # noqa: F811
+    model = tiny_model("gemma4_text", vocab_size=VOCAB, vocab_size_per_layer_input=VOCAB)
+    model.accepts_loss_kwargs = False  # as its multimodal class declares
+    rows = [{"prompt": PROMPT + question, "completion": answer} for question, answer in PAIRS]
+    args = arguments(2, 4, trl.SFTConfig, bf16=False)
+    trainer = lean_trainer.LeanSFTTrainer(
+        model, args, train_dataset=datasets.Dataset.from_list(rows), processing_class=tokenizer
+    )
+    result = trainer.verify()
+    assert result.ok and result.gradient_error < 1e-4 and "SFTTrainer differs" in result.notes[0]
