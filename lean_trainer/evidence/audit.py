@@ -115,15 +115,16 @@ class _Audit:
 
     def _compare_pieces(self, nodes: Nodes, pieces: dict[Saving, list[nn.Module]]) -> None:
         sound: list[Saving] = []
-        for saving, modules in pieces.items():
-            if not modules:
-                continue
-            with self._without_trace(), autocast(self.device, self.known.context.autocast):
-                error = nodes.error(modules, partial(self._only, sound), partial(self._only, [*sound, saving]))
-            if all_agree(error <= self.bounds.node, self.device):
-                sound.append(saving)
-            else:
-                self.known.fall_back(Fallback((saving.name,), self._reason(error)))
+        errors: dict[Saving, float] = {}
+        with self._without_trace(), autocast(self.device, self.known.context.autocast):
+            for saving in filter(pieces.get, pieces):
+                error = nodes.error(pieces[saving], partial(self._only, sound), partial(self._only, [*sound, saving]))
+                if all_agree(error <= self.bounds.node, self.device):
+                    sound.append(saving)
+                else:
+                    errors[saving] = error
+        for saving, error in errors.items():
+            self.known.fall_back(Fallback((saving.name,), self._reason(error)))
         self.checked_alone += sound
 
     def blame(self, savings: list[Saving]) -> None:
