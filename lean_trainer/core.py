@@ -1,7 +1,7 @@
 """The types that every part of the package shares, and the protocol that every saving implements."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -63,6 +63,14 @@ class Counting:
     padding: bool = True  # those where the attention mask is 0
 
 
+class MixerWay(NamedTuple):
+    """What a class of mixer can do on a layout. With neither, it runs each sequence whole."""
+
+    carries_state: bool = False
+    takes_boundaries: bool = False
+    is_attention: bool = False  # that cannot run on a layout, and so runs as such a mixer does
+
+
 @dataclass(frozen=True)
 class Capabilities:
     """What the config, the code's origin and the probes show about a model. Each `no_` field is a reason, or None."""
@@ -78,6 +86,7 @@ class Capabilities:
     first_position: int = 0  # of a sequence, when the model is left to number the positions
     pad_id: int = 0
     takes_mask: bool = True
+    mixers: Mapping[type, MixerWay] = field(default_factory=dict)
     pads_attention: bool = False  # on this device some layer attends in padded groups, for want of a kernel
     widest: int | None = None  # a wider batch gets other results from the model, so it stays whole
     longest_pack: int | None = None  # for tables and scalings that go by the index in the pack
@@ -108,6 +117,13 @@ class Layout:
     branches: tuple[Branch, ...]
     paths: tuple[np.ndarray, ...]  # for each sequence, the flat index of each of its positions
     indices: dict[torch.device, dict[str, Tensor]] = field(default_factory=dict)  # what attention reads, once uploaded
+    derived: dict[Hashable, Any] = field(default_factory=dict)
+
+    def cached(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        """What the first layer makes from the layout, the others find here."""
+        if key not in self.derived:
+            self.derived[key] = make()
+        return self.derived[key]
 
     @cached_property
     def longest(self) -> int:
@@ -139,6 +155,7 @@ class Shape(NamedTuple):
     longest: int
     gathered_keys: int = 0  # that a GPU's attention copies for one layer at a time, when prefixes are shared
     logits: int = 0  # rows of logits, where sharing makes them more than the tokens
+    mixer_rows: int = 0  # that go through a mixer, with padding and repeats; 0 if they are the tokens
     workspace_rows: int = 0  # of queries in fp32, for the backward of a GPU's memory-efficient attention
 
     @staticmethod

@@ -243,7 +243,7 @@ def in_a_check():
 @contextmanager
 def positions(model):
     """How many positions each call of the model's first layer computes, apart from checks and recomputes."""
-    seen, layer = [], Layers(find_backbone(model)).all[0]
+    seen, layer = [], Layers(find_backbone(model) or model).all[0]
 
     def note(module, args, kwargs):
         if not in_a_check() and torch._C._current_graph_task_id() == -1:

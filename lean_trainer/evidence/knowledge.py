@@ -140,6 +140,18 @@ class Knowledge:
         self.planner.reconsider(
             builds_logits=fused_loss.name in record.fallbacks or (calls_head and not fused_loss.is_on),
             is_users_objective=bool(self.capabilities.users_objective),
+            uses_layouts=self._uses_layouts(),
+        )
+
+    def _uses_layouts(self) -> bool:
+        """Under the user's objective that is known only once the backbone has been called."""
+        policy = self.savings.policy
+        if policy.regroup.attention.mixers.include_attention:
+            return False
+        if policy.regroup.is_on:
+            return not self.capabilities.no_packing
+        return (
+            policy.unpad.is_on and not policy.record.noted("passed through") and policy.regroup.attention.is_available
         )
 
     def note_state(self, reason: str) -> None:

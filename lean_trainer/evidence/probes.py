@@ -16,13 +16,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import DynamicCache
 from transformers.utils import ModelOutput
 
-from ..core import Capabilities, Counting, Origin, Record
+from ..core import Capabilities, Counting, MixerWay, Origin, Record
 from ..packing.attention import LayoutAttention, variable_lengths
 from ..packing.layout import lay_out
+from ..packing.mixers import attention_classes
+from ..packing.prefill import CACHE_NAMES, Prefill
 from ..packing.sequences import PACKING_KEYS, LeftPadding, TokenSequence, packed, padded
-from ..utils.distributed import all_agree
+from ..utils.distributed import all_agree, sharding_of
 from ..utils.model import input_vocab, text_config, without_peft
 from ..utils.patch import swap
 from ..utils.precision import narrowest_dtype
@@ -30,6 +33,7 @@ from ..utils.probing import Traces, difference, switch_off_dropout, tolerances, 
 from ..utils.state import borrowed_randomness
 from ..utils.transfer import upload
 from .limits import with_limits
+from .mixers import probing_mixers
 
 _LENGTHS = (8, 5, 4, 8)  # the last sequence begins as the first does
 _PREFIX = 4
@@ -46,7 +50,8 @@ class Probe:
         self, model: nn.Module, call: Callable[..., Any], device: torch.device, origin: Origin, together: bool = False
     ) -> None:
         self.model, self.call, self.device, self.origin, self.together = model, call, device, origin, together
-        self.attention = LayoutAttention(model)
+        self.ways: dict[type, MixerWay] = {}
+        self.attention = LayoutAttention(model, self.ways)
         self.failure: str | None = None
         self.answers: dict[Any, Any] = {}
         self.is_settled = self.is_in_trial = False
@@ -72,6 +77,8 @@ class Probe:
             self.found = with_limits(replace(self.found, no_splitting=self.found.stateful, no_packing=None), self.model)
             no_splitting = self.found.no_splitting or (None if self._is_causal() else _NOT_ALONE)
             no_packing = no_splitting or self.found.no_packing or self._why_no_layout()
+            if not no_packing:
+                self._probe_mixers()
             no_sharing = no_packing or self._why_not_shared()
             if no_sharing and not no_packing and not self._keeps_apart([0]):  # a model that shares also packs
                 no_sharing = no_packing = "this model does not keep packed sequences apart"
@@ -155,10 +162,35 @@ class Probe:
     def _why_no_layout(self) -> str | None:
         if not self.attention.is_available:
             return f"attention is {self.attention.implementation!r}; load the model with attn_implementation='sdpa'"
+        if self.attention.mixers.all and sharding_of(self.model) == "ZeRO-3":
+            return "ZeRO-3 would gather a mixer's weights for each of its calls, whose number differs between ranks"
         return "virtual tokens come before each sequence" if self.found.has_prefix else None
 
+    def _probe_mixers(self) -> None:
+        mixers = self.attention.mixers.all
+        if mixers:
+            self._output(padded(self.sequences, self.filler), probing_mixers(mixers, self.ways))
+        for kind in dict.fromkeys(map(type, mixers)):
+            self.ways[kind] = MixerWay(*map(self._agree, self.ways.get(kind, MixerWay())))
+        self.found = replace(self.found, mixers=self.ways)
+
     def _why_not_shared(self) -> str | None:
-        return None if self._keeps_apart([0, 3]) else "this model's output changes when its sequences share tokens"
+        if self._keeps_apart([0, 3]) or self._shares_with_whole_attention():
+            return None
+        return "this model's output changes when its sequences share tokens"
+
+    def _shares_with_whole_attention(self) -> bool:
+        """Whether a hybrid shares prefixes once its attention runs on whole sequences, as a mixer may."""
+        on_layout = self.attention
+        if not self.ways or on_layout.is_native:
+            return False
+        ways = self.ways | dict.fromkeys(attention_classes(on_layout.mixers.model), MixerWay(is_attention=True))
+        self.attention = LayoutAttention(self.model, ways)
+        if self._keeps_apart([0, 3]):
+            self.found = replace(self.found, mixers=ways)
+            return True
+        self.attention = on_layout
+        return False
 
     def _keeps_apart(self, tree: list[int]) -> bool:
         """Whether these sequences, laid out beside two others, give the outputs that they give in a padded batch."""
@@ -229,6 +261,34 @@ class Probe:
             packs = not self.found.no_packing and not self.found.first_position
             self.answers[keys] = self._agree(packs and self._error(self._output(inputs), range(3)) <= self._bounds()[1])
         return self.answers.get(keys, False)
+
+    def prefills_once(self) -> bool:
+        """Whether a prompt's cache, copied to the rows that repeat it, gives the next token the same output."""
+        if "prefill" not in self.answers and not self.is_settled:
+            ids = np.stack([self.sequences[index].ids[:_PREFIX] for index in (0, 0, 1)])
+            got, expected = (self._after_prefill(ids, once) for once in (True, False))
+            self.answers["prefill"] = (
+                got is not None and expected is not None and difference(got, expected) <= self._bounds()[1]
+            )
+        return self.answers.get("prefill", False)
+
+    def _after_prefill(self, ids: np.ndarray, once: bool) -> Tensor | None:
+        parameters = inspect.signature(type(self.model).forward).parameters
+        name = next((each for each in CACHE_NAMES if each in parameters), CACHE_NAMES[0])
+
+        def both_calls(input_ids: Tensor, later_ids: Tensor) -> object:
+            cache = DynamicCache(config=self.model.config)
+            named = {"input_ids": input_ids, name: cache, "use_cache": True}
+            if once:
+                Prefill(named).run(call, cache)
+            else:
+                call(**named)
+            return call(**named | {"input_ids": later_ids})
+
+        call = self.call
+        with swap(self, "call", both_calls):
+            output = self._output({"input_ids": ids, "later_ids": np.full((len(ids), 1), self.filler)})
+        return None if output is None else output[:, 0]
 
     def settle(self) -> None:
         """Ask everything now. On several ranks a question cannot wait until one rank's data raises it."""

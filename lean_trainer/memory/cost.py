@@ -10,16 +10,20 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..core import MemoryPolicy, Shape
+from ..packing.attention_calls import LONGEST_WHOLE, pairs_at_once
+from ..packing.mixers import find_mixers
 from ..utils import compat
+from ..utils.model import text_config
 
 _MASK_BYTES = 3  # a pair: the shared boolean mask, and its copy in half precision
+_SCORE_BYTES = 18  # a head's score of a pair, its probability and their gradients, in fp32
 _ROW_STEP_BYTES = 2 << 20
 _PRIMES = (17, 19, 23, 29, 31, 37, 61, 67, 113, 127, 239, 241, 251, 257)
 
@@ -34,23 +38,42 @@ class Bytes:
         return self.fixed + self.per_token * shape.tokens + self.per_pair * shape.attention_pairs
 
 
+class Blocks(NamedTuple):
+    device: torch.device
+    scoring_heads: int  # whose scores are built, as eager attention does; 0 under SDPA
+
+
 @dataclass
 class LayerCost:
     saved: Bytes = field(default_factory=Bytes)
     boundary: float = 0  # per token: the input, which is all that a checkpoint saves
     in_blocks: float = 0  # per token: the part of `saved` that tiling removes
     widest: Bytes = field(default_factory=Bytes)  # the largest tensor of each kind
+    in_mixers: float = 0  # per token: the part of `saved` that grows with a mixer's rows
+    blocks: Blocks | None = None  # where attention runs on a layout
     workspace: float = 0  # per row of `Shape.workspace_rows`
     window: float = math.inf  # past a sliding window, attention saves a mask that a short trial does not show
 
     def held(self, shape: Shape) -> float:
-        return self.saved.at(shape) + (_MASK_BYTES * shape.attention_pairs if shape.longest > self.window else 0)
+        held = self.saved.at(shape._replace(attention_pairs=self._kept_pairs(shape)))
+        held += self.in_mixers * max(shape.mixer_rows - shape.tokens, 0)
+        has_mask = self.blocks is None and shape.longest > self.window
+        return held + (_MASK_BYTES * shape.attention_pairs if has_mask else 0)
+
+    def _kept_pairs(self, shape: Shape) -> int:
+        """On a layout, a long sequence's scores are made again in backward."""
+        if self.blocks is None or shape.longest <= LONGEST_WHOLE:
+            return shape.attention_pairs
+        return (shape.tokens - shape.longest) * LONGEST_WHOLE // 2
 
     def working(self, shape: Shape, tile: int | None) -> tuple[float, float]:
         """What it holds once recomputed, and the gradients and temporaries that its backward adds."""
         whole = shape.tokens if tile is None or shape.tokens < 2 * tile or not self.in_blocks else tile
         held = self.held(shape) - self.in_blocks * (shape.tokens - whole)
-        wide = max(3 * self.widest.per_token * whole, 2 * self.widest.per_pair * shape.attention_pairs)
+        wide = max(3 * self.widest.per_token * whole, 2 * self.widest.per_pair * self._kept_pairs(shape))
+        if self.blocks is not None and self.blocks.scoring_heads:
+            pairs = pairs_at_once(shape, self.blocks.scoring_heads, self.window, self.blocks.device)
+            wide = max(wide, _SCORE_BYTES * self.blocks.scoring_heads * pairs + 4 * self.boundary * shape.tokens)
         keys = 4 * self.boundary * shape.gathered_keys  # keys, values and their gradients
         keys += self.workspace * shape.workspace_rows
         return held, max(wide, 4 * self.boundary * shape.tokens + keys) + 2 * self.boundary * shape.tokens
@@ -97,6 +120,14 @@ class Cost:
         return sum(self.layers[index].boundary for index in policy.layers) * shape.tokens * policy.offload
 
 
+def on_layout(cost: Cost, model: nn.Module, device: torch.device) -> None:
+    """Price attention as it runs on a layout, where it builds no mask or scores of a whole long sequence."""
+    config = text_config(model)
+    heads = getattr(config, "num_attention_heads", 0) if compat.attention_name(config) == "eager" else 0
+    for layer in cost.layers:
+        layer.blocks = Blocks(device, heads if not layer.in_mixers or layer.saved.per_pair else 0)
+
+
 def guess(layers: int, head: Head) -> Cost:
     """For a model that cannot be run on token ids alone: the proportions of a usual transformer."""
     unit = max(head.width, 1) * head.itemsize
@@ -126,6 +157,9 @@ def measure(
             stack.enter_context(layer.register_forward_pre_hook(partial(meter.enter_layer, cost), with_kwargs=True))
             stack.enter_context(layer.register_forward_hook(meter.leave_layer))
             cost.window = _sliding_window(layer, tokens)
+            for mixer in find_mixers(layer):
+                stack.enter_context(mixer.register_forward_pre_hook(partial(meter.note_mixer, True)))
+                stack.enter_context(mixer.register_forward_hook(partial(meter.note_mixer, False)))
             for block in own:
                 stack.enter_context(block.register_forward_pre_hook(partial(meter.note_block, True)))
                 stack.enter_context(block.register_forward_hook(partial(meter.note_block, False)))
@@ -152,6 +186,7 @@ class _Meter:
         self.weight_shapes = {tuple(sorted(p.shape)) for p in model.parameters()}
         self.layer: LayerCost | None = None
         self.in_block = False
+        self.in_mixer = False
 
     def enter_layer(self, cost: LayerCost, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.layer = cost
@@ -163,6 +198,9 @@ class _Meter:
 
     def note_block(self, inside: bool, *_: object) -> None:
         self.in_block = inside
+
+    def note_mixer(self, inside: bool, *_: object) -> None:
+        self.in_mixer = inside
 
     def pack(self, tensor: Tensor) -> Any:
         if isinstance(compat.base_of(tensor), nn.Parameter) or hasattr(tensor, "__tensor_flatten__"):
@@ -181,5 +219,6 @@ class _Meter:
         setattr(total, kind, getattr(total, kind) + size)
         if self.layer is not None:
             setattr(self.layer.widest, kind, max(getattr(self.layer.widest, kind), size))
+            self.layer.in_mixers += size if self.in_mixer and kind == "per_token" else 0
             self.layer.in_blocks += size if self.in_block and kind == "per_token" else 0
         return None

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -102,6 +102,7 @@ class _ScopedCheckpoint:
     heap: HeapWatch | None
     keywords: dict[str, Any]  # of `checkpoint`, under the name by which `Layers.options` finds them
     index: int
+    carries_layout: ClassVar[bool] = True
 
     def __call__(self, function: Callable[..., object], *args: object, **kwargs: Any) -> object:
         self.record.note("checkpointed layer", self.index)

@@ -14,7 +14,6 @@ from ..core import Counted, MemoryPolicy, MicroBatch, Pack, PackLimits, Record, 
 from ..loss.chunked import default_chunk_tokens
 from ..ops.attention import has_flash
 from ..packing.attention import running
-from ..packing.layout import shape_of
 from ..plan import Decision, Notices
 from ..utils import system
 from ..utils.distributed import gather
@@ -23,7 +22,7 @@ from ..utils.patch import own_forward, swap, swap_forward
 from ..utils.probing import trial
 from .budget import Budget, Choices
 from .checkpointing import Checkpointing
-from .cost import Cost, guess, measure, trial_length
+from .cost import Cost, guess, measure, on_layout, trial_length
 from .footprint import DEVICE_RESERVE, Footprint, footprint, head_cost
 from .offload.saving import Offload
 from .pack_size import MOST_TOKENS, pack_tokens
@@ -64,6 +63,7 @@ class Planner:
         self.has_stepped = False
         self.builds_logits = False
         self.is_users_objective = False
+        self.uses_layouts = False
 
     def measure(self, models: Sequence[nn.Module], run_tokens: Callable[[int], object]) -> None:
         """`run_tokens(n)` makes a training forward over one sequence of n tokens. All ranks call this together."""
@@ -83,10 +83,14 @@ class Planner:
         if why and context.config.offload != "off" and (self.asked or context.config.offload != "auto"):
             self.notices.warn(self.offload.name, f"Activations are not offloaded: {why}.")
 
-    def reconsider(self, *, builds_logits: bool, is_users_objective: bool) -> None:
+    def reconsider(self, *, builds_logits: bool, is_users_objective: bool, uses_layouts: bool) -> None:
         """Called whenever the checks learn something, as a saving that has fallen back changes the cost."""
         self.builds_logits = builds_logits
         self.is_users_objective = is_users_objective
+        if self.is_measured and self.uses_layouts and not uses_layouts:
+            for layer in self.budget.cost.layers:
+                layer.blocks = None
+        self.uses_layouts = uses_layouts
         if self.is_measured:
             self.budget.choices = self._choices()
 
@@ -143,6 +147,8 @@ class Planner:
                     )
                 for layer in cost.layers:
                     layer.workspace = self._workspace_per_row()
+                if self.uses_layouts:
+                    on_layout(cost, self.model, context.device)
                 return cost
             except Exception as error:  # it needs more than token ids, or there is no room even for this
                 self.guessed = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:80]}"
@@ -221,7 +227,7 @@ class Planner:
         self, stock: Callable[..., object], pack: Pack, held: list[float], /, *args: object, **kwargs: object
     ) -> object:
         """`held` has what each of the objective's earlier forwards keeps until backward."""
-        shape = _shape_of_call(args, kwargs)
+        shape = _shape_of_call(args, kwargs, self.context.device)
         if shape is None or not torch.is_grad_enabled():
             return stock(*args, **kwargs)
         shape = shape._replace(logits=pack.shape.tokens)
@@ -295,9 +301,9 @@ class Planner:
         return {"memory_budget": Decision(True, text), "loss_chunk_tokens": chunks}
 
 
-def _shape_of_call(args: Sequence[object], kwargs: dict[str, object]) -> Shape | None:
+def _shape_of_call(args: Sequence[object], kwargs: dict[str, object], device: torch.device) -> Shape | None:
     if (now := running()) is not None:
-        return shape_of(now.layout)
+        return now.attention.shape_of(now.layout, device)
     tensors = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
     tokens = next((each for each in tensors if isinstance(each, Tensor) and each.ndim >= 2), None)
     return None if tokens is None else Shape.of(*tokens.shape[:2])

@@ -12,7 +12,7 @@ from .sequences import LeftPadding, TokenSequence
 
 
 class Answers(Protocol):
-    """A probe that has run. The two questions are asked only when the data raises them."""
+    """A probe that has run. The questions are asked only when the data raises them."""
 
     model: nn.Module
     found: Capabilities
@@ -23,6 +23,8 @@ class Answers(Protocol):
     def left_padding(self) -> LeftPadding: ...
 
     def separates(self, keys: frozenset[str]) -> bool: ...
+
+    def prefills_once(self) -> bool: ...
 
 
 class BackboneChecks(Protocol):

@@ -9,7 +9,7 @@ no code here. Under flash-attn, a layout that shares nothing takes the model's o
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
@@ -23,19 +23,20 @@ from torch.utils.checkpoint import checkpoint
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, causal_mask_function
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ..core import Layout, Record, Sample
+from ..core import Layout, MixerWay, Record, Sample, Shape
 from ..ops.padded_groups import take_rows
 from ..utils import compat
 from ..utils.model import configs, find_backbone, text_config
 from ..utils.patch import swap, swap_shared
-from .attention_calls import own_attention, plain_attention
-from .masks import MOST_QUERIES, LayoutMask
+from .attention_calls import LONGEST_WHOLE, own_attention, plain_attention
+from .layout import shape_of
+from .masks import MOST_QUERIES, NAME_PREFIX, LayoutMask
+from .mixers import Mixers
 
 # What a layer hands to its attention function beside the tensors and the mask.
 Arguments = tuple[object, ...]
 Keywords = dict[str, Any]
 
-_PREFIX = "lean_trainer_"
 _BEARABLE_PADDING = 1.1
 _EXTRAS = ("softcap", "s_aux", "position_bias")
 
@@ -60,13 +61,17 @@ def running() -> Running | None:
 
 
 class LayoutAttention:
-    def __init__(self, model: nn.Module) -> None:
-        self.implementation = str(compat.attention_name(text_config(model))).removeprefix(_PREFIX)
+    """Everything in a model that looks along the sequence: its attention, and its mixers, which take these `ways`."""
+
+    def __init__(self, model: nn.Module, ways: Mapping[type, MixerWay] | None = None) -> None:
+        self.implementation = str(compat.attention_name(text_config(model))).removeprefix(NAME_PREFIX)
         backbone = find_backbone(model)
-        names = self.implementation, _PREFIX + self.implementation
+        names = self.implementation, NAME_PREFIX + self.implementation
         # A multimodal wrapper may build the masks from its own config.
         candidates = [*configs(model if backbone is None else backbone), *list(configs(model))[:1]]
         self.configs = [config for config in candidates if compat.attention_name(config) in names]
+        self.mixers = Mixers(model if backbone is None else backbone, {} if ways is None else ways)
+        self.slides = any(isinstance(getattr(config, "sliding_window", None), int) for config in self.configs)
 
     @property
     def is_native(self) -> bool:
@@ -76,6 +81,18 @@ class LayoutAttention:
     @property
     def is_available(self) -> bool:
         return self.is_native or self.implementation in ("sdpa", "eager")
+
+    def needs_layout(self, length: int, device: torch.device) -> bool:
+        """Whether sequences of this length would take quadratic memory without a layout, even with no padding."""
+        if device.type == "cuda" and self.implementation == "sdpa":
+            return True  # torch's choice of kernel is quadratic on some cards
+        return length > LONGEST_WHOLE and not self.is_native and (self.slides or self.implementation == "eager")
+
+    def shape_of(self, layout: Layout, device: torch.device, logits: int = 0) -> Shape:
+        shape = shape_of(layout, logits)._replace(mixer_rows=self.mixers.rows(layout, device))
+        if self.mixers.include_attention:
+            return shape._replace(attention_pairs=self.mixers.pairs(layout, device), gathered_keys=0, workspace_rows=0)
+        return shape
 
     def inputs(self, layout: Layout) -> dict[str, Any]:
         """What the model needs beside the token ids and their positions."""
@@ -90,7 +107,7 @@ class LayoutAttention:
         if _runs_natively(self.implementation, layout):
             yield
             return
-        name = _PREFIX + self.implementation
+        name = NAME_PREFIX + self.implementation
         with ExitStack() as stack:
             for registry, function in (ALL_ATTENTION_FUNCTIONS, _attend), (ALL_MASK_ATTENTION_FUNCTIONS, _build_mask):
                 ours = partial(function, self.implementation)
@@ -104,7 +121,7 @@ class LayoutAttention:
         """The forwards inside this context run on `layout`."""
         token = _running.set(Running(layout, record, self))
         try:
-            with self.redirected(layout):
+            with self.redirected(layout), self.mixers.installed(layout, record):
                 yield
         finally:
             _running.reset(token)
@@ -246,6 +263,7 @@ def _eager_attention(module_type: type) -> Callable[..., Any]:
 
 
 def describe_attention(record: Record) -> str:
-    """How attention ran, for the plan. On a CPU there is nothing to choose, and so nothing to say."""
-    ways = record.noted("attention")
-    return f"; attention is {', and for some layers '.join(ways)}" if ways else ""
+    """How attention and the mixers ran, for the plan. Of plain attention on a CPU there is nothing to say."""
+    attention, mixers = record.noted("attention"), record.noted("mixers")
+    text = f"; attention is {', and for some layers '.join(attention)}" if attention else ""
+    return text + (f"; the mixers {' or '.join(mixers)}" if mixers else "")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ..core import Shape
 from ..ops.attention import Block, cpu_attention, dense_attention
 from ..ops.padded_groups import Attend, grouped_attention
 from ..ops.varlen import choose_kernel, varlen_attention
@@ -16,6 +17,7 @@ from ..utils.precision import autocast, compute_dtype, is_ampere_or_later
 from .masks import LayoutMask
 
 _BLOCK_QUERIES = 192  # on a CPU
+LONGEST_WHOLE = 2 * _BLOCK_QUERIES  # the longest sequence whose scores eager attention keeps there
 _MOST_PAIRS, _MOST_SCORES = 1 << 24, 1 << 26  # in one padded call; a pair has a score for each head
 
 
@@ -59,6 +61,13 @@ def own_attention(
     mask.record.note("attention", f"a loop, as {why}")
     whole = 2 * _BLOCK_QUERIES if holds_scores else math.inf
     return _loop(attend, query, key, value, mask.blocks(query.device, _BLOCK_QUERIES, whole))
+
+
+def pairs_at_once(shape: Shape, heads: int, window: float, device: torch.device) -> float:
+    """The most pairs whose scores eager attention over a layout holds while one layer's backward runs."""
+    if device.type == "cpu":
+        return min(shape.attention_pairs, _BLOCK_QUERIES * min(shape.longest, window + _BLOCK_QUERIES))
+    return min(2 * shape.attention_pairs, _MOST_SCORES // heads)
 
 
 def _eager_pairs(query: Tensor) -> int:

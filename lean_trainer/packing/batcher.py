@@ -24,7 +24,7 @@ from ..utils.transfer import upload
 from . import binning
 from .answers import Answers
 from .attention import padding_is_cheaper
-from .layout import lay_out, shape_of, sharing_order, upload_with
+from .layout import lay_out, sharing_order, upload_with
 from .sequences import Batch, HostBatch, KeepWhole, TokenSequence, packed, padded, real_tokens, split_batch, target_mask
 
 Limits = Callable[[int], PackLimits]  # from the length of the longest sequence
@@ -138,6 +138,8 @@ class Batcher:
         found, lengths = self.capabilities, [len(each) for each in sequences]
         most = found.longest_pack or limits.to_share
         limits = limits._replace(usual=min(limits.usual, most), to_share=min(limits.to_share, most))
+        if not all(way.carries_state for way in found.mixers.values()):  # such a mixer holds every path whole
+            limits = limits._replace(key_weight=max(limits.key_weight, 0.5))
         keys = [] if self.no_sharing else [each.key(found.first_position) for each in sequences]
         if not keys or (tree := sharing_order(keys)) is None:
             return [[(index, 0) for index in pack] for pack in binning.pack(lengths, limits.usual)]
@@ -158,9 +160,8 @@ class Batcher:
     def laid_out(self, sequences: list[TokenSequence], depths: list[int] | None = None) -> Regrouped:
         found, device, attention = self.capabilities, self.context.device, self.probe.attention
         lengths = [len(each) for each in sequences]
-        # On a GPU even one sequence takes the layout, whose kernels are linear in memory on every card.
-        has_kernel = device.type == "cuda" and attention.implementation == "sdpa"
-        if found.no_packing or (len(set(lengths)) == 1 and not any(depths or ()) and not has_kernel):
+        is_rectangle = len(set(lengths)) == 1 and not any(depths or ())
+        if found.no_packing or (is_rectangle and not attention.needs_layout(lengths[0], device)):
             return self.padded_pack(sequences)
         layout = lay_out(lengths, depths)
         if found.pads_attention and padding_is_cheaper(lengths, layout.tokens):
@@ -168,7 +169,7 @@ class Batcher:
         inputs = packed(sequences, layout, found.counting, found.first_position) | attention.inputs(layout)
         inputs = upload_with(layout, inputs, device)
         sharing = Sharing(inputs.pop("scored"), inputs.pop("repeats")) if "scored" in inputs else None
-        pack = self._pack(inputs, shape_of(layout, len(sharing.scored) if sharing else 0), sequences)
+        pack = self._pack(inputs, attention.shape_of(layout, device, len(sharing.scored) if sharing else 0), sequences)
         return replace(pack, layout=layout, sharing=sharing)
 
     def padded_pack(self, sequences: list[TokenSequence]) -> Regrouped:

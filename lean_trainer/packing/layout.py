@@ -66,7 +66,7 @@ def shape_of(layout: Layout, logits: int = 0) -> Shape:
     gathered = sum(keys for _, keys in sizes) if layout.shares else 0
     pairs = sum(queries * keys for queries, keys in sizes)
     workspace = max(_workspace_rows(part) for part in branches_by_length(layout))
-    return Shape(layout.tokens, pairs, layout.longest, gathered, logits, workspace)
+    return Shape(layout.tokens, pairs, layout.longest, gathered, logits, workspace_rows=workspace)
 
 
 def branches_by_length(layout: Layout) -> list[list[Branch]]:

@@ -24,6 +24,8 @@ from .runs import Run, causal_runs, sequence_runs
 # The model's own rule. From flat indices as (runs, queries) and (runs, keys), to a mask as (runs, 1, queries, keys).
 OwnMask = Callable[[Tensor, Tensor], Tensor]
 
+NAME_PREFIX = "lean_trainer_"  # of the attention implementation in the config, while a layout runs
+
 # Beyond this many pairs each mask is made anew whenever it is used, so that their memory stays linear in the length.
 _MOST_CACHED_PAIRS = 1 << 22
 _MOST_CACHED_PAIRS_IN_GROUPS = 1 << 24
@@ -40,10 +42,18 @@ class LayoutMask:
     record: Record
     window: int | None = None  # a query sees this many of the latest positions of its sequence
     own_mask: OwnMask | None = None  # for any rule but causality and a sliding window
+    follows_paths: bool = False  # that rule goes by the depth in a sequence, and so holds on a tree
     cache: dict[Hashable, Any] = field(default_factory=dict)
 
     def to(self, *args: object, **kwargs: object) -> Self:
         """`device_map` calls this. The tensors are made on whichever device asks for them."""
+        return self
+
+    def __getitem__(self, index: object) -> Self:
+        """A model may slice its mask in a way that keeps all of it."""
+        parts = index if isinstance(index, tuple) else (index,)
+        if not all(part in (slice(None), slice(0, None), Ellipsis) for part in parts):
+            raise TypeError("The model cuts its attention mask, which it cannot do on a layout.")
         return self
 
     def within(self, window: int | None) -> "LayoutMask":
@@ -69,8 +79,12 @@ class LayoutMask:
         tokens = torch.arange(self.layout.tokens, device=device)[None]
         ends = torch.from_numpy(self.layout.subtree_ends)[None].to(device)
         mask = _Rule(self.window, self.own_mask, self.layout, tokens, tokens, ends, is_kept=False)(dtype)
-        # The model's own rule holds only within a sequence, and the sequences then share nothing.
-        return mask if self.own_mask is None else mask.masked_fill(ends != ends.T, torch.finfo(dtype).min)
+        if self.own_mask is None:
+            return mask
+        # The model's own rule holds only along the path of the query's branch.
+        lasts = np.concatenate([np.full(stop - start, stop - 1) for _, start, stop, _ in self.layout.branches])
+        last = torch.from_numpy(lasts)[:, None].to(device)
+        return mask.masked_fill((tokens > last) | (last >= ends), torch.finfo(dtype).min)
 
     def _cached(self, key: Hashable, make: Callable[[], Any]) -> Any:
         if key not in self.cache:
@@ -99,7 +113,7 @@ class LayoutMask:
     def _runs(self, size: int, joined: int, whole: float = 0) -> list[Run]:
         if self.own_mask is None:
             return causal_runs(self.layout, size, self.window, joined=joined, whole=min(whole, self.window or whole))
-        if self.layout.shares:
+        if self.layout.shares and not self.follows_paths:
             raise NotImplementedError("Prefixes can be shared only under a causal mask or a sliding window.")
         return sequence_runs(self.layout, size)
 

@@ -12,10 +12,13 @@ from ..utils.transfer import download, upload
 from . import binning
 from .answers import Answers
 from .attention import padding_is_cheaper
+from .built_masks import BuiltMask, shareable_depth, spans_of
+from .embedded import OuterCall, fingerprints
 from .layout import flatten, lay_out, most_sharing, sharing_order, upload_with
-from .masks import LayoutMask, OwnMask
+from .masks import LayoutMask
 
 _IN_ROW_ORDER = ("deepstack_visual_embeds",)  # one row for each image position, in the order of the batch
+_VISUAL_MASK = "visual_pos_masks"  # those positions
 
 
 class PassThrough(Exception):
@@ -32,9 +35,12 @@ class Part:
 class PaddedCall:
     """`parts` are the calls to make, and `places` gives the row of their joined outputs for each padded position."""
 
-    def __init__(self, inputs: dict[str, Any], probe: Answers, context: RunContext, pack: MicroBatch) -> None:
+    def __init__(
+        self, inputs: dict[str, Any], probe: Answers, context: RunContext, pack: MicroBatch, outer: OuterCall | None
+    ) -> None:
         record, found = pack.record, probe.found
         self.inputs, self.probe, self.record = inputs, probe, record
+        self.outer = outer if inputs.get("input_ids") is None else None
         if found.no_splitting:
             raise PassThrough(found.stateful or probe.failure or found.no_splitting)
         tokens = inputs["input_ids"] if inputs.get("input_ids") is not None else inputs.get("inputs_embeds")
@@ -53,7 +59,8 @@ class PaddedCall:
         else:
             self._pack(pack.may_share)
             shared = int(self.real.sum()) - self.computed
-        if self.computed == self.real.size and (self.device.type != "cuda" or self.parts[0].layout is None):
+        needs_layout = self.parts[0].layout is not None and probe.attention.needs_layout(self.shape[1], self.device)
+        if self.computed == self.real.size and not needs_layout:
             raise PassThrough("the batches have no padding and share nothing")
         if self.parts[0].layout and self._is_cheaper_padded():
             raise PassThrough("the batches have too little padding to repay packing this model")
@@ -76,6 +83,8 @@ class PaddedCall:
             raise PassThrough("the caller wants the attention weights")
         if self.inputs.get("return_dict") is False or not getattr(config, "return_dict", True):
             raise PassThrough("the caller wants a tuple")
+        if isinstance(kept := self.inputs.get("logits_to_keep"), int) and kept:
+            raise PassThrough("the caller wants only the last positions")
         names = []
         for name, value in self.inputs.items():
             if name in ("attention_mask", "position_ids", *_IN_ROW_ORDER) or not isinstance(value, Tensor | list):
@@ -91,6 +100,7 @@ class PaddedCall:
         mask, positions = self.inputs.get("attention_mask"), self.inputs.get("position_ids")
         self.masks = mask if isinstance(mask, dict) else None  # a multimodal wrapper has built them already
         wanted = {"mask": _real_tokens(mask, self.shape), "ids": self.inputs.get("input_ids")}
+        wanted |= self._multimodal_values()
         if positions is not None:
             if positions.shape[-1] != self.shape[1] or positions.is_floating_point():
                 raise PassThrough("the position ids have an unknown form")
@@ -115,6 +125,26 @@ class PaddedCall:
         if self.keeps_left:
             self.real = columns < (self.starts + self.lengths)[:, None]  # left padding stays, and is computed
             self.starts, self.lengths = self.starts * 0, self.real.sum(1)
+        built = {kind: mask for kind, mask in (self.masks or {}).items() if mask is not None}
+        self.built = {kind: BuiltMask.read(mask, self.host[kind], self.real) for kind, mask in built.items()}
+        if self._may_restart():
+            self.positions = np.maximum(self.positions - self.starts[:, None], 0)
+
+    def _multimodal_values(self) -> dict[str, Tensor | None]:
+        """What else has to be read, where a wrapper has embedded the tokens and built the masks."""
+        values = {kind: None if mask is None else spans_of(mask) for kind, mask in (self.masks or {}).items()}
+        values["visual"] = self.inputs.get(_VISUAL_MASK)
+        if self.outer is not None and self.outer.ids.shape == self.shape:
+            values["outer ids"] = self.outer.ids
+            if self.outer.has_media:
+                values["features"] = fingerprints(self.inputs["inputs_embeds"])
+        return values
+
+    def _may_restart(self) -> bool:
+        """Whether left padding has moved the positions, to which this model is blind. Prefixes then line up again."""
+        is_default = self.starts.any() and (self.positions == np.arange(self.shape[1])).all()
+        is_short = self.shape[1] <= (self.probe.found.longest_pack or self.shape[1])
+        return bool(is_default and is_short and self.probe.left_padding().restarting_positions)
 
     def _columns(self, row: int) -> np.ndarray:
         return np.arange(self.starts[row], self.starts[row] + self.lengths[row])
@@ -133,15 +163,24 @@ class PaddedCall:
         self._add_packed(members)
 
     def _tree(self, may_share: bool) -> tuple[list[int], list[int]] | None:
-        """Equal ids mean equal inputs only if nothing else comes with them."""
-        embedded = "embedded inputs, such as images, are never shared" if self.per_token != ["input_ids"] else None
-        own_masks = "the model builds its masks outside the decoder" if self.masks else None
-        if reason := self.probe.found.no_sharing or embedded or own_masks:
+        """Equal ids mean equal inputs only if nothing else comes with them, or only what a wrapper made of them."""
+        has_ids = self.per_token == ["input_ids"] or "outer ids" in self.host
+        embedded = None if has_ids else "embedded inputs are shared only where the model itself has made them"
+        holes = "the model's masks have gaps" if any(each.has_holes for each in self.built.values()) else None
+        if reason := self.probe.found.no_sharing or embedded or holes:
             self.record.note("no sharing", reason)
         if reason or not may_share:
             return None
-        keys = np.dstack([self.host["ids"], *self.positions.reshape(-1, *self.shape)])
-        return sharing_order([keys[row, self._columns(row)] for row in range(self.shape[0])])
+        parts = [self.host[name] for name in ("ids", "outer ids", "features") if name in self.host]
+        own_rules = [each.reach for each in self.built.values() if not each.is_causal]
+        keys = np.dstack([*parts, *self.positions.reshape(-1, *self.shape), *(x for reach in own_rules for x in reach)])
+        tree = sharing_order([keys[row, self._columns(row)] for row in range(self.shape[0])])
+        if tree is None or not own_rules:
+            return tree
+        ahead = np.max([reach[1] for reach in own_rules], 0)
+        return tree[0], [
+            shareable_depth(ahead[row, self._columns(row)], depth) for row, depth in zip(*tree, strict=True)
+        ]
 
     def _add_packed(self, members: list[tuple[int, int]]) -> None:
         rows = [row for row, _ in members]
@@ -151,12 +190,17 @@ class PaddedCall:
         for row, path in zip(rows, layout.paths, strict=True):
             self.rows[row, self._columns(row)] = self.computed + path
         own = {"sources": sources, "attention_mask": None} | self.probe.attention.inputs(layout)
+        if "visual" in self.host:
+            is_visual = self.host["visual"].ravel() != 0
+            own["visual rows"] = (is_visual.cumsum() - 1)[sources[is_visual[sources]]]
         own = upload_with(layout, own | {"position_ids": self._positions(sources)}, self.device)
+        rows_of_images = own.pop("visual rows", slice(None))
+        for name in _IN_ROW_ORDER:
+            if self.inputs.get(name) is not None:
+                own[name] = [each[rows_of_images] for each in self.inputs[name]]
         if self.masks is not None:
-            own["attention_mask"] = {
-                kind: LayoutMask(layout, self.record, own_mask=_own_mask(mask, own["sources"][0]))
-                for kind, mask in self.masks.items()
-            }
+            built = {kind: each.on(layout, self.record, own["sources"][0]) for kind, each in self.built.items()}
+            own["attention_mask"] = dict.fromkeys(self.masks, LayoutMask(layout, self.record)) | built
         self._add(own, layout)
 
     def _group(self) -> None:
@@ -186,20 +230,6 @@ class PaddedCall:
         gathered = {name: value.flatten(0, 1)[sources.to(value.device)] for name, value in values.items()}
         self.parts.append(Part(self.inputs | gathered | own | {"use_cache": False}, tuple(sources.shape), layout))
         self.computed += sources.numel()
-
-
-def _own_mask(built: Tensor | None, sources: Tensor) -> OwnMask | None:
-    """The entries of a mask that was built for the padded batch. `sources` are the flat tokens' places in that."""
-    if built is None:
-        return None
-    sources, width = sources.to(built.device), built.shape[-1]
-
-    def select(queries: Tensor, keys: Tensor) -> Tensor:
-        queries = sources[queries.to(built.device)][:, :, None]
-        keys = sources[keys.to(built.device)][:, None]
-        return built[queries // width, 0, queries % width, keys % width][:, None]
-
-    return select
 
 
 def _real_tokens(mask: Any, shape: tuple[int, int]) -> Tensor | None:

@@ -42,7 +42,7 @@ def causal_runs(layout: Layout, size: int, window: int | None, *, joined: int, w
 
 
 def sequence_runs(layout: Layout, size: int) -> list[Run]:
-    """Runs of up to `size` queries whose keys are their whole sequence, for a layout that shares nothing."""
+    """Runs of up to `size` queries whose keys are their whole sequence."""
     return [
         Run(start, stop, layout.paths[branch.sequence])
         for branch in layout.branches

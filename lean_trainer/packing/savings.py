@@ -32,7 +32,7 @@ class Regroup(Saving):
     name = Switch.REGROUP
 
     def setup(self, model: nn.Module, context: RunContext, capabilities: Capabilities) -> None:
-        self.attention = LayoutAttention(model)
+        self.attention = LayoutAttention(model, capabilities.mixers)
         self.obstacle = context.users_objective or capabilities.users_objective
         self.obstacle = self.obstacle or (None if context.config.regroup else switched_off(self.name))
         self.obstacle = self.obstacle or (NEFTUNE if context.noisy_embeddings else None)
@@ -95,7 +95,9 @@ class SharePrefixes(Saving):
             return {self.name: Decision(True, "if sequences begin with the same tokens")}
         stock, real, computed = (counts[f"{kind} positions"] for kind in ("stock", "real", "computed"))
         positions = f"Trainer would run {stock:,} positions, {real:,} without padding; {computed:,} were computed"
-        if counts["shared positions"]:
+        if skipped := counts["positions not prefilled"]:
+            positions += f"; generation left out {skipped:,} positions of repeated prompts"
+        if counts["shared positions"] or skipped:
             return {self.name: Decision(True, positions)}
         why = next(filter(None, record.noted("no sharing")), None)
         why = why or (

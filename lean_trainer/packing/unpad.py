@@ -18,20 +18,24 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import ModelOutput
 
 from ..core import Capabilities, Counted, MicroBatch, Origin, Pack, Record, RunContext, Saving, switched_off
 from ..plan import Decision, counted
+from ..utils import compat
 from ..utils.autograd import Context
 from ..utils.fallback import Fallback, Switch
 from ..utils.model import find_backbone
 from ..utils.patch import own_forward, swap, swap_forward
 from ..utils.probing import DropoutRates
 from ..utils.state import RandomState
-from ..utils.twins import Watch, unwatched
+from ..utils.twins import Watch, is_watched, unwatched
 from .answers import Answers, BackboneChecks
 from .attention import describe_attention
+from .embedded import Wrapper
 from .padded_call import PaddedCall, Part, PassThrough
+from .prefill import CACHE_NAMES, Prefill, empty_cache_of
 from .savings import NEFTUNE
 
 
@@ -50,6 +54,7 @@ class Unpad(Saving):
         self.context, self.origin = context, capabilities.origin
         self.backbone: Any = find_backbone(model)
         self.checks.setup(model, context, capabilities.origin)
+        self.wrapper = Wrapper(model, self.backbone)
         self.dropout = DropoutRates(model)
         reasons = (
             None if context.config.unpad else switched_off(self.name),
@@ -69,7 +74,7 @@ class Unpad(Saving):
             return
         with ExitStack() as until_backward_ends:
             forward = _Forward(self, own_forward(self.backbone), pack, until_backward_ends)
-            with swap_forward(self.backbone, forward), swap(self, "is_installed", True):
+            with swap_forward(self.backbone, forward), swap(self, "is_installed", True), self.wrapper.watched():
                 yield
 
     def opened(self) -> AbstractContextManager[None]:
@@ -105,7 +110,9 @@ class _Forward:
         saving = self.saving
         names = list(inspect.signature(type(saving.backbone).forward).parameters)[1:]
         named = dict(zip(names, args, strict=False)) | kwargs
-        has_cache = any(named.get(name) is not None for name in ("past_key_values", "cache", "cache_params"))
+        if saving.is_open and (prefilled := self._prefilled(named)) is not None:
+            return prefilled
+        has_cache = any(named.get(name) is not None for name in CACHE_NAMES)
         if not saving.is_open or has_cache or named.get("use_cache") or torch.is_inference_mode_enabled():
             return self.stock(*args, **kwargs)
         with unwatched() as watch:
@@ -126,6 +133,26 @@ class _Forward:
                 saving.random_calls += 1
             return self._restore(results, call, watch, named)
 
+    def _prefilled(self, named: dict[str, Any]) -> ModelOutput | None:
+        """The first call of a generation, in which each distinct prompt is computed once."""
+        saving, cache = self.saving, empty_cache_of(named)
+        if cache is None or not self.pack.may_share or saving.dropout.is_active():
+            return None
+        if is_watched() or saving.origin.foreign or saving.context.sharding or named.get("return_dict") is False:
+            return None
+        prefill = Prefill(named)
+        if not prefill.repeats:
+            return None
+        probe = self._probe()
+        if probe.found.no_splitting or not probe.prefills_once():
+            return None
+        self.pack.record.counts["positions not prefilled"] += prefill.repeats * prefill.width
+        return prefill.run(self.stock, cache)
+
+    def _probe(self) -> Answers:
+        with swap(self.saving, "is_open", False):
+            return self.saving.checks.probed(partial(self.stock, use_cache=False))
+
     def _take_apart(self, named: dict[str, object]) -> PaddedCall:
         saving, pack = self.saving, self.pack
         if saving.checks.has_new_code():
@@ -133,9 +160,11 @@ class _Forward:
         if not isinstance(pack, Counted) and saving.dropout.is_active():  # the loss may compare two draws
             pack.record.note("no sharing", "dropout is active, and each sequence gets its own masks")
             pack = replace(pack, may_share=False)
-        with swap(saving, "is_open", False):
-            probe = saving.checks.probed(partial(self.stock, use_cache=False))
-        return PaddedCall(named, probe, saving.context, pack)
+        probe = self._probe()
+        if probe.attention.mixers.all and torch.is_grad_enabled() and _recomputes_by_itself(saving.backbone):
+            raise PassThrough("a recompute that is not ours would run the mixers without their layout")
+        outer = None if saving.origin.foreign else saving.wrapper.call
+        return PaddedCall(named, probe, saving.context, pack, outer)
 
     def _run(self, part: Part, probe: Answers) -> ModelOutput:
         if part.layout is None:
@@ -156,6 +185,12 @@ class _Forward:
             if name in getattr(outputs, "__dataclass_fields__", ()):
                 setattr(outputs, name, _NoCache())
         return outputs
+
+
+def _recomputes_by_itself(backbone: nn.Module) -> bool:
+    layers = [each for each in backbone.modules() if isinstance(each, GradientCheckpointingLayer)]
+    functions = [getattr(each, compat.CHECKPOINT_FUNCTION) for each in layers if each.gradient_checkpointing]
+    return not all(getattr(function, "carries_layout", False) for function in functions)
 
 
 @dataclass

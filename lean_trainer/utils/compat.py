@@ -6,8 +6,8 @@ that names it. Overriding a library's method, as the mixin does, happens where t
 
 import inspect
 import sys
-from collections.abc import Callable, MutableMapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from operator import attrgetter
 from typing import Any
 
@@ -35,7 +35,7 @@ def is_compiled(module: nn.Module) -> bool:
 version: Callable[[Tensor], int] = attrgetter("_version")
 tensor_hooks: Callable[[Tensor], Any] = attrgetter("_backward_hooks")
 TENSOR_METADATA = frozenset({"_base", "_is_view", "_version", "_backward_hooks"})
-tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+tree_flatten, tree_leaves, tree_map_only = _pytree.tree_flatten, _pytree.tree_leaves, _pytree.tree_map_only
 DispatchMode = _python_dispatch.TorchDispatchMode
 without_subclasses = torch._C.DisableTorchFunctionSubclass
 storageless: Callable[..., Any] = Tensor._make_wrapper_subclass
@@ -91,10 +91,21 @@ def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
     return [given.get(each.name) for each in schema if each.alias_info is not None and each.alias_info.is_write]
 
 
-def fake_tensors() -> AbstractContextManager[Any]:
+@contextmanager
+def fake_tensors() -> Iterator[None]:
     from torch._subclasses.fake_tensor import FakeTensorMode
 
-    return FakeTensorMode(allow_non_fake_inputs=True)
+    with FakeTensorMode(allow_non_fake_inputs=True), _AnyGroupedMatmul():
+        yield
+
+
+class _AnyGroupedMatmul(DispatchMode):
+    """torch's fake kernel takes only bf16, where the real ones take any dtype."""
+
+    def __torch_dispatch__(self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> object:
+        if func.overloadpacket is torch.ops.aten._grouped_mm:
+            return args[0].new_empty(args[0].shape[0], args[1].shape[-1])
+        return func(*args, **(kwargs or {}))
 
 
 # torch: kernels

@@ -183,6 +183,10 @@ def _places_in_graph(func: object, args: Sequence[object], kwargs: dict[str, obj
     return ()
 
 
+def is_watched() -> bool:
+    return _current.get() is not None
+
+
 @contextmanager
 def unwatched(private: bool = False) -> Iterator[Watch | None]:
     """Run code of ours that answers for its own twins. It gets the watch, if one is on.

@@ -110,7 +110,7 @@ def test_windows_softcaps_and_sinks_pack(model_type, options, checkpointing):
     assert "packed" in trainer.plan["regroup"].reason
 
 
-@pytest.mark.parametrize("model_type", ["mamba", "qwen3_5_text", "lfm2", "llama4_text"])
+@pytest.mark.parametrize("model_type", ["rwkv", "llama4_text"])
 def test_rows_are_not_joined_where_they_would_leak(model_type):
     model = tiny_model(model_type, **({"attention_chunk_size": 16} if "llama4" in model_type else {}))
     with training_forwards(model) as seen:
@@ -119,7 +119,7 @@ def test_rows_are_not_joined_where_they_would_leak(model_type):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "packs"), [("llama", True), ("mixtral", True), ("lfm2", False), ("jamba", False), ("bart", False)]
+    ("model_type", "packs"), [("llama", True), ("mixtral", True), ("lfm2", True), ("rwkv", False), ("bart", False)]
 )
 def test_the_probe_decides_the_same_in_bf16(model_type, packs):
     model = tiny_model(model_type, use_cache=False).bfloat16()

@@ -238,8 +238,8 @@ def test_a_classifier():
     assert compare(build, Trainer, collator=collator).seen == REAL
 
 
-@pytest.mark.parametrize("model_type", ["lfm2", "mamba", "qwen3_5_text"])
-def test_hybrids_run_in_groups_of_like_length(model_type):
+@pytest.mark.parametrize("model_type", ["bloom", "rwkv"])
+def test_a_model_that_cannot_pack_runs_in_groups_of_like_length(model_type):
     rows = make_rows([90, 8, 88, 9] * 2)
     assert compare(lambda: tiny_model(model_type), one_pass, rows, steps=1).seen == 2 * (2 * 90 + 2 * 9)
 

@@ -237,3 +237,15 @@ def test_verify_says_where_sft_trainer_is_wrong(tokenizer):  # noqa: F811
     )
     result = trainer.verify()
     assert result.ok and result.gradient_error < 1e-4 and "SFTTrainer differs" in result.notes[0]
+
+
+@pytest.mark.parametrize("model_type", ["llama", "lfm2"])
+def test_grpo_prefills_each_prompt_once_and_shares_prompts_of_mixed_lengths(model_type, tokenizer):  # noqa: F811
+    """The same seed draws the same completions as under TRL, so the weights can be compared."""
+    system = long_prompts(tokenizer, 120)[0]["prompt"]
+    rows = [{"prompt": system + " tall" * count} for count in (1, 2, 3, 4)]
+    model = lambda: tiny_model(model_type, vocab_size=VOCAB, max_position_embeddings=1024)  # noqa: E731
+    ours = assert_like_stock("GRPO", tokenizer, model, rows=rows, shape=(16, 1), max_steps=1)
+    prefill, *decoding, scoring = ours.seen
+    assert prefill == 4 * 124 and scoring <= 120 + 10 + 16 * 6
+    assert "generation left out 1,488 positions" in ours.plan["share_prefixes"].reason

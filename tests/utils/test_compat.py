@@ -27,7 +27,7 @@ HOMES = {
     "torch:_C._functions.NllLossBackward0": "_set_sequence_nr _saved_reduction _saved_weight _saved_total_weight",
     "torch:utils": "_python_dispatch _pytree",
     "torch:utils._python_dispatch": "_get_current_dispatch_mode _pop_mode_temporarily",
-    "torch:ops.aten": "_flash_attention_forward _flash_attention_backward _efficient_attention_forward "
+    "torch:ops.aten": "_grouped_mm _flash_attention_forward _flash_attention_backward _efficient_attention_forward "
     "_efficient_attention_backward _scaled_dot_product_flash_attention_for_cpu "
     "_scaled_dot_product_flash_attention_for_cpu_backward",
     "torch:ops.aten.add.Tensor": "_schema",

@@ -1,0 +1,107 @@
+"""The probe of one mixer by itself: can it pass its state down a tree, and does it take sequence boundaries?
+
+Some mixers ignore the state or the boundaries that they are given, in silence, and in half precision rounding could
+hide that. So the probe also looks for gradients that must exist, and for ones that must be exactly zero.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from ..core import Layout, MixerWay
+from ..packing.layout import lay_out
+from ..packing.mixer_plan import plan_mixer
+from ..packing.mixer_states import States
+from ..packing.mixers import Arguments, DevicePlan, Forward, boundaries, named_arguments, run_in_rows
+from ..utils import compat
+from ..utils.patch import own_forward, swap_forwards
+from ..utils.precision import narrowest_dtype, rounds_like_half
+from .compare import compare
+
+_TREE = (9, 8, 7, 4), (0, 5, 3, 0)  # lengths, and what each shares with the one before
+_PAIR = (6, 5)
+
+
+@contextmanager
+def probing_mixers(mixers: list[nn.Module], ways: dict[type, MixerWay]) -> Iterator[None]:
+    """Fill in `ways` during a forward of the model, in which each mixer has its weights and its arguments."""
+
+    def forward(mixer: nn.Module, stock: Forward, /, *args: object, **kwargs: object) -> object:
+        keep = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+        with torch.enable_grad(), keep:
+            trial = _Trial(mixer, stock, named_arguments(mixer, args, kwargs))
+            ways[type(mixer)] = MixerWay(_passes(trial.carries_state), _passes(trial.takes_boundaries))
+        return stock(*args, **kwargs)
+
+    one_of_each = {type(mixer): mixer for mixer in mixers}.values()
+    with swap_forwards({mixer: partial(forward, mixer, own_forward(mixer)) for mixer in one_of_each}):
+        yield
+
+
+def _passes(check: Callable[[], bool]) -> bool:
+    try:
+        return check()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:  # a mixer refuses what it does not support in any way it likes
+        return False
+
+
+class _Trial:
+    def __init__(self, mixer: nn.Module, forward: Forward, named: Arguments) -> None:
+        self.mixer, self.forward, self.named = mixer, forward, named
+        self.first = next(name for name, value in named.items() if isinstance(value, Tensor))
+        hidden = named[self.first]
+        self.shape, self.device = hidden.shape[:2], hidden.device
+        self.bound = 0.1 if rounds_like_half(narrowest_dtype(mixer, self.device, hidden), self.device) else 1e-3
+
+    def carries_state(self) -> bool:
+        layout = lay_out(*_TREE)
+        named = self._flat(layout)
+        output, levels = self._in_rows(named, layout, with_states=True)
+        states = [state for level in levels for state in level.after.values() if state.is_floating_point()]
+        slopes = torch.autograd.grad(_projected(output), states, retain_graph=True, materialize_grads=True)
+        return all(slope.any() for slope in slopes) and self._agrees(named, output, layout)
+
+    def takes_boundaries(self) -> bool:
+        layout = lay_out(_PAIR)
+        named = self._flat(layout)
+        output = self.forward(**named | boundaries(layout, self.device))
+        second = [each[:, _PAIR[0] :] for each in _tensors(output)]
+        (slope,) = torch.autograd.grad(_projected(second), named[self.first], retain_graph=True)
+        return not slope[:, : _PAIR[0]].any() and self._agrees(named, output, layout)
+
+    def _flat(self, layout: Layout) -> Arguments:
+        """The model's own call, cut to the layout's tokens, with random hidden states."""
+        named = dict(self.named)
+        for name, value in named.items():
+            if isinstance(value, Tensor) and value.shape[:2] == self.shape:
+                named[name] = value.detach().flatten(0, 1)[None, : layout.tokens]
+        hidden = named[self.first]
+        values = torch.randn(hidden.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+        return named | {self.first: values.to(hidden).requires_grad_()}
+
+    def _in_rows(self, named: Arguments, layout: Layout, with_states: bool) -> tuple[object, list[States]]:
+        return run_in_rows(
+            self.mixer, self.forward, named, DevicePlan.of(plan_mixer(layout, 0, with_states), self.device)
+        )
+
+    def _agrees(self, named: Arguments, output: object, layout: Layout) -> bool:
+        """With every sequence run whole, in the output and in the input's gradient."""
+        results = []
+        for each in (output, self._in_rows(named, layout, with_states=False)[0]):
+            slopes = torch.autograd.grad(_projected(each), named[self.first])
+            results.append({str(index): tensor for index, tensor in enumerate((*_tensors(each), *slopes))})
+        return compare(results[0], results[1], floor=0).worst <= self.bound
+
+
+def _tensors(output: object) -> list[Tensor]:
+    return [each for each in compat.tree_leaves(output) if isinstance(each, Tensor)]
+
+
+def _projected(output: object) -> Tensor:
+    flat = torch.cat([each.flatten().float() for each in _tensors(output)])
+    return flat @ torch.arange(len(flat), device=flat.device).sin()
