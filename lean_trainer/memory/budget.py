@@ -137,13 +137,16 @@ class Budget:
 
     def remedies(self, shape: Shape) -> str:
         choices, fixed = self.choices, self.fixed
+        trains_much = fixed.gradients + fixed.optimizer > fixed.weights / 2
         advice = {
             "shorten the sequences": True,
             "lower the batch size": shape.tokens > shape.longest,
             "allow offload": bool(choices.layers) and choices.offload == "off",
             "allow tile_mlp": bool(choices.layers) and choices.tile is None,
             "allow fused_loss, with a loss that needs no full logits": choices.chunk is None,
-            "train LoRA adapters or use an 8-bit optimizer": fixed.gradients + fixed.optimizer > fixed.weights / 2,
-            "load the model in 4 bits or choose a smaller one": True,
+            "train LoRA adapters or use an 8-bit optimizer": trains_much and not fixed.trains_adapters,
+            "lower the adapters' rank": trains_much and fixed.trains_adapters,
+            "load the model in 4 bits": not fixed.is_quantised,
+            "choose a smaller model": True,
         }
         return "; or ".join(text for text, helps in advice.items() if helps)

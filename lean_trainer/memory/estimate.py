@@ -14,22 +14,30 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+)
 
 from ..config import check_choice, format_bytes, parse_bytes
 from ..core import MemoryPolicy, Shape
 from ..layers.gated_mlp import find_mlps, fused_mlps
+from ..layers.linear import is_dense
 from ..layers.lora import fused_lora
 from ..layers.rms_norm import find_norms, fused_norms
 from ..loss.chunked import default_chunk_tokens
 from ..plan import html_table
 from ..utils import compat
-from ..utils.model import find_head, lora_layers, text_config, without_peft
+from ..utils.model import find_backbone, find_head, lora_layers, text_config, without_peft
 from ..utils.patch import own_forward, swap_forward
 from .budget import HEADROOM, Choices
-from .cost import Cost, measure, trial_length
+from .cost import Cost, measure, on_layout, trial_length
 from .footprint import DEVICE_RESERVE, Footprint, footprint, head_cost
 from .layer_scope import Layers
+from .offload.hooks import room_for_offload
 from .pack_size import MOST_TOKENS, pack_tokens
 from .tiling import Tiler, tile_tokens
 
@@ -63,14 +71,17 @@ class MemoryEstimate:
     _sides: tuple["_Side", "_Side"] = field(compare=False)
     _note: str = field(default="", compare=False)
 
-    def fits(self, memory: int | str) -> bool:
-        """Whether `LeanTrainer` fits a device of this size, with room for its driver and allocator."""
-        return self._sides[0].need(self.lean) <= parse_bytes(memory)
+    def fits(self, memory: int | str, *, host: int | str | None = None) -> bool:
+        """Whether `LeanTrainer` fits a device of this size, with room for its driver and allocator.
 
-    def longest_row(self, memory: int | str, *, stock: bool = False) -> int:
-        """The most tokens in one sequence that fit a device of this size, whatever the model's own context length."""
-        side, budget = self._sides[stock], parse_bytes(memory)
-        return bisect_left(range(1, _LONGEST), True, key=lambda n: side.need(side.usage(Shape.of(1, n))) > budget)
+        `host` is the room for offload, in host memory and on disk together. By default it is this machine's.
+        """
+        return self._sides[0].fits(self.lean, parse_bytes(memory), _room(host))
+
+    def longest_row(self, memory: int | str, *, stock: bool = False, host: int | str | None = None) -> int:
+        """The most tokens in one sequence that fit in that way, whatever the model's own context length."""
+        side, sizes = self._sides[stock], (parse_bytes(memory), _room(host))
+        return bisect_left(range(1, _LONGEST), True, key=lambda n: not side.fits(side.usage(Shape.of(1, n)), *sizes))
 
     def _rows(self) -> list[tuple[str, ...]]:
         names = ("weights", "gradients", "optimizer", "activations", "loss", "total", "host")
@@ -101,8 +112,14 @@ class _Side:
         fixed, host = self.fixed, self.cost.offloaded(shape, policy)
         return Usage(fixed.weights, fixed.gradients, fixed.optimizer, int(activations), int(loss), int(host))
 
-    def need(self, usage: Usage) -> float:
-        return self.fixed.total + (usage.activations + usage.loss) * HEADROOM
+    def fits(self, usage: Usage, device: int, host: int) -> bool:
+        """What the host has no room for stays on the device."""
+        kept = usage.activations + usage.loss + max(0, usage.host - host)
+        return self.fixed.total + kept * HEADROOM <= device
+
+
+def _room(host: int | str | None) -> int:
+    return room_for_offload() if host is None else parse_bytes(host, "host")
 
 
 def estimate_memory(
@@ -144,10 +161,13 @@ def estimate_memory(
         is_present = target.type == "cuda" and torch.cuda.is_available()
         compute_capability = torch.cuda.get_device_capability(target) if is_present else (8, 0)
     lacks_flash = target.type == "cuda" and (compute_capability[0] < 8 or dtype.itemsize > 2)
-    stock, lean = _costs(model, layers, dtype, lacks_flash and batch_size == 1)
+    stock, lean = _costs(model, layers, lacks_flash and batch_size == 1)
+    if not getattr(text_config(model), "attention_chunk_size", None):
+        on_layout(lean, model, target)
     fixed = replace(footprint(model, optim), other=0 if target.type == "cpu" else DEVICE_RESERVE)
     if method == "qlora":
-        packed = sum(layer.get_base_layer().weight.numel() for layer in lora_layers(model))
+        bases = {layer.get_base_layer() for layer in lora_layers(model)}
+        packed = sum(base.weight.numel() for base in bases if is_dense(base))  # stacked experts stay as they are
         fixed = replace(fixed, weights=int(fixed.weights - packed * (dtype.itemsize - _FOUR_BIT_BYTES)))
 
     chunk = default_chunk_tokens(lean.head.vocab, dtype, target)
@@ -183,7 +203,8 @@ def _config(source: object) -> Any:
 
 def _skeleton(config: PreTrainedConfig, method: str, rank: int, dtype: torch.dtype) -> nn.Module:
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+        is_causal_lm = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+        model = (AutoModelForCausalLM if is_causal_lm else AutoModelForImageTextToText).from_config(config, dtype=dtype)
         if method != "full":
             from peft import LoraConfig, get_peft_model
 
@@ -191,19 +212,21 @@ def _skeleton(config: PreTrainedConfig, method: str, rank: int, dtype: torch.dty
     return model.train()
 
 
-def _costs(model: nn.Module, layers: Layers, dtype: torch.dtype, lacks_kernel: bool) -> tuple[Cost, Cost]:
+def _costs(model: nn.Module, layers: Layers, lacks_kernel: bool) -> tuple[Cost, Cost]:
     """Trainer's and ours. Fake CPU tensors, unlike meta ones, choose an attention kernel that is linear in memory.
 
     With `lacks_kernel`, Trainer gives SDPA grouped keys and no mask where only the quadratic kernel takes them.
     """
-    config = text_config(model)
+    config, dtype = text_config(model), without_peft(model).dtype
+    # A multimodal wrapper looks for images among the ids, which fake tensors do not allow.
+    backbone = find_backbone(model) or without_peft(model)
+    whole = without_peft(model) if config is without_peft(model).config else backbone
     is_grouped = (getattr(config, "num_key_value_heads", None) or math.inf) < getattr(config, "num_attention_heads", 0)
     norms, mlps, head = find_norms(model), find_mlps(model), head_cost(find_head(model), dtype)
     tokens, blocks = trial_length(model, 251), Tiler(layers.all).blocks
     costs = []
     with compat.fake_tensors():
         _make_fake(model)
-        ids = torch.zeros(1, tokens, dtype=torch.long)
         for fused in (False, True):
             with ExitStack() as stack:
                 stack.enter_context(torch.autocast("cpu", dtype, enabled=dtype.itemsize == 2))
@@ -214,11 +237,15 @@ def _costs(model: nn.Module, layers: Layers, dtype: torch.dtype, lacks_kernel: b
                 elif lacks_kernel and is_grouped:
                     stack.enter_context(sdpa_kernel(SDPBackend.MATH))
                 firsts = _run_each_kind_once(layers.all, stack)
-                # With a cache, the model does not search fake positions for packed rows and build a mask for them.
-                forward = lambda _: without_peft(model)(input_ids=ids, use_cache=True)  # noqa: E731
+                forward = partial(_call_with_cache, backbone if fused else whole)  # the fused loss saves no logits
                 cost = measure(model, forward, tokens, layers.all, blocks, head)
             costs.append(replace(cost, layers=[cost.layers[first] for first in firsts]))
     return costs[0], costs[1]
+
+
+def _call_with_cache(model: nn.Module, tokens: int) -> object:
+    """With a cache, the model does not search fake positions for packed rows and build a mask for them."""
+    return model(input_ids=torch.zeros(1, tokens, dtype=torch.long), use_cache=True)
 
 
 def _make_fake(model: nn.Module) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..config import format_bytes
+from ..utils.quantised import is_quantised
 from .cost import Head
 
 DEVICE_RESERVE = 768 << 20  # an accelerator's driver context and its libraries' workspaces
@@ -18,6 +19,8 @@ class Footprint:
     gradients: int
     optimizer: int
     other: int = 0  # the libraries and the data, or the device's own context
+    is_quantised: bool = False
+    trains_adapters: bool = False
 
     @property
     def total(self) -> int:
@@ -55,6 +58,8 @@ def footprint(model: nn.Module, optimizer: str) -> Footprint:
         weights=sum(local_bytes(tensor) for tensor in (*model.parameters(), *model.buffers()) if not tensor.is_meta),
         gradients=sum(map(local_bytes, trainable)),
         optimizer=optimizer_bytes(optimizer, trainable),
+        is_quantised=any(map(is_quantised, model.parameters())),
+        trains_adapters=bool(getattr(model, "peft_config", None)),
     )
 
 

@@ -5,8 +5,8 @@ from transformers import AutoModelForCausalLM, LlamaConfig, Trainer
 
 from lean_trainer import LeanTrainer, estimate_memory
 
-from ..helpers import Allocations, arguments, collate, run_python
-from ..zoo import tiny_config
+from ..helpers import Allocations, arguments, collate, make_rows, run_python, train
+from ..zoo import tiny_config, tiny_model
 
 LLAMA_70B = {
     "hidden_size": 8192,
@@ -73,10 +73,71 @@ def test_the_table_and_the_longest_row():
     assert not estimate_memory(config, seq_len=longest + 1).fits("8GB")
 
 
-@pytest.mark.parametrize("model_type", ["mixtral", "gemma2", "gpt2", "mamba", "qwen3_5_text", "gemma3"])
-def test_other_kinds_of_model_are_estimated(model_type):
-    short, long = (estimate_memory(tiny_config(model_type), seq_len=n, method="full") for n in (100, 200))
-    assert 0 < short.lean.activations < long.lean.activations
+def test_what_the_host_has_no_room_for_does_not_fit():
+    estimate = estimate_memory(LlamaConfig(num_hidden_layers=16), seq_len=59_000, method="qlora")
+    assert estimate.fits("12GB", host=estimate.lean.host) and not estimate.fits("12GB", host="1GB")
+    assert estimate.longest_row("12GB", host="1GB") < 59_000 < estimate.longest_row("12GB", host="1TB")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [
+        ("mixtral", {"method": "qlora", "dtype": torch.float16}),
+        ("gpt2", {"method": "full"}),
+        ("mamba", {"method": "full"}),
+        ("gemma3", {}),
+        ("qwen3_vl", {}),
+        ("mistral3", {"method": "qlora"}),
+    ],
+)
+def test_other_kinds_of_model_are_estimated(model_type, options):
+    estimate = estimate_memory(tiny_config(model_type), seq_len=100, **options)
+    assert estimate.lean.activations > 0 and 100 < estimate.longest_row("2GB") < estimate.longest_row("4GB")
+
+
+WINDOWS = {"sliding_window": 128, "layer_types": ["sliding_attention", "full_attention"], "num_hidden_layers": 2}
+FAMILIES = {
+    "gpt_oss": WINDOWS,
+    "gemma3_text": WINDOWS | {"intermediate_size": 384},
+    "qwen3_5_text": {"intermediate_size": 384, "num_hidden_layers": 4},
+    "lfm2": {"intermediate_size": 384, "num_hidden_layers": 4},
+    "nemotron_h": {"chunk_size": 64},
+    "granitemoehybrid": {"num_hidden_layers": 4, "mamba_chunk_size": 64, "mamba_d_head": 64},
+}
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_windows_sinks_and_hybrids_are_estimated_within_15_percent(model_type):
+    sizes = {"hidden_size": 128, "vocab_size": 5000, "max_position_embeddings": 8192}
+    config = tiny_config(model_type, **sizes | FAMILIES[model_type])
+    estimate = estimate_memory(
+        config, seq_len=2048, method="full", checkpointing=False, dtype=torch.float32, device="cpu"
+    )
+    assert estimate.lean.total == pytest.approx(measured(config, "full", 2048, LeanTrainer, False), rel=0.15)
+
+
+class Largest(Allocations):
+    elements = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        if type(result) is torch.Tensor and not func.is_view:
+            self.elements = max(self.elements, result.numel())
+        return result
+
+
+@pytest.mark.parametrize("model_type", ["gpt_oss", "gemma3_text"])
+def test_one_long_sequence_builds_nothing_quadratic_under_sinks_or_a_window(model_type):
+    shares = []
+    for length in (1536, 3072):
+        with Largest() as made:
+            train(
+                tiny_model(model_type, max_position_embeddings=8192, **WINDOWS),
+                make_rows([length]),
+                args=arguments(1, 1),
+            )
+        shares.append(made.elements / length**2)
+    assert shares[1] <= 0.6 * shares[0] <= 0.6 * 0.3
 
 
 @pytest.mark.parametrize("bad", [{"method": "dora"}, {"seq_len": 0}, {"batch_size": 1.5}])

@@ -14,6 +14,7 @@ from lean_trainer.loss import chunked
 from lean_trainer.memory.budget import HEADROOM
 from lean_trainer.memory.planner import Planner
 
+from ..adapters.bases import quantised
 from ..helpers import (
     Allocations,
     arguments,
@@ -319,3 +320,9 @@ def test_a_real_allocation_failure_on_a_gpu_is_recovered_from():
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert_same(trainer.kept.gradients, expected, 1e-4)
+
+
+def test_a_budget_that_is_too_small_advises_only_what_is_not_in_use():
+    with pytest.raises(ValueError, match="choose a smaller model") as raised:
+        train(with_lora(quantised("4bit")), lean={"memory_budget": "1MB"})
+    assert "4 bits" not in str(raised.value) and "train LoRA" not in str(raised.value)

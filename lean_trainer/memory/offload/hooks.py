@@ -1,6 +1,7 @@
 """Saved-tensor hooks that send a checkpointed layer's inputs to a store, and fetch them one layer ahead in backward."""
 
 import os
+import shutil
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -50,6 +51,12 @@ def choose_store(
     if disk is None:
         return Destination(None, f"{folder} is kept in RAM, so it would save nothing; set offload_dir to a real disk")
     return Destination(disk, "to disk", folder)
+
+
+def room_for_offload() -> int:
+    """The bytes that this machine's host memory and temporary folder could take together."""
+    folder = default_folder()
+    return int(host_available() * _SHARE_OF_HOST) + (0 if is_ram_backed(folder) else shutil.disk_usage(folder).free)
 
 
 class Offloader:
