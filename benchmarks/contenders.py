@@ -51,7 +51,7 @@ CONTENDERS = {
 
 
 def load_model(options, contender):
-    """`options.model` is a name, or the fields of a Llama config for a model with random weights."""
+    """`options.model` is a name, or the fields of a config, by default Llama's, for a model with random weights."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         name = options.model
         if isinstance(name, dict) or getattr(options, "layers", None):
@@ -92,10 +92,10 @@ def _save_random_model(options, folder):
         import unsloth  # noqa: F401  before transformers, which it patches
     import torch
     from tokenizers import Tokenizer, models
-    from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
     if isinstance(options.model, dict):
-        config = LlamaConfig(**options.model)
+        config = AutoConfig.for_model(**{"model_type": "llama"} | options.model)
     else:
         config = AutoConfig.from_pretrained(options.model, num_hidden_layers=options.layers)
     torch.manual_seed(0)

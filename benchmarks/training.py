@@ -20,6 +20,12 @@ NAMES = [
 ]
 
 
+HYBRID = {"model_type": "qwen3_5_text", "vocab_size": 49152, "tie_word_embeddings": True, "num_hidden_layers": 16}
+HYBRID |= {"hidden_size": 576, "intermediate_size": 1728, "num_attention_heads": 8, "num_key_value_heads": 2}
+HYBRID |= {"head_dim": 64, "linear_key_head_dim": 64, "linear_value_head_dim": 64}
+HYBRID |= {"linear_num_key_heads": 8, "linear_num_value_heads": 8}
+
+
 def _encode(tokenizer, record):
     prompt, completion = record["prompt"], record["completion"]
     if isinstance(prompt, str):
@@ -32,7 +38,7 @@ def read_rows(options):
     """Exactly the rows of the run, so that every contender trains on the same ones whatever its sampler."""
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    tokenizer = AutoTokenizer.from_pretrained(options.tokenizer)
     wanted, rows = options.steps * options.batch * options.accumulation, []
     for number, line in enumerate(Path(options.data).read_text(encoding="utf-8-sig").split("\n"), 1):
         if not line.strip() or len(rows) == wanted:
@@ -58,6 +64,7 @@ def main():
     parser = harness.parser(__doc__)
     parser.add_argument("data", nargs="?", help=f"a file, or one of {', '.join(WORKLOADS)}")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--hybrid", action="store_true", help="a random Qwen3.5 of 100M weights, with that tokenizer")
     parser.add_argument("--method", choices=["lora", "qlora", "full"], default="lora")
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--accumulation", type=int, default=4)
@@ -73,6 +80,9 @@ def main():
     if options.data not in WORKLOADS and not Path(options.data).is_file():
         parser.error(f"{options.data} is neither a file nor one of {', '.join(WORKLOADS)}")
     options.data = options.data if options.data in WORKLOADS else str(Path(options.data).resolve())
+    options.tokenizer = options.model
+    if options.hybrid:
+        options.model = HYBRID
     results = harness.contest("benchmarks.training", harness.settle(options), options.only or NAMES)
     title = f"{options.method}, {options.batch} x {options.accumulation}, {options.steps} steps"
     print(f"{options.model}; {harness.machine(options)}\n\n{harness.comparison(title, results)}")

@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lean_trainer
 
+from . import families
 from .helpers import ROOT, arguments, collate, make_rows
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -54,3 +55,8 @@ def test_links_lead_somewhere(page):
         assert target.exists()
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
         assert not anchor or anchor in [heading.lower().replace("`", "").replace(" ", "-") for heading in headings]
+
+
+def test_the_table_of_families_is_what_its_command_writes():
+    page = families.PAGE.read_text()
+    assert [family for family in families.FAMILIES if families.row(family) not in page] == []
