@@ -78,6 +78,15 @@ def weight_gradient(left: Tensor, right: Tensor, dtype: torch.dtype, scale: floa
     return product(left, right, scale)
 
 
+def batched_weight_gradient(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+    """`weight_gradient` of a stack."""
+    if left.itemsize == 2 and dtype == torch.float32 and _sums_into_fp32(left):
+        return torch.bmm(left, right, out_dtype=dtype)
+    if left.dtype == torch.float16:
+        return torch.bmm(left.to(dtype), right.to(dtype))
+    return torch.bmm(left, right).to(dtype)
+
+
 def _sums_into_fp32(operand: Tensor) -> bool:
     """Whether one matmul can take half-precision operands like this one, and write its result in fp32."""
     if not operand.is_cuda:

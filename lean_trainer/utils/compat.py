@@ -39,6 +39,8 @@ tree_flatten, tree_leaves, tree_map_only = _pytree.tree_flatten, _pytree.tree_le
 DispatchMode = _python_dispatch.TorchDispatchMode
 without_subclasses = torch._C.DisableTorchFunctionSubclass
 storageless: Callable[..., Any] = Tensor._make_wrapper_subclass
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+to_copy = torch.ops.aten._to_copy.default
 parse_to: Callable[..., Any] = torch._C._nn._parse_to
 
 
@@ -91,6 +93,10 @@ def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
     return [given.get(each.name) for each in schema if each.alias_info is not None and each.alias_info.is_write]
 
 
+def is_fake(tensor: object) -> bool:
+    return type(tensor).__name__ == "FakeTensor"
+
+
 @contextmanager
 def fake_tensors() -> Iterator[None]:
     from torch._subclasses.fake_tensor import FakeTensorMode
@@ -110,6 +116,7 @@ class _AnyGroupedMatmul(DispatchMode):
 
 # torch: kernels
 
+grouped_mm = torch._grouped_mm
 flash_forward, flash_backward = torch.ops.aten._flash_attention_forward, torch.ops.aten._flash_attention_backward
 efficient_forward = torch.ops.aten._efficient_attention_forward
 efficient_backward = torch.ops.aten._efficient_attention_backward
@@ -135,12 +142,25 @@ def restart_loader(iterator: Any, *args: object, **kwargs: object) -> None:
 # transformers
 
 ATTENTION_NAME = "_attn_implementation_internal"  # where a config keeps the name of its attention function
+EXPERTS_NAME = "_experts_implementation_internal"
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 KERNELS_SWITCH = "_use_kernels"
 
 
 def attention_name(config: Any) -> str | None:
     return getattr(config, "_attn_implementation", None)
+
+
+def experts_name(config: Any) -> str | None:
+    return config._experts_implementation
+
+
+def is_expert_parallel(experts: nn.Module) -> bool:
+    return vars(experts).get("_is_expert_parallel", False)
+
+
+gate_of: Callable[[nn.Module], Callable[[Tensor], Tensor]] = attrgetter("_apply_gate")
+post_expert_norm_of: Callable[[nn.Module], Callable[[Tensor, Tensor], Tensor]] = attrgetter("_apply_post_expert_norm")
 
 
 def process_wide(registry: Any) -> MutableMapping[str, Any]:

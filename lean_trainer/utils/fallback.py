@@ -17,6 +17,7 @@ class Switch(StrEnum):
     FUSED_LOSS = "fused_loss"
     FUSED_LORA = "fused_lora"
     FUSED_LAYERS = "fused_layers"
+    FUSED_EXPERTS = "fused_experts"
     CHECKPOINTING = "checkpointing"
     OFFLOAD = "offload"
     TILE_MLP = "tile_mlp"

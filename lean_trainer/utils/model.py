@@ -44,6 +44,19 @@ def lora_layers(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if peft and isinstance(module, peft.LoraLayer)]
 
 
+def is_experts(module: nn.Module) -> bool:
+    """Whether it uses transformers' experts interface, which sets these flags."""
+    return {"has_gate", "has_bias", "is_transposed"} <= vars(module).keys()
+
+
+def expert_modules(model: nn.Module) -> list[Any]:
+    return list(filter(is_experts, model.modules()))
+
+
+def stack_names(experts: nn.Module) -> tuple[str, str]:
+    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+
+
 def is_causal_lm(model: nn.Module) -> bool:
     """Whether it has a language-model head, and is neither an encoder-decoder nor a masked LM."""
     model = without_peft(model)

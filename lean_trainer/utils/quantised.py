@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from . import compat
+from .nf4 import NF4Stack
 from .patch import own_forward
 
 # Weight-only torchao formats: those that also quantise their input are not a matmul with a dense weight.
@@ -30,7 +31,8 @@ def _is_torchao(module: nn.Module) -> bool:
 
 
 def is_quantised(parameter: Tensor) -> bool:
-    return not parameter.is_floating_point() or type(parameter).__module__.startswith(("bitsandbytes.", "torchao."))
+    is_of_a_library = type(parameter).__module__.startswith(("bitsandbytes.", "torchao."))
+    return not parameter.is_floating_point() or is_of_a_library or isinstance(parameter, NF4Stack)
 
 
 def dequantiser(module: Any, forward: Callable[..., Any] | None = None) -> Callable[[], Tensor] | None:

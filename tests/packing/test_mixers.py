@@ -100,7 +100,10 @@ def test_a_mixer_that_ignores_its_state_is_found_and_runs_whole_sequences(dtype,
 @pytest.mark.parametrize(
     ("model_type", "options"),
     [
-        ("qwen4_exp_text", {"indexer_budget": 8, "ple_layer_ids": [1], "ngram_vocab_size_base": 101, "eos_token_id": 2}),
+        (
+            "qwen4_exp_text",
+            {"indexer_budget": 8, "ple_layer_ids": [1], "ngram_vocab_size_base": 101, "eos_token_id": 2},
+        ),
         ("inkling_text", {"sliding_window_size": 6}),
     ],
 )
