@@ -56,9 +56,13 @@ class LeanConfig:
     share_prefixes: bool = _option(True, "Compute once the tokens with which several sequences begin.")
     fused_layers: bool | None = _option(None, "Fuse RMS norms, gated MLPs and RoPE; by default as fused_lora.")
     audit: bool = _option(True, "Compare with the stock way on real data during the run.")
+    fused_experts: bool | None = _option(
+        None, "Run LoRA on stacked experts in factored form; by default as fused_lora."
+    )
 
     def __post_init__(self) -> None:
-        self._require("fused_layers", isinstance(self.fused_layers, bool | None), "True, False or None")
+        for name in ("fused_layers", "fused_experts"):
+            self._require(name, isinstance(getattr(self, name), bool | None), "True, False or None")
         for name in ("fused_loss", "regroup", "fused_lora", "tile_mlp", "unpad", "share_prefixes", "audit"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
         for name in ("loss_chunk_tokens", "max_tokens_per_forward"):

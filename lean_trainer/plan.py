@@ -14,6 +14,7 @@ logger = logging.getLogger("lean_trainer")
 
 # Sizes and places, which the table leaves out while they are off.
 _DETAILS = ("loss_chunk_tokens", "max_tokens_per_forward", "offload_dir", "embedding_learning_rate")
+NO_EXPERTS = "the model has no stacked experts"  # which is not worth a row either
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Plan(Mapping[str, Decision]):
         shown = [
             (name, each)
             for name, each in Plan(functools.cache(self._status), self._config, self._names).items()
-            if each.enabled or name not in _DETAILS
+            if each.enabled or (name not in _DETAILS and each.reason != NO_EXPERTS)
         ]
         return [(name, "on" if each.enabled else "off", each.reason) for name, each in shown]
 

@@ -1,14 +1,16 @@
 """The savings of one model, and those of a whole run: the policy's, and a reference, teacher or reward model's."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from typing import TypeVar
 
 from torch import nn
 
 from .core import Capabilities, MicroBatch, Pack, Record, RunContext, Saving
+from .layers.experts import FusedExperts
 from .layers.fused import FusedLayers
+from .layers.install import installed
 from .layers.lora import FusedLora
 from .loss.head import FusedLoss
 from .memory.checkpointing import Checkpointing
@@ -49,6 +51,7 @@ class ModelSavings:
         self.fused_loss = FusedLoss()
         self.fused_lora = FusedLora()
         self.fused_layers = FusedLayers()
+        self.fused_experts = FusedExperts()
         checkpointing = Checkpointing()
         self.remedies = Remedies(checkpointing, Offload(checkpointing, context), Tiling(checkpointing))
         self.regroup = Regroup()
@@ -59,6 +62,7 @@ class ModelSavings:
             *others,
             self.fused_lora,
             self.fused_layers,
+            self.fused_experts,
             *self.remedies,
             self.regroup,
             self.share_prefixes,
@@ -78,6 +82,10 @@ class ModelSavings:
     def for_inference(self) -> list[Saving]:
         """Those for a model whose backward, if it has one, is not the planner's to arrange."""
         return [saving for saving in self.for_training() if saving not in self.remedies]
+
+    def in_every_check(self) -> AbstractContextManager[None]:
+        """What even a check's stock side runs with, as the stock way would not fit. It has a check of its own."""
+        return installed(self.fused_experts.forwards if self.fused_experts.is_on else ())
 
     def switch_off(self, names: Collection[str], reason: str) -> None:
         for saving in self.all:

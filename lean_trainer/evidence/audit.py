@@ -63,7 +63,8 @@ def audit(known: Knowledge, batches: Sequence[Batch], with_recompute: bool) -> b
     """False if the model cannot run on token ids alone. All ranks call this together, and reach the same verdict."""
     policy, device = known.savings.policy, known.context.device
     comparison = _Audit(known, audit_sequences(known.subject.model, known.capabilities, batches), with_recompute)
-    left_out = policy.regroup, policy.share_prefixes, policy.unpad, *(() if with_recompute else policy.remedies)
+    left_out = [policy.regroup, policy.share_prefixes, policy.unpad, policy.fused_experts]
+    left_out += () if with_recompute else policy.remedies
     common = [saving for saving in policy.all if saving not in left_out]
     if not comparison.start(common):
         return False
@@ -230,6 +231,7 @@ class _Audit:
             if offload.offloader is not None:
                 stack.enter_context(swap(offload.offloader, "bytes_moved", 0))
             stack.enter_context(torch.enable_grad())
+            stack.enter_context(self.savings.in_every_check())
             stack.enter_context(known.watcher.noticing_hooks())
             trained = [p for p in model.parameters() if p.requires_grad and not known.context.sharding]
             twins = stack.enter_context(detached_twins(model, trained))  # all: a reversible layer calls backward itself

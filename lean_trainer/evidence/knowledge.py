@@ -9,14 +9,16 @@ import torch
 from torch import nn
 
 from ..core import Capabilities, Objective, Origin, Record, RunContext
+from ..layers.experts import LEFT_WHOLE
 from ..memory.planner import Planner
 from ..packing.batcher import Batcher
 from ..packing.sequences import has_token_labels
 from ..plan import Notices
-from ..savings import Savings
-from ..utils.distributed import gather, reshard, sharding_of, world_size
+from ..savings import ModelSavings, Savings
+from ..utils.distributed import all_agree, gather, reshard, sharding_of, world_size
 from ..utils.fallback import Fallback, Switch
 from ..utils.precision import autocast
+from .experts import why_experts_differ
 from .loss_probe import LossProbe
 from .origin import read_origin
 from .watchers import ModelWatcher
@@ -74,6 +76,7 @@ class Knowledge:
             context = replace(self.context, sharding=sharding_of(model), users_objective="it is not the policy")
             if name not in others:
                 others[name] = self.savings.make(model, context)
+                self._check_experts(others[name])
             origin = read_origin(model)
             others[name].setup(context, Capabilities(origin))
             self._warn_of_repeated_checks(name, origin)
@@ -91,11 +94,22 @@ class Knowledge:
         changed, foreign = map(any, gather([changed, foreign], self.context.device))
         if changed or foreign:
             self._warn_of_repeated_checks("model", watcher.origin)
-            with watcher.noticing_hooks():
-                self._spread(self._probed())
+            self._check_experts(self.savings.policy)
+            with watcher.noticing_hooks(), self.savings.policy.in_every_check():
+                found = self._probed()
+            self._spread(found)
         elif differs:
             self._spread(replace(self.capabilities, origin=watcher.origin))
         return changed
+
+    def _check_experts(self, savings: ModelSavings) -> None:
+        saving = savings.fused_experts
+        if saving.is_left_whole:
+            self.notices.warn("whole experts", LEFT_WHOLE)
+        why = why_experts_differ(saving, self.context) if saving.is_on else None
+        if saving.is_on and not all_agree(why is None, self.context.device):
+            saving.failure = why or "it failed a probe on another rank"
+            self.warn_of(saving.name, saving.failure)
 
     def _probed(self) -> Capabilities:
         context, origin, subject = self.context, self.watcher.origin, self.subject

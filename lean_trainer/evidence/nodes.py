@@ -66,7 +66,7 @@ class Nodes:
             if parameter.numel() > LARGEST_COMPARED:
                 parameter.requires_grad_(False)
             elif not parameter.any():
-                parameter.data = _random(parameter, 0) / 8
+                parameter.data = random_like(parameter, 0) / 8
         with without(), borrowed_randomness(self.device):
             expected = list(map(self._results, modules))
         with including(), borrowed_randomness(self.device):
@@ -77,8 +77,8 @@ class Nodes:
         parameters = [each for each in module.parameters() if each.requires_grad]
         if module is self.head:
             hidden = self.inputs[module][0][..., :_HEAD_TOKENS, :]
-            return _results(partial(_scored, module.forward), [hidden], parameters)
-        return _results(module.forward, self.inputs[module], parameters)
+            return results_of(partial(_scored, module.forward), [hidden], parameters)
+        return results_of(module.forward, self.inputs[module], parameters)
 
 
 def sample_error(samples: Iterable[Sample]) -> float:
@@ -86,7 +86,7 @@ def sample_error(samples: Iterable[Sample]) -> float:
     errors = [0.0]
     for sample in samples:
         inputs = [each.detach().requires_grad_() for each in sample.inputs]
-        errors.append(compare(_results(sample.lean, inputs), _results(sample.stock, inputs), floor=0).worst)
+        errors.append(compare(results_of(sample.lean, inputs), results_of(sample.stock, inputs), floor=0).worst)
     return max(errors)
 
 
@@ -103,17 +103,19 @@ def _scored(head: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
     return F.cross_entropy(logits, targets, reduction="sum")
 
 
-def _random(like: Tensor, seed: int) -> Tensor:
+def random_like(like: Tensor, seed: int) -> Tensor:
     values = torch.randn(like.shape, generator=torch.Generator().manual_seed(seed), device="cpu")
     return values.to(like.device, like.dtype)
 
 
-def _results(
+def results_of(
     function: Callable[..., object], like: Sequence[Tensor], parameters: Sequence[Tensor] = ()
 ) -> dict[str, Tensor]:
-    inputs = [_random(each, index).requires_grad_(each.requires_grad or not index) for index, each in enumerate(like)]
+    inputs = [
+        random_like(each, index).requires_grad_(each.requires_grad or not index) for index, each in enumerate(like)
+    ]
     outputs = [each for each in compat.tree_leaves(function(*inputs)) if isinstance(each, Tensor)]
-    upstream = {each: _random(each, len(like) + index) for index, each in enumerate(outputs) if each.requires_grad}
+    upstream = {each: random_like(each, len(like) + index) for index, each in enumerate(outputs) if each.requires_grad}
     sources = [each for each in (*inputs, *parameters) if each.requires_grad]
     gradients = torch.autograd.grad(list(upstream), sources, list(upstream.values()), materialize_grads=True)
     return {str(index): each.detach() for index, each in enumerate((*outputs, *gradients))}

@@ -14,7 +14,7 @@ from ..plan import Decision
 from ..utils import compat
 from ..utils.autograd import Context
 from ..utils.fallback import Switch, first_order
-from ..utils.model import find_head, lora_layers
+from ..utils.model import expert_modules, find_head, lora_layers
 from ..utils.outline import Outline
 from ..utils.patch import has_class_forward, own_forward
 from ..utils.quantised import dequantiser
@@ -45,6 +45,8 @@ class FusedLora(Saving):
         head = find_head(model)
         # The fused loss replays an adapted head, and dequantises it once for all chunks.
         self.layers = [layer for layer in lora_layers(model) if layer is not head or not context.config.fused_loss]
+        if expert_modules(model):  # their adapters and their routers' are `fused_experts`' to count
+            self.layers = [layer for layer in self.layers if not hasattr(layer, "parameter_name")]
         self.obstacle = why_layers_stay(context) if context.config.fused_lora else switched_off(self.name)
         self.obstacle = self.obstacle or (None if self.layers else "no LoRA layers to fuse")
         self.forwards = [] if self.obstacle else [FusedLayer(layer) for layer in self.layers if _is_plain(layer)]
