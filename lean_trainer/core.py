@@ -71,6 +71,14 @@ class MixerWay(NamedTuple):
     is_attention: bool = False  # that cannot run on a layout, and so runs as such a mixer does
 
 
+class RouterLoss(NamedTuple):
+    """A loss is a mean over tokens plus `coefficient()` times the usual balancing loss of this backbone's routers."""
+
+    backbone: nn.Module
+    chosen: int  # experts for each token
+    coefficient: Callable[[], float]
+
+
 @dataclass(frozen=True)
 class Capabilities:
     """What the config, the code's origin and the probes show about a model. Each `no_` field is a reason, or None."""
@@ -97,6 +105,7 @@ class Capabilities:
     counting: Counting = Counting()
     count_is_exact: bool = False
     extra_terms: str | None = None  # why the loss is more than a mean over tokens
+    router_loss: RouterLoss | None = None  # a further term that packs of whole micro-batches can have
     loss_reads_padding: bool = False
     honours_count: bool = True  # it divides by `num_items_in_batch` when it is given one
 
@@ -249,6 +258,13 @@ class Sharing(NamedTuple):
     repeats: Tensor  # how often each distinct pair of a token and a target occurs among those
 
 
+class MicroBatches(NamedTuple):
+    """Those that a pack holds whole."""
+
+    counts: Tensor  # for each, how many of its tokens each of the pack's positions stands for
+    targets: Tensor
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Regrouped(Counted):
     """Sequences from anywhere in a global batch: on a layout, or else padded to the longest of them."""
@@ -256,6 +272,14 @@ class Regrouped(Counted):
     sequences: int
     layout: Layout | None = None
     sharing: Sharing | None = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Routed(Regrouped):
+    """Whole micro-batches, each of which has its own router loss."""
+
+    router: RouterLoss
+    micro_batches: MicroBatches
 
 
 class Objective(Protocol):

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from ..core import Counted, MicroBatch, Pack
+from ..core import Counted, MicroBatch, Pack, Routed
 from ..packing.unpad import Unpad
 from ..savings import ModelSavings
 from ..utils.distributed import gather, world_size
@@ -136,8 +136,9 @@ class Guard:
 
     def _check_mean(self, loss: Tensor, pack: Counted) -> Fallback | None:
         known = self.known
+        has_own_term = known.capabilities.router_loss is not None and not isinstance(pack, Routed)
         # A compiled graph is one opaque node.
-        if known.capabilities.extra_terms or not loss.requires_grad or self.context.compiled:
+        if known.capabilities.extra_terms or has_own_term or not loss.requires_grad or self.context.compiled:
             return None
         targets = targets_of_token_mean(loss)
         if targets is None or (known.watcher.origin.owns_loss and int(targets) != max(pack.targets, 1)):

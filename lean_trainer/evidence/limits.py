@@ -9,15 +9,17 @@ from transformers import PreTrainedConfig
 from ..core import Capabilities
 from ..utils.model import configs, text_config
 
+ROUTER_LOSS = "the router loss depends on which sequences share a batch"
+
 
 def with_limits(found: Capabilities, model: nn.Module) -> Capabilities:
     config = text_config(model)
     if config is None:
         return found
-    if any(getattr(each, "output_router_logits", False) for each in configs(model)):
-        found = replace(found, extra_terms="the router loss depends on which sequences share a batch")
-    elif getattr(config, "z_loss_coefficient", 0):
+    if getattr(config, "z_loss_coefficient", 0):
         found = replace(found, extra_terms="the z-loss averages over padding", loss_reads_padding=True)
+    elif any(getattr(each, "output_router_logits", False) for each in configs(model)):
+        found = replace(found, extra_terms=ROUTER_LOSS)
     if any(name.endswith("attn_chunk_length") for name in vars(config)):
         found = replace(found, no_splitting="this model trains only on widths that its attention chunks divide")
     if getattr(config, "attention_chunk_size", None):

@@ -17,7 +17,9 @@ from ..packing.savings import scoring
 from ..packing.sequences import padded, target_mask
 from ..utils.model import find_head, logits_of, loss_of
 from ..utils.precision import narrowest_dtype
+from .limits import ROUTER_LOSS
 from .probes import Probe
+from .router import probe_router_loss
 
 _COLUMNS = 2048
 
@@ -40,7 +42,7 @@ class _CrossEntropies(TorchFunctionMode):
         result = func(*args, **kwargs)
         if func is F.cross_entropy:
             plain = kwargs.get("weight") is None and kwargs.get("reduction", "mean") == "mean"
-            self.calls.append((result, int((args[1] != IGNORE).sum()) if plain else None))
+            self.calls.append((result.clone(), int((args[1] != IGNORE).sum()) if plain else None))
         return result
 
 
@@ -102,6 +104,24 @@ class LossProbe(Probe):
         return self._sample(outputs, True) if outputs is not None and is_counted else None
 
     def _finish(self) -> None:
+        self._probe_count()
+        if self.found.extra_terms == ROUTER_LOSS and not (self.found.no_splitting or self.origin.owns_loss):
+            self._probe_router_loss()
+
+    def _probe_router_loss(self) -> None:
+        batch = padded(self.sequences, self.filler)
+
+        def extra_term(context: AbstractContextManager[None]) -> float | None:
+            spy = _CrossEntropies()
+            outputs = self._run(batch, spy, context)
+            is_plain = outputs is not None and len(spy.calls) == 1 and spy.calls[0][1] is not None
+            return float(loss_of(outputs)) - float(spy.calls[0][0]) if is_plain else None
+
+        router = probe_router_loss(self.model, torch.from_numpy(batch["attention_mask"]), extra_term)
+        if self._agree(router is not None and self.found.count_is_exact):
+            self.found = replace(self.found, router_loss=router, extra_terms=None)
+
+    def _probe_count(self) -> None:
         """Ask whether the model divides its loss by `num_items_in_batch`, as Trainer assumes when it passes one."""
         count = torch.tensor(1e9, device=self.device)
         outputs = self._run(padded(self.sequences[2:3], self.filler) | {"num_items_in_batch": count})

@@ -11,12 +11,26 @@ their averaging.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..core import Capabilities, Counted, CountedMicroBatch, PackLimits, Record, Regrouped, RunContext, Shape, Sharing
+from ..core import (
+    Capabilities,
+    Counted,
+    CountedMicroBatch,
+    Layout,
+    MicroBatches,
+    PackLimits,
+    Record,
+    Regrouped,
+    Routed,
+    RunContext,
+    Shape,
+    Sharing,
+)
 from ..loss.targets import IGNORE, check_labels
 from ..utils.distributed import gather
 from ..utils.fallback import Switch
@@ -25,6 +39,7 @@ from . import binning
 from .answers import Answers
 from .attention import padding_is_cheaper
 from .layout import lay_out, sharing_order, upload_with
+from .routed import flat_size, membership, padded_size, shared_size, whole_micro_batches
 from .sequences import Batch, HostBatch, KeepWhole, TokenSequence, packed, padded, real_tokens, split_batch, target_mask
 
 Limits = Callable[[int], PackLimits]  # from the length of the longest sequence
@@ -88,13 +103,11 @@ class Batcher:
         keep_whole = self.keep_whole
         if not keep_whole and widest is not None and max(map(_reach, hosts)) > widest:
             keep_whole = f"this model's RoPE changes with the batch's width past {widest} positions"
-        for batch, host in zip(batches, hosts, strict=True):
+        for index, (batch, host) in enumerate(zip(batches, hosts, strict=True)):
             try:
                 if keep_whole:
                     raise KeepWhole(keep_whole)
-                own = split_batch(
-                    batch, host, self.capabilities.counting, self.probe.left_padding, self.probe.separates
-                )
+                own = self._sequences(batch, host, index)
             except KeepWhole as reason:
                 record.fallbacks |= {} if self.keep_whole else {Switch.REGROUP: str(reason)}
                 packs += [self.whole(batch, host)] if self.count(host) else []
@@ -105,8 +118,15 @@ class Batcher:
             limit = limits(max(map(len, sequences)))
             record.note("pack limit", limit.usual)
             record.note("no sharing", self.no_sharing)
-            packs += sorted(self._join(sequences, limit), key=lambda pack: -pack.shape.tokens)
+            join = self._join_whole if self.capabilities.router_loss else self._join
+            packs += sorted(join(sequences, limit), key=lambda pack: -pack.shape.tokens)
         return packs
+
+    def _sequences(self, batch: Batch, host: HostBatch, index: int) -> list[TokenSequence]:
+        """A router loss also counts the tokens that have no label."""
+        probe, is_routed = self.probe, self.capabilities.router_loss is not None
+        own = split_batch(batch, host, self.capabilities.counting, probe.left_padding, probe.separates, is_routed)
+        return [replace(each, micro_batch=index) for each in own] if is_routed else own
 
     def whole(self, batch: Batch, host: HostBatch) -> CountedMicroBatch:
         exact = self.capabilities.count_is_exact and "shift_labels" not in batch
@@ -125,13 +145,38 @@ class Batcher:
         )
 
     def _join(self, sequences: list[TokenSequence], limits: PackLimits) -> list[Regrouped]:
-        found, lengths = self.capabilities, [len(each) for each in sequences]
-        # A model that counts its positions from the pad token's id also skips that token when it counts.
-        skips_pads = found.first_position and any(found.pad_id in each.ids for each in sequences)
-        packs = [] if found.no_packing or skips_pads else self._members(sequences, limits)
+        lengths = [len(each) for each in sequences]
+        packs = self._members(sequences, limits) if self._may_pack(sequences) else []
         if not packs or self._padding_is_cheaper(packs, lengths, limits):
             return [self.padded_pack([sequences[i] for i in group]) for group in binning.group(lengths, limits.usual)]
         return [self.laid_out([sequences[i] for i, _ in pack], [depth for _, depth in pack]) for pack in packs]
+
+    def _may_pack(self, sequences: list[TokenSequence]) -> bool:
+        found = self.capabilities
+        # A model that counts its positions from the pad token's id also skips that token when it counts.
+        skips_pads = found.first_position and any(found.pad_id in each.ids for each in sequences)
+        return not found.no_packing and not skips_pads
+
+    def _join_whole(self, sequences: list[TokenSequence], limits: PackLimits) -> list[Regrouped]:
+        """Packs of whole micro-batches, as many in each as the limit allows."""
+        found, may_pack = self.capabilities, self._may_pack(sequences)
+        most = found.longest_pack or np.inf
+        size: Callable[[list[TokenSequence]], float]
+        if not may_pack:
+            size = padded_size
+        elif self.no_sharing or not all(way.carries_state for way in found.mixers.values()):
+            size = flat_size
+        else:
+            size = partial(shared_size, first_position=found.first_position, key_weight=limits.key_weight)
+        packs = []
+        for group in whole_micro_batches(sequences, size, min(limits.usual, most)):
+            tree = None if self.no_sharing else sharing_order([each.key(found.first_position) for each in group])
+            order, depths = tree or (list(range(len(group))), [0])
+            if may_pack and flat_size(group) - sum(depths) <= most:
+                packs.append(self.laid_out([group[index] for index in order], depths if tree else None))
+            else:
+                packs.append(self.padded_pack(group))
+        return packs
 
     def _members(self, sequences: list[TokenSequence], limits: PackLimits) -> list[list[tuple[int, int]]]:
         """For each pack, the index of each of its sequences and how many tokens that shares with the one before."""
@@ -169,18 +214,26 @@ class Batcher:
         inputs = packed(sequences, layout, found.counting, found.first_position) | attention.inputs(layout)
         inputs = upload_with(layout, inputs, device)
         sharing = Sharing(inputs.pop("scored"), inputs.pop("repeats")) if "scored" in inputs else None
-        pack = self._pack(inputs, attention.shape_of(layout, device, len(sharing.scored) if sharing else 0), sequences)
-        return replace(pack, layout=layout, sharing=sharing)
+        shape = attention.shape_of(layout, device, len(sharing.scored) if sharing else 0)
+        return replace(self._pack(inputs, shape, sequences, layout), sharing=sharing)
 
     def padded_pack(self, sequences: list[TokenSequence]) -> Regrouped:
         inputs = padded(sequences, self.capabilities.pad_id)
         if not self.capabilities.takes_mask:
             del inputs["attention_mask"]
-        return self._pack(upload(inputs, self.context.device), Shape.of(*inputs["input_ids"].shape), sequences)
+        return self._pack(upload(inputs, self.context.device), Shape.of(*inputs["input_ids"].shape), sequences, None)
 
-    def _pack(self, inputs: dict[str, Any], shape: Shape, sequences: list[TokenSequence]) -> Regrouped:
+    def _pack(
+        self, inputs: dict[str, Any], shape: Shape, sequences: list[TokenSequence], layout: Layout | None
+    ) -> Regrouped:
         targets, exact = sum(each.targets for each in sequences), self.capabilities.count_is_exact
-        return Regrouped(inputs=inputs, shape=shape, targets=targets, sequences=len(sequences), exact_targets=exact)
+        kind: Callable[..., Regrouped] = Regrouped
+        if (router := self.capabilities.router_loss) is not None:
+            parts = MicroBatches(**upload(membership(sequences, layout), self.context.device))
+            kind = partial(Routed, router=router, micro_batches=parts)
+        return kind(
+            inputs=inputs, shape=shape, targets=targets, sequences=len(sequences), exact_targets=exact, layout=layout
+        )
 
     def _stand_in(self, batch: Batch, host: HostBatch, is_whole: bool) -> Counted:
         """A pack with one label and no weight, for a rank that must keep step with the others."""

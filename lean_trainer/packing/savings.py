@@ -67,6 +67,7 @@ class Regroup(Saving):
         ways = " or ".join(sorted(filter(None, record.noted("regrouping")), reverse=True)) or "trimmed"
         removed = max(0, 1 - counts["computed positions"] / max(counts["stock positions"], 1))
         text = f"sequences {ways} in {counted(counts['packs'], 'pack')}; {removed:.0%} of the tokens removed"
+        text += "; each micro-batch stays whole and keeps its router loss" if self.capabilities.router_loss else ""
         text += f"; {self.capabilities.no_packing}" if self.capabilities.no_packing else describe_attention(record)
         limit = (
             f"{[0, *record.noted('pack limit')][-1]:,}; a longer sequence, or a tree with a long prefix, may take more"

@@ -35,6 +35,7 @@ class TokenSequence:
     labels: np.ndarray
     start: int | None = None  # the first position id; None leaves the positions to the model
     targets: int = 0
+    micro_batch: int = 0  # from which it came
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -92,8 +93,12 @@ def split_batch(
     counting: Counting,
     left_padding: Callable[[], LeftPadding],
     separates: Callable[[frozenset[str]], bool],
+    keeps_unlabelled: bool = False,
 ) -> list[TokenSequence]:
-    """The sequences that have labels, each cut after its last one. The two callables ask the probe, if need be."""
+    """The sequences that have labels, each cut after its last one, unless it `keeps_unlabelled` tokens too.
+
+    The two callables ask the probe, if need be.
+    """
     keys = {key for key, value in batch.items() if value is not None}
     if unknown := sorted(keys - PACKING_KEYS - (set(host) - {"shift_labels"})):
         raise KeepWhole(f"the batch holds `{unknown[0]}` in a form that cannot be regrouped")
@@ -106,19 +111,20 @@ def split_batch(
         raise KeepWhole("padding has labels, or the attention mask is not all 0 and 1")
 
     sequences = []
-    for row in np.flatnonzero(used.any(1)):
+    needed = mask != 0 if keeps_unlabelled and used.any() else used
+    for row in np.flatnonzero(needed.any(1)):
         positions = host["position_ids"][row] if "position_ids" in host else None
-        bounds = _bounds(mask[row], used[row], positions)
+        bounds = _bounds(mask[row], needed[row], positions)
         if len(bounds) > 2 and ("attention_mask" in host or not separates(frozenset(keys & PACKING_KEYS))):
             raise KeepWhole("the batch is flattened, and the model's own attention does not keep its sequences apart")
         for begin, end in zip(bounds, bounds[1:], strict=False):
             if begin and used[row, begin] and not counting.first:
                 raise KeepWhole("a sequence's first token has a label, which the position before it predicts")
-            if len(targets := np.flatnonzero(used[row, begin:end])):
-                span, start = slice(begin, begin + targets[-1] + 1), _start(bounds[0], begin, positions, left_padding)
-                sequences.append(
-                    TokenSequence(host["input_ids"][row, span], host["labels"][row, span], start, len(targets))
-                )
+            if len(kept := np.flatnonzero(needed[row, begin:end])):
+                span = slice(begin, begin + kept[-1] + 1)
+                start = _start(bounds[0], begin, positions, left_padding)
+                targets = int(used[row, span].sum())
+                sequences.append(TokenSequence(host["input_ids"][row, span], host["labels"][row, span], start, targets))
     return sequences
 
 

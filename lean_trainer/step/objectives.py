@@ -12,8 +12,9 @@ from transformers import Trainer
 from transformers.trainer_pt_utils import LabelSmoother
 from transformers.utils import ModelOutput
 
-from ..core import Capabilities, Counted, Counting, RunContext, Saving
-from ..evidence.limits import with_limits
+from ..core import Capabilities, Counted, Counting, Routed, RunContext, Saving
+from ..evidence.limits import ROUTER_LOSS, with_limits
+from ..loss.router import NOT_BALANCED_BY_THE_MODEL, balancing_loss, taking_router_logits
 from ..loss.targets import IGNORE
 from ..utils.model import logits_of, loss_of
 from ..utils.patch import swap
@@ -30,8 +31,14 @@ class ModelLoss:
         return replace(found, unlike_trainer=_why_trainer_differs(found, context))
 
     def __call__(self, model: Callable[..., Any], inputs: dict[str, Any], pack: Counted) -> tuple[Tensor, Any]:
-        outputs = model(**inputs)
-        return loss_of(outputs), outputs
+        if not isinstance(pack, Routed):
+            outputs = model(**inputs)
+            return loss_of(outputs), outputs
+        with taking_router_logits(pack.router) as logits:
+            outputs = model(**inputs | NOT_BALANCED_BY_THE_MODEL)
+        loss = loss_of(outputs)
+        balance = balancing_loss(logits, pack.router.chosen, pack.micro_batches)
+        return loss + pack.router.coefficient() * balance.to(loss.device), outputs
 
     def begin(self) -> None:
         pass
@@ -41,7 +48,7 @@ class ModelLoss:
 
 
 def _why_trainer_differs(found: Capabilities, context: RunContext) -> str | None:
-    if context.accumulates and context.trainer_passes_count and found.extra_terms:
+    if context.accumulates and context.trainer_passes_count and (found.extra_terms or found.router_loss):
         return "it would add the loss's extra term once for each micro-batch"
     if context.accumulates and not (context.trainer_passes_count and found.honours_count):
         return UNWEIGHTED
@@ -60,7 +67,8 @@ class NextTokenLoss(ModelLoss):
 
     def adjust(self, found: Capabilities, model: nn.Module, context: RunContext) -> Capabilities:
         own = replace(found, counting=Counting(first=found.has_prefix), count_is_exact=True, extra_terms=None)
-        return with_limits(own, model)
+        own = with_limits(replace(own, router_loss=None), model)
+        return replace(own, extra_terms=None) if own.extra_terms == ROUTER_LOSS else own  # it needs the labels
 
     def __call__(self, model: Callable[..., Any], inputs: dict[str, Any], pack: Counted) -> tuple[Tensor, Any]:
         logits, targets, outputs = self.forward(model, inputs)

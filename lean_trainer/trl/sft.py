@@ -14,15 +14,17 @@ from torch.nn import functional as F
 from transformers import Trainer
 from transformers.utils import ModelOutput
 
-from ..core import Capabilities, Counted, RunContext
+from ..core import Capabilities, Counted, Routed, RouterLoss, RunContext
+from ..evidence.limits import ROUTER_LOSS
 from ..loss.head_call import CrossEntropy, Terms
 from ..loss.lazy import materialize
 from ..loss.lazy_logits import LazyLogits
+from ..loss.router import NOT_BALANCED_BY_THE_MODEL, balancing_loss, taking_router_logits
 from ..loss.targets import IGNORE
 from ..step.objectives import UNWEIGHTED, NextTokenLoss
 from ..utils import compat
 from ..utils.distributed import gather
-from ..utils.model import text_config
+from ..utils.model import find_backbone, text_config
 
 _STATE_KEY = "lean_trainer"
 
@@ -40,25 +42,39 @@ class SFTLoss(NextTokenLoss):
         found = super().adjust(found, model, context)
         if context.accumulates and not context.trainer_passes_count:
             found = replace(found, unlike_trainer=UNWEIGHTED)
-        if self.trainer.aux_loss_enabled:
-            found = replace(found, extra_terms="the router loss depends on which sequences share a batch")
-        return found
+        if not self.trainer.aux_loss_enabled:
+            return found
+        backbone, chosen = find_backbone(model), getattr(text_config(model), "num_experts_per_tok", None)
+        if backbone is None or not isinstance(chosen, int) or found.origin.owns_loss:
+            return replace(found, extra_terms=ROUTER_LOSS)
+        return replace(found, router_loss=RouterLoss(backbone, chosen, lambda: self.trainer.router_aux_loss_coef))
 
     def begin(self) -> None:
         self.sums: list[Tensor] = []
 
     def __call__(self, model: Callable[..., Any], inputs: dict[str, Any], pack: Counted) -> tuple[Tensor, Any]:
-        routed = self.trainer.aux_loss_enabled
-        inputs = inputs | {"use_cache": False} | ({"output_router_logits": True} if routed else {})
-        logits, targets, outputs = self.forward(model, inputs)
+        logits, targets, outputs, router = self._forward_and_balance(model, inputs | {"use_cache": False}, pack)
         terms = Terms(smoothing=self.smoothing, dft_weighting=self.dft_weighting, statistics=True)
         fused = logits.fused_cross_entropy(targets, terms) if isinstance(logits, LazyLogits) else None
         loss, *statistics = fused or self._dense(materialize(logits), targets)
-        router = self._router_loss(outputs, inputs).to(loss.device) if routed else loss.new_zeros(())
+        router = loss.new_zeros(()) if router is None else router.to(loss.device)
         if pack.targets:
             parts: Any = (*statistics, router.detach() * pack.targets, loss.new_full((), pack.targets))
             self.sums.append(torch.stack([part.to(self.trainer.args.device, torch.float32) for part in parts]))
         return (loss if self.smoothing else loss + self.trainer.router_aux_loss_coef * router), outputs
+
+    def _forward_and_balance(
+        self, model: Callable[..., Any], inputs: dict[str, Any], pack: Counted
+    ) -> tuple[Tensor, Tensor, Any, Tensor | None]:
+        """`forward`, and then any router loss."""
+        if not self.trainer.aux_loss_enabled:
+            return *self.forward(model, inputs), None
+        if not isinstance(pack, Routed):
+            logits, targets, outputs = self.forward(model, inputs | {"output_router_logits": True})
+            return logits, targets, outputs, self._router_loss(outputs, inputs)
+        with taking_router_logits(pack.router) as gates:
+            results = self.forward(model, inputs | NOT_BALANCED_BY_THE_MODEL)
+        return *results, balancing_loss(gates, pack.router.chosen, pack.micro_batches)
 
     def _dense(self, logits: Tensor, targets: Tensor) -> CrossEntropy:
         used = targets != IGNORE
