@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .adapters.export import save_merged
+from .adapters.load.model import load_model
 from .adapters.prepare import prepare_for_training
 from .adapters.qalora import get_qalora_model
 from .config import LeanConfig
@@ -36,6 +37,7 @@ __all__ = [
     "estimate_memory",
     "fused_linear_cross_entropy",
     "get_qalora_model",
+    "load_model",
     "offloaded_checkpointing",
     "prepare_for_training",
     "save_merged",

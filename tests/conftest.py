@@ -57,6 +57,8 @@ def scratch_folder(tmp_path, monkeypatch):
     from accelerate.state import AcceleratorState, GradientState
 
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "assets"))
     before = dict(os.environ)
     yield
     AcceleratorState._reset_state(reset_partial_state=True)

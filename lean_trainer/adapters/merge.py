@@ -15,6 +15,7 @@ from accelerate.utils import align_module_device
 from torch import Tensor, nn
 
 from ..utils import compat
+from ..utils.nf4 import NF4Stack
 from ..utils.patch import is_offloaded
 from ..utils.quantised import dense_weight, is_quantised
 
@@ -42,7 +43,8 @@ def _is_adapted(module: nn.Module) -> bool:
 
 
 def _is_quantised_layer(module: nn.Module, name: str) -> bool:
-    if not any(map(is_quantised, module.parameters(recurse=False))) and not hasattr(module, "qweight"):
+    own = [each for each in module.parameters(recurse=False) if not isinstance(each, NF4Stack)]
+    if not any(map(is_quantised, own)) and not hasattr(module, "qweight"):
         return False
     if dense_weight(module) is None:
         raise ValueError(
@@ -71,6 +73,8 @@ def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _whole(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, NF4Stack):
+        return tensor.dequantised().cpu()
     if hasattr(tensor, "ds_id"):
         with sys.modules["deepspeed"].zero.GatheredParameters([tensor]):
             return tensor.detach().to("cpu", copy=True)

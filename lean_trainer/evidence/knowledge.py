@@ -155,6 +155,7 @@ class Knowledge:
             builds_logits=fused_loss.name in record.fallbacks or (calls_head and not fused_loss.is_on),
             is_users_objective=bool(self.capabilities.users_objective),
             uses_layouts=self._uses_layouts(),
+            fuses_experts=self.savings.policy.fused_experts.is_on,
         )
 
     def _uses_layouts(self) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..config import format_bytes
 from ..core import MemoryPolicy
 from ..loss.targets import IGNORE
+from ..memory.experts import dense_copies
 from ..packing.sequences import Batch, batch_shape, has_token_labels
 from ..plan import html_table
 from ..utils import system
@@ -80,7 +81,25 @@ Trial = Callable[[list[Batch]], Result]  # runs one step, and leaves no trace of
 
 
 def verify(known: Knowledge, lean: Trial, stock: Trial, batches: list[Batch]) -> Verification:
-    context, model, notes = known.context, known.subject.model, []
+    """Where PEFT's dense copies of the experts do not fit, both ways run the fused experts, which a probe checks."""
+    policy, planner = known.savings.policy, known.planner
+    layers = policy.remedies.checkpointing.layers.all
+    copies = list(map(dense_copies, layers))
+    held = sum(size for index, size in enumerate(copies) if index not in planner.asked) + 3 * max(copies, default=0)
+    fits = all_agree(2 * held <= planner.budget.room or not held, known.context.device)
+    if fits or not policy.fused_experts.is_on:
+        return _verify(known, lean, stock, batches, [])
+
+    def with_fused_experts(batches: list[Batch]) -> Result:
+        with policy.in_every_check():
+            return stock(batches)
+
+    note = "PEFT's dense copies of the experts do not fit in memory, so both ways ran the fused experts."
+    return _verify(known, lean, with_fused_experts, batches, [note])
+
+
+def _verify(known: Knowledge, lean: Trial, stock: Trial, batches: list[Batch], notes: list[str]) -> Verification:
+    context, model = known.context, known.subject.model
     if why := known.capabilities.unlike_trainer:
         notes.append(
             f"The stock way is the plain model, weighted by targets. {context.stock_trainer} differs, as {why}."

@@ -18,7 +18,7 @@ from ..plan import NO_EXPERTS, Decision
 from ..utils import compat
 from ..utils.fallback import Switch
 from ..utils.model import expert_modules, is_experts, stack_names
-from ..utils.nf4 import NF4Stack
+from ..utils.nf4 import EXPERTS_IMPLEMENTATION, NF4Stack
 from ..utils.patch import has_hooks, is_offloaded, swap_item
 from ..utils.precision import compute_dtype
 from ..utils.quantised import is_4bit
@@ -26,8 +26,7 @@ from .install import FusedForward, installed
 from .linear import is_untouched
 from .lora import why_layers_stay
 
-IMPLEMENTATION = "lean_trainer"  # the name under which a model with 4-bit experts finds `experts_forward`
-_KNOWN_IMPLEMENTATIONS = (None, "auto", "eager", "grouped_mm", "batched_mm", IMPLEMENTATION)
+_KNOWN_IMPLEMENTATIONS = (None, "auto", "eager", "grouped_mm", "batched_mm", EXPERTS_IMPLEMENTATION)
 LEFT_WHOLE = (
     "The model is quantised, but its experts are not, and they hold most of its weights. "
     "Load it with lean_trainer.load_model(name, load_in_4bit=True), which quantises them too."
@@ -115,8 +114,9 @@ def why_stock(module: nn.Module) -> str | None:
 def _why_not_plain(experts: Any) -> str | None:
     for name in stack_names(experts):
         stack: Any = compat.own_parameters(experts).get(name)
-        is_plain = type(stack) is nn.Parameter or compat.is_fake(stack)
-        if not isinstance(stack, NF4Stack) and not (is_plain and stack.is_floating_point() and stack.itemsize > 1):
+        if not isinstance(stack, NF4Stack) and not (
+            _is_plain(stack) and stack.is_floating_point() and stack.itemsize > 1
+        ):
             return "their weights are in another format; load_model can convert MXFP4 and FP8"
     if is_offloaded(experts):
         return "device_map offloads them"
@@ -124,6 +124,10 @@ def _why_not_plain(experts: Any) -> str | None:
     if isinstance(activation, nn.Module) and any(each.requires_grad for each in activation.parameters()):
         return "their activation has weights that train"
     return None
+
+
+def _is_plain(weight: object) -> bool:
+    return type(weight) is nn.Parameter or compat.is_fake(weight)
 
 
 def _active(wrapper: Any) -> list[str]:
@@ -186,8 +190,8 @@ class FoldedAdapter(FusedForward):
     def __call__(self, *args: object, **kwargs: object) -> Tensor:
         wrapper, base = self.module, self.module.base_layer
         parameters, names = compat.own_parameters(base), _active(wrapper)
-        weight = parameters.get(wrapper.parameter_name)
-        if type(weight) is not nn.Parameter or weight.ndim != 2 or weight.itemsize < 2 or is_offloaded(base):
+        weight: Any = parameters.get(wrapper.parameter_name)
+        if not _is_plain(weight) or weight.ndim != 2 or weight.itemsize < 2 or is_offloaded(base):
             return self.run_stock(*args, **kwargs)
         if len(names) != 1 or "adapter_names" in kwargs:
             return self.run_stock(*args, **kwargs)
@@ -202,4 +206,4 @@ def experts_forward(experts: nn.Module, hidden_states: Tensor, top_k_index: Tens
     return _run(experts, [], hidden_states, top_k_index, top_k_weights)
 
 
-ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, experts_forward)
+ALL_EXPERTS_FUNCTIONS.register(EXPERTS_IMPLEMENTATION, experts_forward)

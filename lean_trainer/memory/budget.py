@@ -93,14 +93,14 @@ class Budget:
         fitting = (each for each in self.choices.ladder(shape, self.cost) if self.fits(shape, each, room))
         return next(fitting, None) or self.leanest(shape)
 
-    def pack_limit(self, most: int, longest: int, stock: Shape | None, grows: bool = False) -> int:
+    def pack_limit(self, most: int, longest: int, stock: Shape | None, allowance: float = 0) -> int:
         """The largest pack up to `most` tokens that needs no remedy.
 
-        It needs no more memory than the micro-batch `stock` would under Trainer, unless it `grows` into a safe share
-        of the room, as it does on an accelerator, which small packs leave idle.
+        It needs no more memory than the micro-batch `stock` would under Trainer or, where small packs cost time,
+        than the `allowance`, as far as that is a safe share of the room.
         """
         ceiling = float("inf") if stock is None else self.cost.peak(stock, MemoryPolicy(self.choices.requested))
-        ceiling = max(ceiling, _SAFE_SHARE * self.room * grows)
+        ceiling = max(ceiling, min(_SAFE_SHARE * self.room, allowance))
 
         def too_large(tokens: int) -> bool:
             shape = Shape(tokens, tokens * min(tokens, longest), min(tokens, longest))

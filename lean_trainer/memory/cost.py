@@ -20,7 +20,7 @@ from ..core import MemoryPolicy, Shape
 from ..packing.attention_calls import LONGEST_WHOLE, pairs_at_once
 from ..packing.mixers import find_mixers
 from ..utils import compat
-from ..utils.model import text_config
+from ..utils.model import lora_layers, text_config
 
 _MASK_BYTES = 3  # a pair: the shared boolean mask, and its copy in half precision
 _SCORE_BYTES = 18  # a head's score of a pair, its probability and their gradients, in fp32
@@ -50,6 +50,7 @@ class LayerCost:
     in_blocks: float = 0  # per token: the part of `saved` that tiling removes
     widest: Bytes = field(default_factory=Bytes)  # the largest tensor of each kind
     in_mixers: float = 0  # per token: the part of `saved` that grows with a mixer's rows
+    in_experts: Bytes = field(default_factory=Bytes)  # what their backward holds for a while
     blocks: Blocks | None = None  # where attention runs on a layout
     workspace: float = 0  # per row of `Shape.workspace_rows`
     window: float = math.inf  # past a sliding window, attention saves a mask that a short trial does not show
@@ -71,6 +72,7 @@ class LayerCost:
         whole = shape.tokens if tile is None or shape.tokens < 2 * tile or not self.in_blocks else tile
         held = self.held(shape) - self.in_blocks * (shape.tokens - whole)
         wide = max(3 * self.widest.per_token * whole, 2 * self.widest.per_pair * self._kept_pairs(shape))
+        wide = max(wide, self.in_experts.at(shape._replace(tokens=whole)))
         if self.blocks is not None and self.blocks.scoring_heads:
             pairs = pairs_at_once(shape, self.blocks.scoring_heads, self.window, self.blocks.device)
             wide = max(wide, _SCORE_BYTES * self.blocks.scoring_heads * pairs + 4 * self.boundary * shape.tokens)
@@ -178,12 +180,20 @@ def _sliding_window(layer: nn.Module, tokens: int) -> float:
     return min((window for window in windows if isinstance(window, int) and window > tokens), default=math.inf)
 
 
+def _factor_shapes(layer: Any) -> list[tuple[int, ...]]:
+    """Those in which PEFT casts an adapter on stacked experts."""
+    count = getattr(layer, "num_experts", 1)
+    sides = (layer.in_features, layer.out_features) if count > 1 else ()
+    return [tuple(sorted((count, rank, side))) for side in sides for rank in layer.r.values()]
+
+
 class _Meter:
     def __init__(self, model: nn.Module, tokens: int, cost: Cost) -> None:
         self.tokens, self.cost = tokens, cost
         weights = [p for p in (*model.parameters(), *model.buffers()) if not hasattr(p, "__tensor_flatten__")]
         self.seen = {StorageWeakRef(weight.untyped_storage()) for weight in weights}
         self.weight_shapes = {tuple(sorted(p.shape)) for p in model.parameters()}
+        self.weight_shapes |= {shape for module in lora_layers(model) for shape in _factor_shapes(module)}
         self.layer: LayerCost | None = None
         self.in_block = False
         self.in_mixer = False

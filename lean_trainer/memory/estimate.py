@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -24,7 +24,9 @@ from transformers import (
 
 from ..config import check_choice, format_bytes, parse_bytes
 from ..core import MemoryPolicy, Shape
+from ..layers.experts import expert_forwards, outermost
 from ..layers.gated_mlp import find_mlps, fused_mlps
+from ..layers.install import installed
 from ..layers.linear import is_dense
 from ..layers.lora import fused_lora
 from ..layers.rms_norm import find_norms, fused_norms
@@ -32,16 +34,17 @@ from ..loss.chunked import default_chunk_tokens
 from ..plan import html_table
 from ..utils import compat
 from ..utils.model import find_backbone, find_head, lora_layers, text_config, without_peft
+from ..utils.nf4 import BYTES_PER_WEIGHT
 from ..utils.patch import own_forward, swap_forward
 from .budget import HEADROOM, Choices
 from .cost import Cost, measure, on_layout, trial_length
+from .experts import price_experts, stacks_of
 from .footprint import DEVICE_RESERVE, Footprint, footprint, head_cost
 from .layer_scope import Layers
 from .offload.hooks import room_for_offload
 from .pack_size import MOST_TOKENS, pack_tokens
 from .tiling import Tiler, tile_tokens
 
-_FOUR_BIT_BYTES = 0.5 + 4 / 64  # half a byte a weight, and an fp32 scale for each 64
 _LONGEST = 1 << 24
 
 
@@ -140,7 +143,8 @@ def estimate_memory(
     Args:
         model_or_id: a hub id, a folder, a config, or a model whose config is used.
         seq_len, batch_size: the shape of a micro-batch.
-        method: "full", "lora" (on all linear layers, in fp32) or "qlora" (the same on a 4-bit base).
+        method: "full", "lora" (on all linear layers, in fp32) or "qlora" (the same on a 4-bit base, which for
+            `LeanTrainer` is `load_model`'s, with its experts quantised too).
         lora_rank: the adapters' rank.
         dtype: of the base weights and the activations.
         optim: as in `TrainingArguments`.
@@ -164,19 +168,26 @@ def estimate_memory(
     stock, lean = _costs(model, layers, lacks_flash and batch_size == 1)
     if not getattr(text_config(model), "attention_chunk_size", None):
         on_layout(lean, model, target)
-    fixed = replace(footprint(model, optim), other=0 if target.type == "cpu" else DEVICE_RESERVE)
-    if method == "qlora":
-        bases = {layer.get_base_layer() for layer in lora_layers(model)}
-        packed = sum(base.weight.numel() for base in bases if is_dense(base))  # stacked experts stay as they are
-        fixed = replace(fixed, weights=int(fixed.weights - packed * (dtype.itemsize - _FOUR_BIT_BYTES)))
+    price_experts(stock.layers, layers.all, dtype, target, fused=False)
+    price_experts(lean.layers, layers.all, dtype, target, fused=True, quantised=method == "qlora")
+    fixed = stock_fixed = replace(footprint(model, optim), other=0 if target.type == "cpu" else DEVICE_RESERVE)
+    if method == "qlora":  # only `load_model` quantises stacked experts
+        linear = [each.weight for layer in layers.all or [model] for each in layer.modules() if is_dense(each)]
+        stock_fixed = _quantised(fixed, [weight for weight in linear if not weight.requires_grad])
+        fixed = _quantised(stock_fixed, stacks_of(model))
 
     chunk = default_chunk_tokens(lean.head.vocab, dtype, target)
     choices = Choices(count, tuple(range(count * checkpointing)), "auto", tile_tokens(target), chunk)
-    sides = _Side(fixed, lean, choices, True), _Side(fixed, stock, choices, False)
+    sides = _Side(fixed, lean, choices, True), _Side(stock_fixed, stock, choices, False)
     shape = Shape.of(batch_size, seq_len)
     title = f"{method}, {batch_size} x {seq_len:,} tokens, checkpointing {'on' if count and checkpointing else 'off'}"
     note = _note_on_packs(sides[0], shape, pack_tokens(layers.all, target, method == "qlora"), target)
     return MemoryEstimate(sides[0].usage(shape), sides[1].usage(shape), title, sides, note)
+
+
+def _quantised(fixed: Footprint, weights: list[Tensor]) -> Footprint:
+    saved = sum(weight.numel() * (weight.itemsize - BYTES_PER_WEIGHT) for weight in weights)
+    return replace(fixed, weights=int(fixed.weights - saved), is_quantised=True)
 
 
 def _note_on_packs(side: _Side, micro_batch: Shape, tokens: int, device: torch.device) -> str:
@@ -234,6 +245,7 @@ def _costs(model: nn.Module, layers: Layers, lacks_kernel: bool) -> tuple[Cost, 
                     stack.enter_context(fused_lora(lora_layers(model)))
                     stack.enter_context(fused_norms(norms))
                     stack.enter_context(fused_mlps(mlps))
+                    stack.enter_context(installed(expert_forwards(outermost(model))))
                 elif lacks_kernel and is_grouped:
                     stack.enter_context(sdpa_kernel(SDPBackend.MATH))
                 firsts = _run_each_kind_once(layers.all, stack)

@@ -21,11 +21,11 @@ _BANDWIDTH_OF_AN_A100 = 1.555e12
 
 def pack_tokens(layers: Sequence[nn.Module], device: torch.device, quantised: bool = False) -> int:
     """The tokens at which a pass through these decoder layers is as efficient as it gets."""
-    if device.type == "cpu":
-        return _ON_A_CPU
     weights = [weight for layer in layers for weight in layer.parameters()]
-    size = sum(getattr(weight, "ds_numel", weight.numel()) for weight in weights) / max(len(layers), 1)
     has_experts = any(weight.ndim == 3 and min(weight.shape) > 1 for weight in weights)  # each gets few of the tokens
+    if device.type == "cpu":
+        return _FEWEST_WITH_WEIGHT_PASSES if has_experts else _ON_A_CPU
+    size = sum(getattr(weight, "ds_numel", weight.numel()) for weight in weights) / max(len(layers), 1)
     if has_experts or not size:
         return MOST_TOKENS
     # Dequantising a weight, or adding to its gradient, costs the same for every pack.

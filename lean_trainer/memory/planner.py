@@ -1,5 +1,6 @@
 """One run's memory: measures the real model, gives each forward its policy, and holds the peak against the budget."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -23,6 +24,7 @@ from ..utils.probing import trial
 from .budget import Budget, Choices
 from .checkpointing import Checkpointing
 from .cost import Cost, guess, measure, on_layout, trial_length
+from .experts import pack_allowance, price_experts
 from .footprint import DEVICE_RESERVE, Footprint, footprint, head_cost
 from .offload.saving import Offload
 from .pack_size import MOST_TOKENS, pack_tokens
@@ -64,6 +66,7 @@ class Planner:
         self.builds_logits = False
         self.is_users_objective = False
         self.uses_layouts = False
+        self.fuses_experts = False
 
     def measure(self, models: Sequence[nn.Module], run_tokens: Callable[[int], object]) -> None:
         """`run_tokens(n)` makes a training forward over one sequence of n tokens. All ranks call this together."""
@@ -72,6 +75,7 @@ class Planner:
         self.dtype = context.autocast or (torch.float32 if weight is None else weight.dtype)
         self.head = head_cost(find_head(self.model), self.dtype)
         self.pack_tokens = pack_tokens(self.checkpointing.layers.all, context.device)
+        self.allowance = pack_allowance(self.model)
         self.asked = self.checkpointing.layers.enabled()
         self.peak = system.peak_bytes(context.device)
         cost, given = self._measure(0), context.config.memory_budget
@@ -83,9 +87,12 @@ class Planner:
         if why and context.config.offload != "off" and (self.asked or context.config.offload != "auto"):
             self.notices.warn(self.offload.name, f"Activations are not offloaded: {why}.")
 
-    def reconsider(self, *, builds_logits: bool, is_users_objective: bool, uses_layouts: bool) -> None:
+    def reconsider(
+        self, *, builds_logits: bool, is_users_objective: bool, uses_layouts: bool, fuses_experts: bool
+    ) -> None:
         """Called whenever the checks learn something, as a saving that has fallen back changes the cost."""
         self.builds_logits = builds_logits
+        self.fuses_experts = fuses_experts
         self.is_users_objective = is_users_objective
         if self.is_measured and self.uses_layouts and not uses_layouts:
             for layer in self.budget.cost.layers:
@@ -147,6 +154,7 @@ class Planner:
                     )
                 for layer in cost.layers:
                     layer.workspace = self._workspace_per_row()
+                price_experts(cost.layers, saving.layers.all, self.dtype, context.device, fused=self.fuses_experts)
                 if self.uses_layouts:
                     on_layout(cost, self.model, context.device)
                 return cost
@@ -176,8 +184,9 @@ class Planner:
         most = self.pack_tokens
         if grows:  # the user's micro-batch is known to fit, and is not worth cutting up
             most = max(most, min(stock.tokens, MOST_TOKENS))
-        usual = self.budget.pack_limit(most, longest, stock, grows)
-        to_share = max(usual, self.budget.pack_limit(most + 8 * longest, longest, stock, grows))
+        allowance = math.inf if grows else self.allowance
+        usual = self.budget.pack_limit(most, longest, stock, allowance)
+        to_share = max(usual, self.budget.pack_limit(most + 8 * longest, longest, stock, allowance))
         if to_share < longest * 5 // 4 and self.budget.shortfall(Shape.of(1, longest * 5 // 4)) is None:
             to_share = longest * 5 // 4  # one sequence needs a remedy anyway, and its branches may as well join it
         return PackLimits(usual, to_share, self.budget.key_weight() if device.type == "cuda" else 0.0)

@@ -159,6 +159,17 @@ def is_expert_parallel(experts: nn.Module) -> bool:
     return vars(experts).get("_is_expert_parallel", False)
 
 
+FILL_METHOD = "_load_pretrained_model"  # with which `from_pretrained` puts the weights into an empty model
+WEIGHT_CONVERSIONS = "_weight_conversions"  # that loading has used, and saving reverses
+weight_conversions: Callable[[nn.Module], list[object]] = attrgetter(WEIGHT_CONVERSIONS)
+
+
+def marked_as_loaded(weight: Any) -> Any:
+    """`from_pretrained` initialises every weight that lacks this mark."""
+    weight._is_hf_initialized = True
+    return weight
+
+
 gate_of: Callable[[nn.Module], Callable[[Tensor], Tensor]] = attrgetter("_apply_gate")
 post_expert_norm_of: Callable[[nn.Module], Callable[[Tensor, Tensor], Tensor]] = attrgetter("_apply_post_expert_norm")
 

@@ -16,6 +16,7 @@ from . import compat
 
 _BLOCK = 64  # weights that share a scale
 BYTES_PER_WEIGHT = 0.5 + 4 / _BLOCK
+EXPERTS_IMPLEMENTATION = "lean_trainer"  # in transformers' registry: the one that reads such stacks in parts
 aten = torch.ops.aten
 
 

@@ -3,7 +3,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, LlamaConfig, Trainer
 
-from lean_trainer import LeanTrainer, estimate_memory
+from lean_trainer import LeanTrainer, estimate_memory, load_model
+from lean_trainer.memory.footprint import footprint
 
 from ..helpers import Allocations, arguments, collate, make_rows, run_python, train
 from ..zoo import tiny_config, tiny_model
@@ -144,3 +145,28 @@ def test_one_long_sequence_builds_nothing_quadratic_under_sinks_or_a_window(mode
 def test_bad_arguments_are_named(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         estimate_memory(tiny_config("llama"), **{"seq_len": 8} | bad)
+
+
+EXPERTS = {"hidden_size": 128, "vocab_size": 2000, "max_position_embeddings": 2048, "num_hidden_layers": 3}
+EXPERTS |= {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 128}
+
+
+@pytest.mark.parametrize(("method", "checkpointing"), [("lora", False), ("lora", True), ("full", False)])
+def test_experts_are_estimated_within_15_percent(method, checkpointing):
+    config = tiny_config("qwen3_moe", **EXPERTS)
+    estimate = estimate_memory(
+        config, seq_len=768, method=method, checkpointing=checkpointing, dtype=torch.float32, device="cpu"
+    )
+    for kind, usage in ((LeanTrainer, estimate.lean), (Trainer, estimate.stock)):
+        assert usage.total == pytest.approx(measured(config, method, 768, kind, checkpointing), rel=0.15), kind
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_4_bit_experts_are_estimated_as_load_model_holds_them(dtype):
+    tiny_model("qwen3_moe", **EXPERTS | {"num_experts": 8}).save_pretrained("base")
+    model = get_peft_model(
+        load_model("base", load_in_4bit=True, dtype=dtype), LoraConfig(r=16, target_modules="all-linear")
+    )
+    estimate = estimate_memory("base", seq_len=100, method="qlora", dtype=dtype)
+    assert estimate.lean.weights == pytest.approx(footprint(model, "sgd").weights, rel=0.01)
+    assert estimate.lean.weights < estimate.stock.weights

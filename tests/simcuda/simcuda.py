@@ -12,6 +12,7 @@ import contextlib
 import ctypes
 import importlib.metadata
 import importlib.util
+import itertools
 import os
 import pathlib
 import subprocess
@@ -131,6 +132,28 @@ def _addmm(total, a, b, dtype, *, beta=1, alpha=1, out):
         return torch.addmm(total, a.to(dtype), b.to(dtype), beta=beta, alpha=alpha, out=out)
 
 
+def _bmm(a, b, dtype):
+    assert a.dtype == b.dtype
+    if a.dtype == torch.bfloat16 and SM < 80:
+        raise RuntimeError("bgemm input type at::BFloat16 and output type float needs compute capability 8.0 or higher")
+    with one_kernel("bmm"):
+        return torch.bmm(a.to(dtype), b.to(dtype))
+
+
+def _grouped_mm(a, b, offs=None, bias=None, out_dtype=None):
+    """One launch in bf16 on sm_90. Anywhere else torch reads the offsets and loops over the groups."""
+    assert a.dtype == b.dtype and offs.dtype == torch.int32 and offs.is_cuda and bias is None
+    for each in (a, b):
+        if 1 not in each.stride()[-2:] or max(each.stride()[-2:]) * each.itemsize % 16:
+            raise RuntimeError("strides should be multiple of 16 bytes")
+    is_native = SM == 90 and a.dtype == torch.bfloat16
+    with one_kernel("_grouped_mm") if is_native else contextlib.nullcontext():
+        spans = [slice(*pair) for pair in itertools.pairwise([0, *offs.tolist()])]
+        if b.ndim == 2:
+            return torch.stack([a[:, span] @ b[span] for span in spans])
+        return torch.cat([a[span] @ matrix for span, matrix in zip(spans, b, strict=True)])
+
+
 def _histc(values, bins=100, min=0, max=0):
     """CUDA's kernel takes integers, and the CPU's does not."""
     with one_kernel("histc"):
@@ -197,6 +220,8 @@ aten = torch.library.Library("aten", "IMPL")
 aten.impl("addmm.dtype_out", _addmm, "CUDA")
 aten.impl("_softmax", _softmax, "CUDA")
 aten.impl("_softmax_backward_data", _softmax_backward, "CUDA")
+aten.impl("bmm.dtype", _bmm, "CUDA")
+aten.impl("_grouped_mm", _grouped_mm, "CUDA")
 aten.impl("histc", _histc, "CUDA")
 aten.impl("rms_norm", lambda x, shape, weight=None, eps=None: _RmsNorm.apply(x, weight, eps), "AutogradCUDA")
 aten.impl("scaled_dot_product_attention", _sdpa, "AutogradCUDA")
