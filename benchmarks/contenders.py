@@ -17,6 +17,7 @@ class Contender:
     checkpointing: dict | None = None  # its options; None is off
     flatten: bool = False
     pairwise: bool = False  # a hand-written preference loss on neighbouring sequences
+    loading: dict = field(default_factory=dict)  # for `from_pretrained`; with `load_in_4bit`, for `load_model`
     onednn: bool = False  # in fp32. It speeds up only our matmuls, on some CPUs, and does nothing for a GPU
 
 
@@ -32,6 +33,9 @@ CONTENDERS = {
     "Trainer, stock offload": Contender(checkpointing={"offload": True}),
     "Trainer, compiled": Contender(arguments={"torch_compile": True}),
     "Trainer, Liger": Contender(arguments={"use_liger_kernel": True}),
+    "Trainer, eager experts": Contender(loading={"experts_implementation": "eager"}),
+    "Trainer, batched_mm experts": Contender(loading={"experts_implementation": "batched_mm"}),
+    "LeanTrainer, 4 bits": Contender("LeanTrainer", loading={"load_in_4bit": True}),
     "Unsloth": Contender("Unsloth"),
     "Unsloth, checkpointing": Contender("Unsloth", checkpointing={}),
     "SFTTrainer": Contender("SFTTrainer", checkpointing={}),  # as by default
@@ -71,7 +75,10 @@ def _load(options, contender, name):
     if options.method == "qlora":
         four = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
         extra = {"quantization_config": four}
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map=options.device, **extra)
+    load = AutoModelForCausalLM.from_pretrained
+    if "load_in_4bit" in contender.loading:
+        from lean_trainer import load_model as load
+    model = load(name, dtype=dtype, device_map=options.device, **extra, **contender.loading)
     if extra and contender.trainer.startswith("Lean"):
         from lean_trainer import prepare_for_training
 
@@ -81,7 +88,10 @@ def _load(options, contender, name):
     torch.manual_seed(0)
     if options.method == "full":
         return model
-    return get_peft_model(model, LoraConfig(r=16, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM"))
+    rank = getattr(options, "rank", 16)
+    return get_peft_model(
+        model, LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear", task_type="CAUSAL_LM")
+    )
 
 
 def _save_random_model(options, folder):
@@ -195,6 +205,12 @@ def _prepare(options, contender, model, rows, folder):
     return lambda: kind(model, args, data_collator=collator, train_dataset=rows, **extra)
 
 
+def _stored_parts(parameter):
+    from lean_trainer.adapters.load.cache import parts_of
+
+    return parts_of(parameter).values()
+
+
 def measure(options, make_rows):
     """Making the trainer and training, with its start-up, probes and optimizer state."""
     contender = CONTENDERS[options.name]
@@ -215,8 +231,9 @@ def measure(options, make_rows):
     rows, positions = make_rows(options), []
     model.get_input_embeddings().register_forward_pre_hook(lambda module, args: positions.append(args[0].numel()))
     torch.backends.mkldnn.enabled = contender.onednn or options.dtype != "float32"
-    for parameter in model.parameters():  # weights are mapped lazily
-        parameter.data.view(torch.uint8).max()
+    weights = [part for parameter in model.parameters() for part in _stored_parts(parameter)]
+    for part in weights:  # they are mapped lazily
+        part.view(torch.uint8).max()
     with tempfile.TemporaryDirectory() as folder:
         make_trainer = _prepare(options, contender, model, rows, folder)
         with harness.Measure(options.device) as run:
@@ -232,6 +249,8 @@ def measure(options, make_rows):
         "mib": run.mib,
         "resident": harness.status("VmHWM") / 2**20 if run.mib == run.mib and options.device == "cpu" else run.mib,
         "plan": trainer.plan["offload"].reason if hasattr(trainer, "plan") else "",
+        "weights": sum(part.nbytes for part in weights) / 2**20,
+        "packs": trainer.plan["regroup"].reason if hasattr(trainer, "plan") else "",
         "positions": counted,  # checks included
         "verify": "" if check is None else f"{'ok' if check.ok else 'FAILED'}, {check.gradient_error:.1e}",
         "losses": [entry["loss"] for entry in trainer.state.log_history if "loss" in entry],

@@ -5,16 +5,15 @@ import os
 import subprocess
 import sys
 import tempfile
+import weakref
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import torch
 from peft import LoraConfig, get_peft_model
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM, TrainerCallback, TrainingArguments
 
 from lean_trainer import LeanTrainer
@@ -207,25 +206,28 @@ class Allocations(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.live, self.peak, self.rows = {}, 0, {}
+        self.live, self.held, self.peak, self.rows = set(), 0, 0, {}
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        inputs = {StorageWeakRef(x.untyped_storage()) for x in tree_leaves((args, kwargs)) if _is_real(x)}
-        for tensor in filter(_is_real, tree_leaves(result)):
-            storage = StorageWeakRef(tensor.untyped_storage())
-            if storage not in inputs:
-                self.live[storage] = tensor.untyped_storage().nbytes()
+        if func.is_view:
+            return result
+        inputs = {id(x.untyped_storage()) for x in (*args, *(kwargs or {}).values()) if _is_real(x)}
+        for tensor in filter(_is_real, result if isinstance(result, tuple | list) else [result]):
+            storage = tensor.untyped_storage()
+            if id(storage) not in inputs and id(storage) not in self.live:
+                self.live.add(id(storage))
+                self.held += storage.nbytes()
+                weakref.finalize(storage, self._free, id(storage), storage.nbytes()).atexit = False
                 if tensor.ndim > 1 and tensor.is_floating_point():
                     width = tensor.shape[-1]
                     self.rows[width] = max(self.rows.get(width, 0), tensor.shape[:-1].numel())
                 self.peak = max(self.peak, self.held)
         return result
 
-    @property
-    def held(self):
-        self.live = {storage: size for storage, size in self.live.items() if not storage.expired()}
-        return sum(self.live.values())
+    def _free(self, key, size):
+        self.live.remove(key)
+        self.held -= size
 
 
 def _is_real(x):

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import lean_trainer
 
 from . import families
-from .helpers import ROOT, arguments, collate, make_rows
+from .helpers import ROOT, arguments, collate, llama, make_rows
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCKS = {
@@ -26,6 +26,10 @@ def without_measurements(text):
 @pytest.mark.parametrize("block", BLOCKS)
 def test_the_code_runs_and_prints_what_is_shown(block, small_model):
     printed = []
+    if block == "tasks-0":  # its output is shown, and the counts in it are the real tokenizer's
+        tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+        for part in (llama(vocab_size=len(tokenizer)), tokenizer):
+            part.save_pretrained(small_model)
     names = {
         "model": AutoModelForCausalLM.from_pretrained(small_model),
         "tokenizer": AutoTokenizer.from_pretrained(small_model),

@@ -256,6 +256,7 @@ class _Audit:
             pack = CountedMicroBatch(
                 inputs=whole.inputs, shape=whole.shape, targets=whole.targets, exact_targets=whole.exact_targets
             )
+            pack = replace(pack, reads_padding=known.capabilities.loss_reads_padding)
         is_exact = pack.exact_targets and not known.watcher.origin.owns_loss
         policy = MemoryPolicy(self.layers, offload=True, tile=_TILE)
         return replace(pack, exact_targets=is_exact, policy=policy)

@@ -61,8 +61,8 @@ class _Trial:
     def carries_state(self) -> bool:
         layout = lay_out(*_TREE)
         named = self._flat(layout)
-        output, levels = self._in_rows(named, layout, with_states=True)
-        states = [state for level in levels for state in level.after.values() if state.is_floating_point()]
+        output, handed = self._in_rows(named, layout, with_states=True)
+        states = [state for each in handed for state in each.before.values() if state.is_floating_point()]
         slopes = torch.autograd.grad(_projected(output), states, retain_graph=True, materialize_grads=True)
         return all(slope.any() for slope in slopes) and self._agrees(named, output, layout)
 

@@ -17,7 +17,7 @@ from ..core import Sample
 from ..utils import compat
 from ..utils.model import find_backbone, find_head
 from ..utils.patch import own_forward
-from ..utils.state import borrowed_randomness
+from ..utils.probing import trial
 from .compare import compare
 
 LARGEST_COMPARED = 1 << 22  # elements of a parameter
@@ -67,18 +67,19 @@ class Nodes:
                 parameter.requires_grad_(False)
             elif not parameter.any():
                 parameter.data = random_like(parameter, 0) / 8
-        with without(), borrowed_randomness(self.device):
+        with without():
             expected = list(map(self._results, modules))
-        with including(), borrowed_randomness(self.device):
+        with including():
             got = list(map(self._results, modules))
         return max((compare(*pair, floor=0).worst for pair in zip(got, expected, strict=True)), default=0.0)
 
     def _results(self, module: nn.Module) -> dict[str, Tensor]:
         parameters = [each for each in module.parameters() if each.requires_grad]
-        if module is self.head:
-            hidden = self.inputs[module][0][..., :_HEAD_TOKENS, :]
-            return results_of(partial(_scored, module.forward), [hidden], parameters)
-        return results_of(module.forward, self.inputs[module], parameters)
+        with trial(module, self.device, module.training):  # an adapter may keep a store of random numbers
+            if module is self.head:
+                hidden = self.inputs[module][0][..., :_HEAD_TOKENS, :]
+                return results_of(partial(_scored, module.forward), [hidden], parameters)
+            return results_of(module.forward, self.inputs[module], parameters)
 
 
 def sample_error(samples: Iterable[Sample]) -> float:

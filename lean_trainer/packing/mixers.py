@@ -92,7 +92,7 @@ class DevicePlan(NamedTuple):
 
 
 def run_in_rows(mixer: nn.Module, forward: Forward, named: Arguments, on: DevicePlan) -> tuple[Any, list[States]]:
-    """The mixer's output for the flat tokens, and the states of each level."""
+    """The mixer's output for the flat tokens, and the states of each call."""
     calls, flat_shape = on.plan.calls, (1, len(on.plan.places))
     sizes = [call.tokens.size for call in calls]
     values, structure = compat.tree_flatten(named)
@@ -102,7 +102,7 @@ def run_in_rows(mixer: nn.Module, forward: Forward, named: Arguments, on: Device
         if isinstance(value, Tensor) and value.shape[:2] == flat_shape
     }
     levels: list[States] = []
-    outputs = []
+    outputs, handed = [], []
     for index, (call, parents) in enumerate(zip(calls, on.parents, strict=True)):
         states = States() if parents is None else States.following(levels, parents)
         rows = {at: parts[index].unflatten(0, call.tokens.shape) for at, parts in per_token.items()}
@@ -110,13 +110,14 @@ def run_in_rows(mixer: nn.Module, forward: Forward, named: Arguments, on: Device
         cached = {str(_cache_name(mixer)): states if call.is_level or parents is not None else None}
         with _short_chunks(mixer, call.tokens.shape[1]):
             outputs.append(forward(**arguments | cached))
+        handed.append(states)
         if call.is_level:
             levels.append(states)
     if isinstance(outputs[0], Tensor):
-        return _flattened(outputs, on.places), levels
+        return _flattened(outputs, on.places), handed
     return tuple(
         each[0] if each[0] is None else _flattened(each, on.places) for each in zip(*outputs, strict=True)
-    ), levels
+    ), handed
 
 
 def _flattened(outputs: Sequence[Tensor], places: Tensor) -> Tensor:

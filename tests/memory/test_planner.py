@@ -87,7 +87,7 @@ def test_the_peak_stays_under_the_budget_and_remedies_come_in_order(tensors_only
     model, used = deep(attn_implementation=implementation), []
     rows = make_rows([1600 if implementation == "sdpa" else 600, 20, 30])
     expected = reference(model, collate(rows))[1]
-    for budget in (200, 36, 20, 8) if implementation == "sdpa" else (200, 40, 20):
+    for budget in (200, 36, 20, 8) if implementation == "sdpa" else (200, 20, 12):
         trainer = make_trainer(
             copy.deepcopy(model), rows, args=arguments(1, 3, checkpointing={}), lean={"memory_budget": f"{budget} MiB"}
         )

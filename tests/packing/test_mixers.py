@@ -92,7 +92,7 @@ def test_a_users_loss_with_checkpointing_and_offload(model_type, every_level):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_mixer_that_ignores_its_state_is_found_and_runs_whole_sequences(dtype, every_level):
-    trainer = train(tiny_model("jamba").to(dtype), shared_rows())
+    trainer = train(tiny_model("jamba").to(dtype), shared_rows(), lean={"max_tokens_per_forward": 128})
     assert "the mixers run each sequence whole" in trainer.plan["regroup"].reason
     assert trainer.plan["share_prefixes"].reason.endswith(f"; {distinct(shared_rows())} were computed")
 

@@ -238,7 +238,7 @@ def test_a_classifier():
     assert compare(build, Trainer, collator=collator).seen == REAL
 
 
-@pytest.mark.parametrize("model_type", ["bloom", "rwkv"])
+@pytest.mark.parametrize("model_type", ["bloom", "mpt"])
 def test_a_model_that_cannot_pack_runs_in_groups_of_like_length(model_type):
     rows = make_rows([90, 8, 88, 9] * 2)
     assert compare(lambda: tiny_model(model_type), one_pass, rows, steps=1).seen == 2 * (2 * 90 + 2 * 9)
@@ -340,7 +340,7 @@ def test_a_vision_language_model_computes_no_padding(name, checkpointing):
 
     with positions(model) as seen:
         assert_step_matches(model, rows, collator, 1e-4, args=arguments(8, 1, checkpointing=checkpointing))
-    assert seen[1:] == [REAL + 8 * 6]
+    assert seen[1:] == [REAL + 8 * 4 + 2]  # the two tokens before the images are shared
 
 
 def test_generation_inside_the_objective_passes_through():

@@ -184,7 +184,7 @@ def test_grpo_scores_a_prompts_generations_on_one_copy_of_it(tokenizer):  # noqa
     model, rows = llama(vocab_size=VOCAB, max_position_embeddings=1024), long_prompts(tokenizer, 500)
     trainer = build("GRPO", True, tokenizer, model, rows=rows, shape=(8, 1), max_steps=1, beta=0.1, **options)
     trainer.train()
-    stock, _, computed = (
+    stock, _, computed, _ = (
         int(each.replace(",", "")) for each in re.findall(r"\d[\d,]+", trainer.plan["share_prefixes"].reason)
     )
     assert stock >= 2 * 8 * 545 and computed <= 0.25 * stock
