@@ -28,6 +28,7 @@ def main():
     parser.add_argument("--steps", type=int, default=1)
     parser.add_argument("--prompt-tokens", type=int, default=500, help="for GRPO")
     parser.add_argument("--system-prompt", action="store_true", help="for GRPO: all prompts begin alike")
+    parser.add_argument("--generations", type=int, help="for GRPO: of each prompt; by default the whole batch")
     parser.add_argument("--new-tokens", type=int, default=50, help="for GRPO")
     parser.set_defaults(method="lora", max_length=1024)
     options = parser.parse_args()

@@ -26,6 +26,8 @@ class Answers(Protocol):
 
     def prefills_once(self) -> bool: ...
 
+    def prefills_a_common_start(self) -> bool: ...
+
 
 class BackboneChecks(Protocol):
     def setup(self, model: nn.Module, context: RunContext, origin: Origin) -> None:

@@ -4,7 +4,7 @@ The rows that repeat the one before are left out of the backbone's first call. I
 to them, so each row samples from exactly the distribution that it would have had.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -62,8 +62,11 @@ class Prefill:
             return value
         return value.index_select(axis, self.distinct.to(value.device))
 
-    def run(self, forward: Callable[..., ModelOutput], cache: DynamicCache) -> ModelOutput:
-        outputs = forward(**{name: self._select(name, value) for name, value in self.named.items()})
+    def distinct_rows(self) -> dict[str, Any]:
+        return {name: self._select(name, value) for name, value in self.named.items()}
+
+    def repeated(self, outputs: ModelOutput, cache: DynamicCache) -> ModelOutput:
+        """The cache and the outputs of the distinct rows, for all the rows."""
         cache.reorder_cache(self.sources)
         for name, value in list(outputs.items()):
             if isinstance(value, Tensor):

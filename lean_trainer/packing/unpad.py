@@ -33,10 +33,13 @@ from ..utils.state import RandomState
 from ..utils.twins import Watch, is_watched, unwatched
 from .answers import Answers, BackboneChecks
 from .attention import describe_attention
+from .common_start import CommonStart
 from .embedded import Wrapper
 from .padded_call import PaddedCall, Part, PassThrough
 from .prefill import CACHE_NAMES, Prefill, empty_cache_of
 from .savings import NEFTUNE
+
+_SHORTEST_START = 16  # tokens, for which a further call of the model is worth it
 
 
 class Unpad(Saving):
@@ -141,13 +144,18 @@ class _Forward:
         if is_watched() or saving.origin.foreign or saving.context.sharding or named.get("return_dict") is False:
             return None
         prefill = Prefill(named)
-        if not prefill.repeats:
+        distinct = prefill.distinct_rows()
+        start = CommonStart(distinct, cache, saving.backbone.config)
+        if not prefill.repeats and start.length < _SHORTEST_START:
             return None
-        probe = self._probe()
+        probe, counts = self._probe(), self.pack.record.counts
         if probe.found.no_splitting or not probe.prefills_once():
             return None
-        self.pack.record.counts["positions not prefilled"] += prefill.repeats * prefill.width
-        return prefill.run(self.stock, cache)
+        counts["positions not prefilled"] += prefill.repeats * prefill.width
+        if start.length < _SHORTEST_START or not probe.prefills_a_common_start():
+            return prefill.repeated(self.stock(**distinct), cache)
+        counts["positions not prefilled"] += (start.rows - 1) * start.length
+        return prefill.repeated(start.run(self.stock), cache)
 
     def _probe(self) -> Answers:
         with swap(self.saving, "is_open", False):

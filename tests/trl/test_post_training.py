@@ -246,6 +246,6 @@ def test_grpo_prefills_each_prompt_once_and_shares_prompts_of_mixed_lengths(mode
     rows = [{"prompt": system + " tall" * count} for count in (1, 2, 3, 4)]
     model = lambda: tiny_model(model_type, vocab_size=VOCAB, max_position_embeddings=1024)  # noqa: E731
     ours = assert_like_stock("GRPO", tokenizer, model, rows=rows, shape=(16, 1), max_steps=1)
-    prefill, *decoding, scoring = ours.seen
-    assert prefill == 4 * 124 and scoring <= 120 + 10 + 16 * 6
-    assert "generation left out 1,488 positions" in ours.plan["share_prefixes"].reason
+    prefill = [120, 4 * 4] if model_type == "llama" else [4 * 124]  # a mixer would read padding in the middle
+    assert ours.seen[: len(prefill)] == prefill and ours.seen[-1] <= 120 + 10 + 16 * 6
+    assert f"generation left out {16 * 124 - sum(prefill):,} positions" in ours.plan["share_prefixes"].reason
