@@ -69,7 +69,7 @@ def _is_norm(module: nn.Module) -> bool:
     return "norm" in type(module).__name__.lower() and all(p.ndim == 1 for p in module.parameters())
 
 
-def _adapter_weights(model: nn.Module) -> set[nn.Parameter]:
+def adapter_weights(model: nn.Module) -> set[nn.Parameter]:
     """PEFT's layers list the attributes that hold their adapters."""
     paths = [(m, path) for m in model.modules() for path in getattr(type(m), "adapter_layer_names", ())]
     return _weights(
@@ -81,7 +81,7 @@ def _freeze_base(model: nn.Module) -> set[nn.Parameter]:
     """Returns the adapters' weights that train. Their flags are PEFT's, as are those of biases that it trains."""
     configs = (getattr(model, "peft_config", None) or {}).values()
     biases = any(getattr(config, "bias", "none") != "none" for config in configs)
-    adapters = _adapter_weights(model)
+    adapters = adapter_weights(model)
     for name, parameter in model.named_parameters():
         if parameter not in adapters and not (biases and name.endswith("bias") and "original_module" not in name):
             parameter.requires_grad_(False)
@@ -109,7 +109,7 @@ def _bridge_dtypes(model: nn.Module) -> None:
         *copies,
         *(m for m in ends if m is not None and not compat.own_children(m)),
     ]
-    base = set(model.parameters()) - _adapter_weights(model)
+    base = set(model.parameters()) - adapter_weights(model)
     floats = [p for p in model.parameters() if p in base and p.ndim >= 2 and not is_quantised(p)]
     own = _weights(parts)
     body = next((p.dtype for p in floats if p not in own), floats[0].dtype if floats else None)

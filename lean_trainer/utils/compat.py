@@ -8,7 +8,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
@@ -18,12 +18,18 @@ from torch.utils import _python_dispatch, _pytree
 # torch: modules
 
 own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+PARAMETERS = "_parameters"
 own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 own_children: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 unsaved_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
 forward_hooks: Callable[[nn.Module], tuple[dict[int, Any], ...]] = attrgetter("_forward_pre_hooks", "_forward_hooks")
 backward_hooks: Callable[[nn.Module], tuple[dict[int, Any], ...]] = attrgetter("_backward_pre_hooks", "_backward_hooks")
 Convolution, BatchNorm = nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase
+
+
+def move_own_tensors(module: nn.Module, device: torch.device) -> None:
+    """`module.to(device)`, without its children."""
+    module._apply(lambda tensor: tensor.to(device), recurse=False)
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -58,6 +64,19 @@ def run_first_in_backward(tensor: Tensor) -> None:
     node: Any = tensor.grad_fn
     if node is not None:
         node._set_sequence_nr(1 << 62)
+
+
+next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+number_of: Callable[[object], int] = methodcaller("_sequence_nr")
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call this when the backward pass that is running has ended."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def targets_of_mean(nll_node: Any) -> Tensor | None:

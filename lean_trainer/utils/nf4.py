@@ -27,8 +27,15 @@ class NF4Stack(Tensor):
     scales: Tensor
     __torch_function__ = compat.no_torch_function
 
-    def __new__(cls, codes: Tensor, scales: Tensor, matrix: Sequence[int], dtype: torch.dtype) -> Self:
-        stack = compat.storageless(cls, (len(codes), *matrix), dtype=dtype, device=codes.device)
+    def __new__(
+        cls,
+        codes: Tensor,
+        scales: Tensor,
+        matrix: Sequence[int],
+        dtype: torch.dtype,
+        device: torch.device | None = None,
+    ) -> Self:
+        stack = compat.storageless(cls, (len(codes), *matrix), dtype=dtype, device=device or codes.device)
         stack.codes, stack.scales = codes, scales
         return stack
 
@@ -59,6 +66,10 @@ class NF4Stack(Tensor):
         )
         matrix = self.shape[1:]
         return flat.view(*scales.shape[:-1], -1)[..., : math.prod(matrix)].unflatten(-1, matrix)
+
+    def shown_on(self, device: torch.device) -> "NF4Stack":
+        """For a streamed stack, whose parts come to the device whenever it is used there."""
+        return NF4Stack(self.codes, self.scales, self.shape[1:], self.dtype, device)
 
     def first_experts(self, count: int) -> "NF4Stack":
         return self._changed(lambda part: part[:count])
@@ -94,7 +105,7 @@ class NF4Stack(Tensor):
         kwargs, stack = kwargs or {}, args[0]
         if isinstance(stack, NF4Stack):
             if func in (aten.detach.default, aten.alias.default):
-                return stack._changed(lambda part: part)
+                return stack.shown_on(stack.device)
             if func is aten.clone.default:
                 return stack._changed(Tensor.clone)
             if func is compat.to_copy:

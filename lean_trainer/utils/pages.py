@@ -23,6 +23,14 @@ _PRESENT, _SWAPPED, _OF_A_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
 _MAPS, _PAGEMAP = Path("/proc/self/maps"), Path("/proc/self/pagemap")
 
 
+class UnreadableWeights(OSError):
+    """A file in which weights lie no longer has them."""
+
+
+def can_drop_pages() -> bool:
+    return os.access(_PAGEMAP, os.R_OK)
+
+
 @functools.cache
 def _library() -> ctypes.CDLL:
     return ctypes.CDLL(None, use_errno=True)
@@ -54,6 +62,11 @@ class Pages(NamedTuple):
     tensor: Tensor
     mapping: Mapping
 
+    @staticmethod
+    def of_whole_file(tensor: Tensor, path: str) -> "Pages | None":
+        mapping = Mapping(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes, path)
+        return Pages(tensor, mapping) if can_drop_pages() else None
+
     def _range(self, margin: int = 0) -> tuple[int, int]:
         start = self.tensor.data_ptr()
         stop = min(start + self.tensor.nbytes + margin, self.mapping.stop)
@@ -77,7 +90,7 @@ class Pages(NamedTuple):
     def load(self) -> None:
         """Reading a page that the file no longer has would kill the process. This raises instead."""
         if _advise(*self._range(), _POPULATE) in (errno.EFAULT, errno.EIO):
-            raise OSError(
+            raise UnreadableWeights(
                 f"{self.mapping.path} has been cut short or cannot be read, and the model's frozen weights lie in it. "
                 "Put the file back as it was; the adapters are unharmed, and can be saved."
             )
@@ -87,7 +100,7 @@ class MappedFiles:
     """The files that the process has mapped at this moment."""
 
     def __init__(self) -> None:
-        lines = _MAPS.read_text(errors="replace").splitlines() if os.access(_PAGEMAP, os.R_OK) else []
+        lines = _MAPS.read_text(errors="replace").splitlines() if can_drop_pages() else []
         rows = [row for row in (line.split(maxsplit=5) for line in lines) if len(row) == 6 and row[4] != "0"]
         self.all: list[Mapping] = []
         for addresses, *_, path in rows:

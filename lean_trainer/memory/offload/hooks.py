@@ -17,7 +17,7 @@ from .store import Parcel, Store
 
 SMALLEST_WORTH_MOVING = 2 << 20  # "auto" leaves smaller tensors alone
 _SMALLEST = 1 << 10
-_SHARE_OF_HOST = 0.4  # freed pinned blocks stay cached by size, which can double what is held
+SHARE_OF_HOST = 0.4  # freed pinned blocks stay cached by size, which can double what is held
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def choose_store(
     if separate and getattr(torch.get_device_module(device).get_device_properties(device), "is_integrated", False):
         separate = False
     if offload != "disk" and separate:
-        limit = int(host_available() * _SHARE_OF_HOST) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        limit = int(host_available() * SHARE_OF_HOST) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         return Destination(HostStore(limit, disk, on_slowdown), "to pinned host memory")
     if offload == "host":
         return Destination(None, f"the {device.type} already uses the host's memory; use offload='disk'")
@@ -53,10 +53,10 @@ def choose_store(
     return Destination(disk, "to disk", folder)
 
 
-def room_for_offload() -> int:
-    """The bytes that this machine's host memory and temporary folder could take together."""
+def room_for_offload() -> tuple[int, int]:
+    """The bytes that this machine's host memory and temporary folder could each take."""
     folder = default_folder()
-    return int(host_available() * _SHARE_OF_HOST) + (0 if is_ram_backed(folder) else shutil.disk_usage(folder).free)
+    return int(host_available() * SHARE_OF_HOST), 0 if is_ram_backed(folder) else shutil.disk_usage(folder).free
 
 
 class Offloader:

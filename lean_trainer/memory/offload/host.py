@@ -44,6 +44,9 @@ class Streams:
     def make_compute_wait(self, event: Any) -> None:
         torch.accelerator.current_stream(self.device).wait_event(event)
 
+    def make_host_wait(self, event: torch.Event) -> None:
+        event.synchronize()
+
 
 class HostStore:
     """Takes up to `limit` bytes, and hands the rest to `overflow`.
@@ -64,7 +67,7 @@ class HostStore:
         self._leaving: deque[tuple[Streams, Tensor, Any]] = deque()
 
     def put(self, data: Tensor) -> Parcel | None:
-        if self.held_bytes + _block_size(len(data)) > self.limit:
+        if self.held_bytes + block_size(len(data)) > self.limit:
             self.release_sources(0)
             return self.overflow.put(data) if self.overflow else None
         if self.make_streams is None:
@@ -95,7 +98,7 @@ class HostStore:
             self.overflow.settle()
 
 
-def _block_size(size: int) -> int:
+def block_size(size: int) -> int:
     """Pinned blocks come in powers of two."""
     return 1 << (size - 1).bit_length()
 
@@ -103,7 +106,7 @@ def _block_size(size: int) -> int:
 class _Copy:
     def __init__(self, store: HostStore, device: torch.device, buffer: Tensor) -> None:
         self.store, self.device, self.buffer = store, device, buffer
-        store.held_bytes += _block_size(len(buffer))
+        store.held_bytes += block_size(len(buffer))
 
     def prefetch(self) -> None:
         pass
@@ -112,7 +115,7 @@ class _Copy:
         return self.buffer.to(self.device)
 
     def __del__(self) -> None:
-        self.store.held_bytes -= _block_size(len(self.buffer))
+        self.store.held_bytes -= block_size(len(self.buffer))
 
 
 class _Pinned(_Copy):
