@@ -59,11 +59,21 @@ class LeanConfig:
     fused_experts: bool | None = _option(
         None, "Run LoRA on stacked experts in factored form; by default as fused_lora."
     )
+    stream_weights: bool = _option(True, "May keep frozen weights off the device, when the budget needs it.")
 
     def __post_init__(self) -> None:
         for name in ("fused_layers", "fused_experts"):
             self._require(name, isinstance(getattr(self, name), bool | None), "True, False or None")
-        for name in ("fused_loss", "regroup", "fused_lora", "tile_mlp", "unpad", "share_prefixes", "audit"):
+        for name in (
+            "fused_loss",
+            "regroup",
+            "fused_lora",
+            "tile_mlp",
+            "unpad",
+            "share_prefixes",
+            "audit",
+            "stream_weights",
+        ):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
         for name in ("loss_chunk_tokens", "max_tokens_per_forward"):
             value = getattr(self, name)

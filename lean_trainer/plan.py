@@ -13,7 +13,7 @@ from .config import LeanConfig
 logger = logging.getLogger("lean_trainer")
 
 # Sizes and places, which the table leaves out while they are off.
-_DETAILS = ("loss_chunk_tokens", "max_tokens_per_forward", "offload_dir", "embedding_learning_rate")
+_DETAILS = ("stream_weights", "loss_chunk_tokens", "max_tokens_per_forward", "offload_dir", "embedding_learning_rate")
 NO_EXPERTS = "the model has no stacked experts"  # which is not worth a row either
 
 

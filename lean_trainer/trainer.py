@@ -17,11 +17,12 @@ from .labels.callback import attach_label_check
 from .labels.peek import PEEKED_LOADER
 from .labels.preview import Preview, preview
 from .memory.checkpointing import refuses_checkpointing
+from .memory.weights import placement
 from .packing.sequences import Batch, batch_shape
 from .plan import Decision, Plan, show
 from .savings import added_names
 from .step import optimizer
-from .step.context import read_context
+from .step.context import read_context, read_setup
 from .step.contract import contract_of
 from .step.evaluation import Evaluation
 from .step.history import History
@@ -33,6 +34,7 @@ from .step.work import Place
 from .utils.compat import checkpointing_flag
 from .utils.distributed import is_first_rank
 from .utils.patch import swap
+from .utils.streamed import staying_in_place, streamer_of
 
 _Base = Trainer if TYPE_CHECKING else object
 
@@ -65,8 +67,18 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         self._lean_embedding_rate = Decision(False, "the optimizer has not been made yet")
         with contract_of(self).constructing(args, kwargs):
             super().__init__(*args, **kwargs)
+        self._lean_place(self.model)
         self._lean_label_check = attach_label_check(self, self.lean.label_check)
         self._lean_label_check.uses_models_loss = not read_context(self).users_objective
+
+    def _move_model_to_device(self, model: nn.Module, device: object) -> None:
+        self._lean_place(model)
+        if streamer_of(model) is None:
+            super()._move_model_to_device(model, device)
+
+    def _lean_place(self, model: nn.Module) -> None:
+        """Weights that do not fit must be streamed before anything moves or reads them all."""
+        placement.place(model, read_setup(self, model))
 
     def _lean_current_run(self) -> Run:
         """Made on first use, which in training is after Trainer has placed and wrapped the model."""
@@ -87,7 +99,9 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
     def _inner_training_loop(self, *args: object, **kwargs: object) -> Any:
         """Each run, and each batch size that `auto_find_batch_size` tries, starts afresh."""
         self._lean_run = self._lean_step = None
-        return super()._inner_training_loop(*args, **kwargs)
+        self._lean_place(self.model)
+        with staying_in_place(self.model):
+            return super()._inner_training_loop(*args, **kwargs)
 
     def verify(self) -> Verification:
         """Run the first global batch with the savings and without, and compare the losses and every gradient.
@@ -153,6 +167,7 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         is_ours = not any(map(contract_of(self).overrides, ("prediction_step", "evaluation_loop")))
         evaluation = Evaluation(self, self.preprocess_logits_for_metrics if is_ours else None)
         with self._lean_meter.paused(), swap(self, "_lean_evaluation", evaluation), ExitStack() as stack:
+            stack.enter_context(staying_in_place(self.model))
             if is_ours:
                 stack.enter_context(swap(self, "preprocess_logits_for_metrics", None))  # the evaluation calls it
             output = super().evaluation_loop(dataloader, description, *args, **kwargs)
@@ -198,6 +213,7 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
 
     def _precompute_ref_logps(self, *args: object, **kwargs: object) -> object:
         """With the savings, so that the reference rounds as the policy will."""
+        self._lean_place(self.model)
         run = start_run(self, read_context(self))
         run.evidence.probe()
         guard = Guard(run.known)

@@ -20,9 +20,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from ..config import parse_bytes
+from ..utils import system
 from ..utils.distributed import all_agree, is_first_rank, sharding_of, world_size
 from ..utils.model import without_peft
 from ..utils.quantised import dense_weight, is_4bit, keep_4bit_trainable
+from ..utils.streamed import streamer_of
 from .merge import merged_tensors
 
 _WEIGHT_FILE = re.compile(r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
@@ -89,6 +91,10 @@ def _base_of(model: Any) -> Any:
 class _Writer:
     def __init__(self, base: PreTrainedModel, dtype: torch.dtype | None, shard_size: int) -> None:
         self.base, self.casts_all, self.shard_size = base, dtype is not None, shard_size
+        self.streamer = streamer_of(base)
+        if self.streamer is not None and self.streamer.device.type == "cpu":  # a shard counts against the budget there
+            self.streamer.keep(0)
+            self.shard_size = min(shard_size, int(self.streamer.room / 3))
         frozen = (p.dtype for p in base.parameters() if p.is_floating_point() and p.ndim > 1 and not p.requires_grad)
         self.dtype = dtype or next(frozen, base.dtype)
         self.is_tied = bool(getattr(base.config, "tie_word_embeddings", False))
@@ -133,6 +139,9 @@ class _Writer:
             save_file(shard, folder / str(len(names)), metadata={"format": "pt"})
             names.append(list(shard))
             shard.clear()
+            if self.streamer is not None:
+                self.streamer.drop_pages()
+                system.trim_heap()
 
         storages: set[int] = set()
         for name, tensor in tensors:

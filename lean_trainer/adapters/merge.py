@@ -18,6 +18,7 @@ from ..utils import compat
 from ..utils.nf4 import NF4Stack
 from ..utils.patch import is_offloaded
 from ..utils.quantised import dense_weight, is_quantised
+from ..utils.streamed import holding
 
 
 def merged_tensors(module: nn.Module, dtype: torch.dtype, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -34,7 +35,8 @@ def merged_tensors(module: nn.Module, dtype: torch.dtype, prefix: str = "") -> I
             yield prefix + name, tensor.to(dtype) if is_rebuilt and tensor.is_floating_point() else tensor
     for name, child in compat.own_children(module).items():
         if child is not None:
-            yield from merged_tensors(child, dtype, f"{prefix}{name}.")
+            with holding(child):
+                yield from merged_tensors(child, dtype, f"{prefix}{name}.")
 
 
 def _is_adapted(module: nn.Module) -> bool:
@@ -73,6 +75,8 @@ def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _whole(tensor: Tensor) -> Tensor:
+    if hasattr(tensor, "on_host"):  # streamed embeddings
+        return tensor.on_host()
     if isinstance(tensor, NF4Stack):
         return tensor.dequantised().cpu()
     if hasattr(tensor, "ds_id"):

@@ -19,6 +19,7 @@ from ..utils.nf4 import NF4Stack
 from ..utils.patch import own_forward, swap, swap_item
 from ..utils.precision import autocast, rounds_like_half
 from ..utils.probing import trial
+from ..utils.streamed import holding_layer_of
 from ..utils.system import is_out_of_memory
 from .compare import compare, precision_of
 from .nodes import random_like, results_of
@@ -28,13 +29,14 @@ _TOKENS = 12
 _BOUND_IN_FP32, _BOUND_IN_HALF = 1e-3, 0.06
 
 
-def why_experts_differ(saving: FusedExperts, context: RunContext) -> str | None:
+def why_experts_differ(saving: FusedExperts, model: nn.Module, context: RunContext) -> str | None:
     usable = [layer for layer in saving.layers if not why_stock(layer)]
     kinds = {(type(wrappers_of(each)[1]), *(p.shape for p in each.parameters())): each for each in usable}
     for layer in kinds.values():
         is_half = rounds_like_half(precision_of(layer, context), context.device)
         try:
-            error = _error(layer, context)
+            with holding_layer_of(layer, model):
+                error = _error(layer, context)
         except Exception as failure:  # a model refuses what it does not support in any way it likes
             if is_out_of_memory(failure):
                 raise

@@ -106,7 +106,7 @@ class Knowledge:
         saving = savings.fused_experts
         if saving.is_left_whole:
             self.notices.warn("whole experts", LEFT_WHOLE)
-        why = why_experts_differ(saving, self.context) if saving.is_on else None
+        why = why_experts_differ(saving, savings.model, self.context) if saving.is_on else None
         if saving.is_on and not all_agree(why is None, self.context.device):
             saving.failure = why or "it failed a probe on another rank"
             self.warn_of(saving.name, saving.failure)

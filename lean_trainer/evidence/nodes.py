@@ -18,6 +18,7 @@ from ..utils import compat
 from ..utils.model import find_backbone, find_head
 from ..utils.patch import own_forward
 from ..utils.probing import trial
+from ..utils.streamed import holding_layer_of
 from .compare import compare
 
 LARGEST_COMPARED = 1 << 22  # elements of a parameter
@@ -28,7 +29,7 @@ Applied = Callable[[], AbstractContextManager[object]]
 
 class Nodes:
     def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self.device = device
+        self.model, self.device = model, device
         self.head = find_head(model)
         modules = list(model.modules())
         modules += [wrapper for module in modules for wrapper in compat.kernel_functions(module).values()]
@@ -75,7 +76,8 @@ class Nodes:
 
     def _results(self, module: nn.Module) -> dict[str, Tensor]:
         parameters = [each for each in module.parameters() if each.requires_grad]
-        with trial(module, self.device, module.training):  # an adapter may keep a store of random numbers
+        # An adapter may keep a store of random numbers, which the trial puts back.
+        with holding_layer_of(module, self.model), trial(module, self.device, module.training):
             if module is self.head:
                 hidden = self.inputs[module][0][..., :_HEAD_TOKENS, :]
                 return results_of(partial(_scored, module.forward), [hidden], parameters)

@@ -11,27 +11,28 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache
 from transformers.utils import ModelOutput
 
 from ..core import Capabilities, Counting, MixerWay, Origin, Record
 from ..packing.attention import LayoutAttention, variable_lengths
 from ..packing.layout import lay_out
 from ..packing.mixers import attention_classes
-from ..packing.prefill import CACHE_NAMES, Prefill
 from ..packing.sequences import PACKING_KEYS, LeftPadding, TokenSequence, packed, padded
 from ..utils.distributed import all_agree, sharding_of
 from ..utils.model import input_vocab, text_config, without_peft
+from ..utils.pages import UnreadableWeights
 from ..utils.patch import swap
 from ..utils.precision import narrowest_dtype
 from ..utils.probing import Traces, difference, switch_off_dropout, tolerances, trial, trial_ids
 from ..utils.state import borrowed_randomness
 from ..utils.transfer import upload
+from . import prefill
 from .limits import with_limits
 from .mixers import probing_mixers
 
@@ -132,7 +133,7 @@ class Probe:
                 stack.enter_context(context)
             try:
                 return self.call(**upload(inputs, self.device))
-            except torch.OutOfMemoryError:
+            except (torch.OutOfMemoryError, UnreadableWeights):
                 raise
             except Exception as error:  # a model refuses what it does not support in any way it likes
                 self.failure = f"{type(error).__name__}: {error}"
@@ -264,31 +265,25 @@ class Probe:
 
     def prefills_once(self) -> bool:
         """Whether a prompt's cache, copied to the rows that repeat it, gives the next token the same output."""
-        if "prefill" not in self.answers and not self.is_settled:
-            ids = np.stack([self.sequences[index].ids[:_PREFIX] for index in (0, 0, 1)])
-            got, expected = (self._after_prefill(ids, once) for once in (True, False))
-            self.answers["prefill"] = (
-                got is not None and expected is not None and difference(got, expected) <= self._bounds()[1]
+        return self._prefills(prefill.each_prompt_once, prefill.repeated_prompts(self.sequences))
+
+    def prefills_a_common_start(self) -> bool:
+        """A window would count the padding that this moves into the middle, and the probe is too short to show that."""
+        if self.found.no_sharing or self.found.widest or self.attention.slides:
+            return False
+        return self._prefills(prefill.common_start_once, prefill.left_padded_prompts(self.sequences, self.filler))
+
+    def _prefills(self, way: prefill.Way, inputs: dict[str, np.ndarray]) -> bool:
+        if way not in self.answers and not self.is_settled:
+            outputs = []
+            for each in (way, prefill.stock_way):
+                with swap(self, "call", partial(prefill.then_one_token, self.model, self.call, each)):
+                    outputs.append(self._output(inputs))
+            got, expected = outputs
+            self.answers[way] = (
+                got is not None and expected is not None and difference(got[:, 0], expected[:, 0]) <= self._bounds()[1]
             )
-        return self.answers.get("prefill", False)
-
-    def _after_prefill(self, ids: np.ndarray, once: bool) -> Tensor | None:
-        parameters = inspect.signature(type(self.model).forward).parameters
-        name = next((each for each in CACHE_NAMES if each in parameters), CACHE_NAMES[0])
-
-        def both_calls(input_ids: Tensor, later_ids: Tensor) -> object:
-            cache = DynamicCache(config=self.model.config)
-            named = {"input_ids": input_ids, name: cache, "use_cache": True}
-            if once:
-                Prefill(named).run(call, cache)
-            else:
-                call(**named)
-            return call(**named | {"input_ids": later_ids})
-
-        call = self.call
-        with swap(self, "call", both_calls):
-            output = self._output({"input_ids": ids, "later_ids": np.full((len(ids), 1), self.filler)})
-        return None if output is None else output[:, 0]
+        return self.answers.get(way, False)
 
     def settle(self) -> None:
         """Ask everything now. On several ranks a question cannot wait until one rank's data raises it."""

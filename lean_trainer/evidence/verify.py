@@ -85,7 +85,9 @@ def verify(known: Knowledge, lean: Trial, stock: Trial, batches: list[Batch]) ->
     policy, planner = known.savings.policy, known.planner
     layers = policy.remedies.checkpointing.layers.all
     copies = list(map(dense_copies, layers))
-    held = sum(size for index, size in enumerate(copies) if index not in planner.asked) + 3 * max(copies, default=0)
+    held = sum(size for index, size in enumerate(copies) if index not in planner.stock_layers) + 3 * max(
+        copies, default=0
+    )
     fits = all_agree(2 * held <= planner.budget.room or not held, known.context.device)
     if fits or not policy.fused_experts.is_on:
         return _verify(known, lean, stock, batches, [])
@@ -140,7 +142,7 @@ def _run_if_it_fits(known: Knowledge, stock: Trial, batches: list[Batch]) -> Res
     """A host that runs out of memory kills the process, so the cost is estimated first."""
     budget, shape = known.planner.budget, max(map(batch_shape, batches))
     # The measured cost is with the fused layers, which about halve it.
-    fits = 2 * budget.cost.peak(shape, MemoryPolicy(known.planner.asked)) <= budget.room or shape.tokens <= 16
+    fits = 2 * budget.cost.peak(shape, MemoryPolicy(known.planner.stock_layers)) <= budget.room or shape.tokens <= 16
     if not all_agree(fits, known.context.device):
         return None
     try:

@@ -126,7 +126,7 @@ class LazyHead:
 
     def _linear_weights(self) -> Any:
         head: Any = self.head
-        if self.linear and type(head.weight) in (nn.Parameter, Tensor):
+        if self.linear and (type(head.weight) in (nn.Parameter, Tensor) or hasattr(head.weight, "on_host")):
             return head.weight, head.bias
         dense = dequantiser(head, self.forward)
         return None if dense is None else (dense(), head.bias)

@@ -72,6 +72,11 @@ class Budget:
         self.may_measure = True  # False while a forward is under way
         self.cost = cost
 
+    def refix(self, fixed: Footprint) -> None:
+        """The weights need other room than they did."""
+        self.room += (self.fixed.total - fixed.total) / HEADROOM
+        self.fixed = fixed
+
     def fits(self, shape: Shape, policy: MemoryPolicy, room: float | None = None) -> bool:
         room = self.room if room is None else room
         if self.may_measure and self.cost.peak(shape, policy) > room:
@@ -109,6 +114,15 @@ class Budget:
             return (is_past_stock and self.cost.peak(shape, usual) * HEADROOM > ceiling) or not self.fits(shape, usual)
 
         return most if not too_large(most) else max(1, bisect_left(range(1, most + 1), True, key=too_large))
+
+    def largest_pack(self, most: int, longest: int) -> int:
+        """The largest pack up to `most` tokens that fits with every remedy, for when each pack costs a fetch."""
+
+        def too_large(tokens: int) -> bool:
+            shape = Shape(tokens, tokens * min(tokens, longest), min(tokens, longest))
+            return not self.fits(shape, self.leanest(shape))
+
+        return max(1, bisect_left(range(1, most + 1), True, key=too_large))
 
     def key_weight(self) -> float:
         """The memory of a gathered key, as a fraction of a token's."""

@@ -44,8 +44,10 @@ from .layer_scope import Layers
 from .offload.hooks import room_for_offload
 from .pack_size import MOST_TOKENS, pack_tokens
 from .tiling import Tiler, tile_tokens
+from .weights.estimate import Streaming, streamable_bytes
 
 _LONGEST = 1 << 24
+Size = int | str
 
 
 @dataclass(frozen=True)
@@ -74,16 +76,24 @@ class MemoryEstimate:
     _sides: tuple["_Side", "_Side"] = field(compare=False)
     _note: str = field(default="", compare=False)
 
-    def fits(self, memory: int | str, *, host: int | str | None = None) -> bool:
+    def fits(self, memory: Size, *, host: Size | None = None, disk: Size | None = None) -> bool:
         """Whether `LeanTrainer` fits a device of this size, with room for its driver and allocator.
 
-        `host` is the room for offload, in host memory and on disk together. By default it is this machine's.
+        Offloaded activations and streamed weights need room in the `host`'s free memory or on the `disk`. With neither
+        given, both are this machine's.
         """
-        return self._sides[0].fits(self.lean, parse_bytes(memory), _room(host))
+        return self._sides[0].fits(self.lean, parse_bytes(memory), sum(_room(host, disk)))
 
-    def longest_row(self, memory: int | str, *, stock: bool = False, host: int | str | None = None) -> int:
+    def streaming(self, memory: Size, *, host: Size | None = None, disk: Size | None = None) -> Streaming:
+        """Which weights a device of this size would have to stream, and what that would cost each pack."""
+        streamed = self._sides[0].streamed(self.lean, parse_bytes(memory))
+        return Streaming.of(streamed, max(0, _room(host, disk)[0] - self.lean.host), self._sides[0].on_a_cpu)
+
+    def longest_row(
+        self, memory: Size, *, stock: bool = False, host: Size | None = None, disk: Size | None = None
+    ) -> int:
         """The most tokens in one sequence that fit in that way, whatever the model's own context length."""
-        side, sizes = self._sides[stock], (parse_bytes(memory), _room(host))
+        side, sizes = self._sides[stock], (parse_bytes(memory), sum(_room(host, disk)))
         return bisect_left(range(1, _LONGEST), True, key=lambda n: not side.fits(side.usage(Shape.of(1, n)), *sizes))
 
     def _rows(self) -> list[tuple[str, ...]]:
@@ -106,6 +116,8 @@ class _Side:
     cost: Cost
     choices: Choices
     is_lean: bool
+    streamable: int = 0  # bytes of weights, less those that have to be on the device at once
+    on_a_cpu: bool = False
 
     def usage(self, shape: Shape) -> Usage:
         if self.is_lean:  # regrouping can send each sequence alone
@@ -115,14 +127,21 @@ class _Side:
         fixed, host = self.fixed, self.cost.offloaded(shape, policy)
         return Usage(fixed.weights, fixed.gradients, fixed.optimizer, int(activations), int(loss), int(host))
 
-    def fits(self, usage: Usage, device: int, host: int) -> bool:
-        """What the host has no room for stays on the device."""
-        kept = usage.activations + usage.loss + max(0, usage.host - host)
-        return self.fixed.total + kept * HEADROOM <= device
+    def streamed(self, usage: Usage, device: int) -> int:
+        missing = self.fixed.total + (usage.activations + usage.loss) * HEADROOM - device
+        return min(self.streamable, max(0, math.ceil(missing)))
+
+    def fits(self, usage: Usage, device: int, elsewhere: int) -> bool:
+        """What has no room `elsewhere` stays on the device."""
+        streamed = min(self.streamed(usage, device), max(0, elsewhere - usage.host))
+        kept = usage.activations + usage.loss + max(0, usage.host - elsewhere)
+        return self.fixed.total - streamed + kept * HEADROOM <= device
 
 
-def _room(host: int | str | None) -> int:
-    return room_for_offload() if host is None else parse_bytes(host, "host")
+def _room(host: Size | None, disk: Size | None) -> tuple[int, int]:
+    if host is None and disk is None:
+        return room_for_offload()
+    return 0 if host is None else parse_bytes(host, "host"), 0 if disk is None else parse_bytes(disk, "disk")
 
 
 def estimate_memory(
@@ -137,6 +156,7 @@ def estimate_memory(
     checkpointing: bool = True,
     device: str = "cuda",
     compute_capability: tuple[int, int] | None = None,
+    stream_weights: bool = True,
 ) -> MemoryEstimate:
     """Estimate a training step's peak memory under `LeanTrainer` and under `Trainer`, from a config alone.
 
@@ -151,6 +171,7 @@ def estimate_memory(
         checkpointing: whether every layer is checkpointed, and under `LeanTrainer` offloaded and tiled.
         device: the kind of device to plan for. It need not be present.
         compute_capability: of the card, such as (7, 5) for a T4. By default that of this machine's card, or (8, 0).
+        stream_weights: whether `fits` and `longest_row` may count on streaming frozen weights. It needs checkpointing.
     """
     check_choice("method", method, ("full", "lora", "qlora"))
     for name, value in {"seq_len": seq_len, "batch_size": batch_size, "lora_rank": lora_rank}.items():
@@ -178,11 +199,18 @@ def estimate_memory(
 
     chunk = default_chunk_tokens(lean.head.vocab, dtype, target)
     choices = Choices(count, tuple(range(count * checkpointing)), "auto", tile_tokens(target), chunk)
-    sides = _Side(fixed, lean, choices, True), _Side(stock_fixed, stock, choices, False)
+    may_stream = stream_weights and checkpointing and count and method != "full"
+    streamable = streamable_bytes(model, layers.all, method == "qlora", target) if may_stream else 0
+    sides = (
+        _Side(fixed, lean, choices, True, streamable, target.type == "cpu"),
+        _Side(stock_fixed, stock, choices, False),
+    )
     shape = Shape.of(batch_size, seq_len)
     title = f"{method}, {batch_size} x {seq_len:,} tokens, checkpointing {'on' if count and checkpointing else 'off'}"
     note = _note_on_packs(sides[0], shape, pack_tokens(layers.all, target, method == "qlora"), target)
-    return MemoryEstimate(sides[0].usage(shape), sides[1].usage(shape), title, sides, note)
+    if streamable:
+        note += f" Up to {format_bytes(streamable)} of the weights can be streamed; streaming(memory) gives the cost."
+    return MemoryEstimate(sides[0].usage(shape), sides[1].usage(shape), title, sides, note.strip())
 
 
 def _quantised(fixed: Footprint, weights: list[Tensor]) -> Footprint:

@@ -19,7 +19,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..core import MemoryPolicy, Record
 from ..packing.attention import running
-from ..utils import compat
+from ..utils import compat, streamed
 from ..utils.model import feeds_prefix_through_cache, without_peft
 from ..utils.patch import swap
 from ..utils.settings import Settings
@@ -107,7 +107,12 @@ class _ScopedCheckpoint:
     def __call__(self, function: Callable[..., object], *args: object, **kwargs: Any) -> object:
         self.record.note("checkpointed layer", self.index)
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
-        run = _LayerRun(function, self._contexts(), self.heap if tensors and tensors[0].is_cpu else None)
+        run = _LayerRun(
+            function,
+            self.scope.layers.all[self.index],
+            self._contexts(),
+            self.heap if tensors and tensors[0].is_cpu else None,
+        )
         is_last = self.index == len(self.scope.layers.all) - 1  # its backward comes at once
         offloader = self.scope.offloader
         if offloader is None or not self.policy.offload or is_last or not torch.is_grad_enabled():
@@ -135,9 +140,14 @@ class _LayerRun:
     """Called once in forward, and again for each recompute."""
 
     def __init__(
-        self, function: Callable[..., object], contexts: tuple[Surround, Surround, Surround], heap: HeapWatch | None
+        self,
+        function: Callable[..., object],
+        layer: nn.Module,
+        contexts: tuple[Surround, Surround, Surround],
+        heap: HeapWatch | None,
     ) -> None:
         self.function, self.heap = function, heap
+        self.weights = vars(layer).get(streamed.ATTRIBUTE)
         self.settings, self.layout, self.tiling = contexts
         self.has_run = False
 
@@ -145,6 +155,8 @@ class _LayerRun:
         if self.heap is not None:
             self.heap()
         with ExitStack() as stack:
+            if self.has_run and self.weights is not None and compat.is_in_backward():
+                self.weights.before_backward()  # a gradient may arrive through the router logits alone
             if self.has_run:
                 stack.enter_context(self.settings())
                 stack.enter_context(self.layout())

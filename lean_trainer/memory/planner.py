@@ -29,9 +29,11 @@ from .footprint import DEVICE_RESERVE, Footprint, footprint, head_cost
 from .offload.saving import Offload
 from .pack_size import MOST_TOKENS, pack_tokens
 from .tiling import Tiling, tile_tokens
+from .weights.tiers import MOVED, Tiers
 
 AnyPack = TypeVar("AnyPack", bound=Pack)
 
+_SHARE_FOR_LAYERS = 0.8  # of the room that a step leaves free
 _GRAIN = 32 << 20  # what is held besides the model is rounded up to this, so that the same run gets the same plan
 
 
@@ -58,11 +60,12 @@ class Planner:
         self.model, self.context, self.notices = model, context, notices
         self.checkpointing, self.offload, self.tiling = remedies
         self.backbone = find_backbone(model)
+        self.tiers = Tiers(model, context)
         self.is_measured = False
         self.guessed: str | None = None  # why the cost could not be measured
         self.attempt: Attempt | None = None
         self.forwards = 1  # the most that an objective has made before one backward
-        self.has_stepped = False
+        self.steps = 0
         self.builds_logits = False
         self.is_users_objective = False
         self.uses_layouts = False
@@ -109,14 +112,22 @@ class Planner:
         is_replaced = config.memory_budget is not None and not self._why_unpriced() and not saving.stateful
         offload = "always" if config.offload != "auto" or context.wants_offload else "auto"
         chunk = config.loss_chunk_tokens or default_chunk_tokens(self.head.vocab or 1, self.dtype, context.device)
+        requested = asked if count and not is_replaced else ()
+        if self.tiers.streamer is not None and not saving.stateful:
+            requested = tuple(range(count))
         return Choices(
             layers=0 if saving.stateful and not asked else count,  # a recompute would move that state
-            requested=asked if count and not is_replaced else (),
+            requested=requested,
             offload=offload if self.offload.is_on else "off",
             tile=tile_tokens(context.device) if self.tiling.is_on else None,
             chunk=None if self.builds_logits else chunk,
             chunk_is_fixed=config.loss_chunk_tokens is not None,
         )
+
+    @property
+    def stock_layers(self) -> tuple[int, ...]:
+        """Those that are checkpointed when `verify` runs the stock way."""
+        return self.asked if self.tiers.streamer is None else tuple(range(len(self.checkpointing.layers.all)))
 
     def may_checkpoint(self, micro_batch: Shape) -> bool:
         """Whether a step of such micro-batches could checkpoint a layer."""
@@ -131,12 +142,13 @@ class Planner:
 
     def _footprint(self, models: Sequence[nn.Module], devices: set[torch.device]) -> Footprint:
         fixed = footprint(self.model, self.context.optimizer)
-        fixed = replace(fixed, weights=footprint(nn.ModuleList(models), "sgd").weights)
+        fixed = replace(fixed, weights=footprint(nn.ModuleList(models), "sgd").weights - self.tiers.relief)
         if system.has_own_allocator(self.context.device):
             other = DEVICE_RESERVE * len(devices)
         else:
             system.trim_heap()
             known = fixed.weights + (fixed.optimizer if self.context.optimizer_has_state else 0)
+            known += self.tiers.kept_bytes - (0 if self.tiers.streamer is None else self.tiers.streamer.bytes_in_flight)
             other = (max(0, system.resident_bytes() - known) // _GRAIN + 2) * _GRAIN
         return replace(fixed, optimizer=fixed.optimizer // self.context.optimizer_shards, other=other)
 
@@ -180,6 +192,11 @@ class Planner:
         asked, device = self.context.config.max_tokens_per_forward, self.context.device
         if asked:
             return PackLimits(*[self.budget.pack_limit(asked, longest, None)] * 2)
+        if self.context.config.memory_budget is not None:
+            self._stream_for([Shape.of(1, longest)])
+        if self.tiers.streamer is not None:  # each pack fetches every layer twice
+            largest = self.budget.largest_pack(2 * MOST_TOKENS, longest)
+            return PackLimits(largest, largest, self.budget.key_weight() if device.type == "cuda" else 0.0)
         grows = system.has_own_allocator(device)
         most = self.pack_tokens
         if grows:  # the user's micro-batch is known to fit, and is not worth cutting up
@@ -195,12 +212,35 @@ class Planner:
         """Give each pack its policy. That of a micro-batch is refined when it reaches the backbone."""
         self.attempt = None
         late = [self._is_priced_late(pack) for pack in packs]
+        if self.context.config.memory_budget is not None:  # a forward that has begun could no longer start it
+            self._stream_for([pack.shape for pack in packs])
         self.require_room([pack.shape for pack, is_late in zip(packs, late, strict=True) if not is_late])
         policies = [
             self.budget.choices.usual(pack.shape, self.budget.cost) if is_late else self.budget.choose(pack.shape)
             for pack, is_late in zip(packs, late, strict=True)
         ]
+        if self.tiers.streamer is not None and not self.context.is_trial:
+            self._keep_layers(packs, policies, is_priced=not any(late))
         return [replace(pack, policy=policy) for pack, policy in zip(packs, self._agreed(policies), strict=True)]
+
+    def _keep_layers(self, packs: Sequence[Pack], policies: Sequence[MemoryPolicy], is_priced: bool) -> None:
+        """Streamed layers stay on the device as far as the step leaves room."""
+        peak = max(self.budget.cost.peak(pack.shape, policy) for pack, policy in zip(packs, policies, strict=True))
+        self.tiers.keep(max(0, self.budget.room - peak) * (_SHARE_FOR_LAYERS if is_priced else _SHARE_FOR_LAYERS / 2))
+
+    def _stream_for(self, shapes: Sequence[Shape]) -> None:
+        """Stream weights while one of these shapes cannot fit in any other way."""
+        while not all(self.budget.fits(shape, self.budget.leanest(shape)) for shape in shapes):
+            if self.context.is_trial or not self.budget.may_measure or not self._stream_more():
+                return
+
+    def _stream_more(self) -> bool:
+        fixed, before = self.budget.fixed, self.tiers.relief
+        if self.checkpointing.stateful or not self.tiers.stream_more(self.budget.total - fixed.other):
+            return False
+        self.budget.refix(replace(fixed, weights=fixed.weights + before - self.tiers.relief))
+        self.budget.choices = self._choices()
+        return True
 
     def _is_priced_late(self, pack: Pack) -> bool:
         if not isinstance(pack, MicroBatch) or self.backbone is None:
@@ -220,6 +260,18 @@ class Planner:
 
     @contextmanager
     def pricing(self, pack: Pack) -> Iterator[None]:
+        """Around a pack's forward and backward."""
+        before = self.tiers.bytes_moved
+        try:
+            with self._pricing_forwards(pack):
+                yield
+        finally:
+            self.tiers.rest()
+        if self.tiers.streamer is not None:
+            pack.record.counts[MOVED] += self.tiers.bytes_moved - before
+
+    @contextmanager
+    def _pricing_forwards(self, pack: Pack) -> Iterator[None]:
         """Price each forward of a micro-batch from what reaches the backbone, whatever the batch's keys are."""
         self.attempt = Attempt(pack.shape, pack.policy, isinstance(pack, Regrouped) and pack.sequences > 1)
         pack.record.note("chunk", pack.policy.chunk)
@@ -241,7 +293,8 @@ class Planner:
             return stock(*args, **kwargs)
         shape = shape._replace(logits=pack.shape.tokens)
         self.require_room([shape], together=False)
-        room = min(self.budget.room - sum(held), self.budget.room / self.forwards)
+        room = self.budget.room - self.tiers.kept_bytes
+        room = min(room - sum(held), room / self.forwards)
         (policy,) = self._agreed([self.budget.choose(shape, room)])
         held.append(self.budget.cost.parts(shape, policy)[0])
         self.attempt = Attempt(shape, policy, is_divisible=False)
@@ -253,8 +306,9 @@ class Planner:
         """A budget that the user set is an error before the first step. Later, stopping would lose more."""
         if self.context.config.memory_budget is None:
             return
+        self._stream_for(shapes)
         problem = next(filter(None, map(self.budget.shortfall, shapes)), None)
-        if together and not self.has_stepped and any(gather([problem is not None], self.context.device)[0]):
+        if together and not self.steps and any(gather([problem is not None], self.context.device)[0]):
             raise ValueError(problem or "memory_budget cannot be met on another rank; see its error.")
         if problem:
             self.notices.warn("memory_budget", f"{problem} The run goes on, over its budget.")
@@ -264,7 +318,9 @@ class Planner:
         if self.attempt is None:
             raise error
         shape = self.attempt.shape
-        if not self.budget.tighten(*self.attempt):
+        if self.tiers.kept_bytes:
+            self.tiers.keep(self.tiers.kept_bytes / 2)
+        elif not self.budget.tighten(*self.attempt) and not self._stream_more():
             what = "A sequence" if shape.tokens <= shape.longest else "A micro-batch"
             # accelerate's auto_find_batch_size knows the error by the words " out of memory."
             raise torch.OutOfMemoryError(
@@ -279,7 +335,8 @@ class Planner:
 
     def review(self, step: int) -> None:
         """After each step: if it set a new peak above the budget, say so and plan for less."""
-        before, self.peak, self.has_stepped = self.peak, system.peak_bytes(self.context.device), True
+        before, self.peak = self.peak, system.peak_bytes(self.context.device)
+        self.steps += 1
         if self.offload.slowdown:
             self.notices.warn("pinning", f"offload: {self.offload.slowdown}. The result is the same.")
         if self.context.config.memory_budget is None or self.attempt is None:
@@ -297,8 +354,9 @@ class Planner:
             )
 
     def status(self, record: Record) -> dict[str, Decision]:
+        weights = self.tiers.status(record, self.steps)
         if not self.is_measured:
-            return {}
+            return weights
         budget, given, unpriced = self.budget, self.context.config.memory_budget is not None, self._why_unpriced()
         text = f"{format_bytes(budget.total)}, {'as given' if given else 'all that the device has'}; "
         text += f"{format_bytes(budget.fixed.total)} is fixed; the peak so far is {format_bytes(self.peak)}"
@@ -307,7 +365,7 @@ class Planner:
         chunk = min(filter(None, record.noted("chunk")), default=0)
         is_used = chunk and record.counts["fused loss calls"] and not self.builds_logits
         chunks = Decision(True, f"{chunk:,}") if is_used else Decision(False, "the loss is not fused")
-        return {"memory_budget": Decision(True, text), "loss_chunk_tokens": chunks}
+        return {"memory_budget": Decision(True, text), "loss_chunk_tokens": chunks} | weights
 
 
 def _shape_of_call(args: Sequence[object], kwargs: dict[str, object], device: torch.device) -> Shape | None:

@@ -48,6 +48,19 @@ def read_context(trainer: Trainer) -> RunContext:
     )
 
 
+def read_setup(trainer: Trainer, model: nn.Module) -> RunContext:
+    """What the placement of the weights depends on. Trainer asks for that before it has set most of its attributes."""
+    args = trainer.args
+    return RunContext(
+        config=trainer.lean,
+        device=args.device,
+        optimizer=getattr(args.optim, "value", args.optim),
+        unsupported="nn.DataParallel copies the model to each GPU" if args.n_gpu > 1 else None,
+        sharding="DeepSpeed" if trainer.is_deepspeed_enabled else sharding_of(model),
+        compiled=args.torch_compile or any(map(compat.is_compiled, model.modules())),
+    )
+
+
 def other_models(trainer: Trainer) -> dict[str, nn.Module]:
     """The reference, teacher and reward models among the trainer's attributes, by their names there."""
     found: dict[str, nn.Module] = {}

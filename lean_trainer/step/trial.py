@@ -23,6 +23,7 @@ from ..utils.distributed import gather, reshard, sharding_of, world_size
 from ..utils.model import input_embeddings
 from ..utils.patch import swap
 from ..utils.probing import detached_twins, switch_off_dropout, trial
+from ..utils.streamed import streamer_of
 from .context import other_models, read_context
 from .history import TrainerState
 from .run import Run, start_run
@@ -54,7 +55,10 @@ def verify_trainer(trainer: Trainer) -> Verification:
                 switch_off_dropout(each)
             model.train()  # transformers then puts its kernels for training in place of those for inference
             layers = Layers(model)
-            if getattr(trainer.args, compat.checkpointing_flag(trainer.args)) and not layers.obstacle:
+            if (streamer := streamer_of(model)) is not None:
+                streamer.keep(0)  # the stock way needs the room
+                stack.enter_context(layers.checkpointed(range(len(layers.all))))
+            elif getattr(trainer.args, compat.checkpointing_flag(trainer.args)) and not layers.obstacle:
                 stack.enter_context(layers.checkpointed(layers.enabled() or range(len(layers.all))))
             stack.enter_context(torch.enable_grad())
             return _compare(trainer, batches)

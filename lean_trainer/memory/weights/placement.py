@@ -1,0 +1,167 @@
+"""Deciding that a model's frozen weights have to be streamed, and handing them to a `Streamer`."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...config import format_bytes, parse_bytes
+from ...core import RunContext, switched_off
+from ...utils import compat, system
+from ...utils.distributed import world_size
+from ...utils.model import find_head, input_embeddings
+from ...utils.pages import MappedFiles, can_drop_pages
+from ...utils.patch import is_offloaded, swap
+from ...utils.quantised import keep_4bit_trainable
+from ...utils.streamed import streamer_of
+from ..footprint import DEVICE_RESERVE, footprint, local_bytes
+from ..layer_scope import Layers
+from ..offload.disk import default_folder
+from ..offload.hooks import SHARE_OF_HOST
+from ..offload.host import Streams
+from .homes import Homes
+from .pieces import Piece, attributes_of, streamable
+from .sliced import SlicedWeight
+from .streamer import Streamer
+
+NAME = "stream_weights"
+_ROOM_FOR_THE_CHECKS = 96 << 20
+_LARGEST_SHARE_OF_THE_HEAD = 1 / 3  # of the budget that is free once the layers are streamed
+
+
+def streams_for(device: torch.device) -> Streams | None:
+    return None if device.type == "cpu" else Streams(device)
+
+
+def why_not_streamed(model: nn.Module, context: RunContext) -> str | None:
+    device, layers = context.device, Layers(model)
+    if not context.config.stream_weights:
+        return switched_off(NAME)
+    if world_size() > 1 or context.sharding or getattr(model, "hf_device_map", None):
+        return "it needs one process and one device, and a model that is loaded without a device_map over several"
+    if context.unsupported or layers.obstacle or context.compiled:
+        return context.unsupported or layers.obstacle or "torch.compile cannot follow weights that move"
+    if not system.has_own_allocator(device) and not (device.type == "cpu" and can_drop_pages()):
+        return "it needs a GPU with its own memory, or a CPU under Linux"
+    return None if any(streamable(model, layers.all)) else "no layer has frozen dense or 4-bit weights"
+
+
+def budget_of(context: RunContext) -> int:
+    given = context.config.memory_budget
+    return system.capacity(context.device) if given is None else parse_bytes(given)
+
+
+def place(model: nn.Module, context: RunContext) -> None:
+    """Before the model goes to its device: stream its weights if the budget cannot hold them."""
+    if any(each.is_meta and each.requires_grad for each in model.parameters()) and any(
+        map(is_offloaded, model.modules())
+    ):
+        raise ValueError(
+            "This model's device_map offloads weights that train, which accelerate cannot do. Load it without a "
+            "device_map, with load_model or from_pretrained: LeanTrainer streams the frozen weights that do not fit."
+        )
+    if streamer_of(model) is not None or world_size() > 1 or getattr(model, "hf_device_map", None):
+        return
+    fixed, budget = footprint(model, context.optimizer), budget_of(context)
+    most = (
+        fixed.total
+        + _ROOM_FOR_THE_CHECKS
+        + (system.resident_bytes() if context.device.type == "cpu" else DEVICE_RESERVE)
+    )
+    if most <= budget:
+        return
+    why_not = why_not_streamed(model, context)
+    if why_not is None and fixed.total + _beside_the_model(model, context.device) > budget:
+        start(model, context, budget - _beside_the_model(model, context.device))
+    elif why_not and system.has_own_allocator(context.device) and fixed.weights > system.capacity(context.device):
+        raise ValueError(
+            f"The weights take {format_bytes(fixed.weights)}, more than the device has, and cannot be streamed: "
+            f"{why_not}. Only frozen weights can be, so train LoRA adapters; or load it in 4 bits with load_model."
+        )
+
+
+def _beside_the_model(model: nn.Module, device: torch.device) -> int:
+    """What is held besides. On a CPU the weights are in the resident size only as far as they have been read."""
+    if device.type != "cpu":
+        return DEVICE_RESERVE + _ROOM_FOR_THE_CHECKS
+    mapped, unmapped = MappedFiles(), 0
+    for part in (part for weight in model.parameters() for part in _parts(weight)):
+        pages = mapped.pages_of(part)
+        if pages is None or pages.is_changed():
+            unmapped += part.nbytes
+        else:
+            pages.drop()
+    system.trim_heap()
+    return max(0, system.resident_bytes() - unmapped) + _ROOM_FOR_THE_CHECKS
+
+
+def _parts(weight: Any) -> list[Tensor]:
+    if hasattr(weight, "__tensor_flatten__"):
+        return [getattr(weight, name) for name in weight.__tensor_flatten__()[0]]
+    return [weight.data, *([weight.quant_state.absmax] if getattr(weight, "quant_state", None) else [])]
+
+
+def start(model: nn.Module, context: RunContext, available: float) -> Streamer:
+    """Stream every layer, and put all else on the device. `available` is the budget for the model and its step."""
+    keep_4bit_trainable(model)
+    device, layers = context.device, Layers(model).all
+    streams = streams_for(device)
+    folder = str(context.config.offload_dir or default_folder())
+    homes = Homes(streams, int(SHARE_OF_HOST * system.host_available()), folder, _warn)
+    found: list[list[Piece]] = []
+    for weights in streamable(model, layers):
+        found.append([])
+        for owner, name in (each for weight in weights for each in attributes_of(*weight, device)):
+            found[-1].append(piece := Piece(owner, name, homes.where_it_is(getattr(owner, name))))
+            if streams is None:  # at once, so that the memory is freed as the files are written
+                piece.put(piece.home.tensor)
+                piece.home.drop()
+    streamer = Streamer(layers, homes, device)
+    for layer, pieces in zip(streamer.layers, found, strict=True):
+        layer.pieces = pieces
+        streamer.mover.drop(pieces)
+    free = available - (footprint(model, context.optimizer).total - streamer.own_bytes + streamer.bytes_in_flight)
+    slice_ends(model, streamer, _LARGEST_SHARE_OF_THE_HEAD * free)
+    streamer.room = max(0.0, free)
+    _move_the_rest(model, streamer, device)
+    system.trim_heap()
+    return streamer
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"{NAME}: {message} The result is the same.", stacklevel=2)
+
+
+def slice_ends(model: nn.Module, streamer: Streamer, largest_head: float) -> bool:
+    """Stream frozen embeddings, which costs nearly nothing, and a frozen head above this size. False if none is new."""
+    embeddings, head = (getattr(each, "weight", None) for each in (input_embeddings(model), find_head(model)))
+    chosen = [head] if head is not None and local_bytes(head) > largest_head else []
+    chosen += [] if embeddings is head else [embeddings]
+    chosen = [each for each in chosen if type(each) is nn.Parameter and not each.requires_grad and each.ndim == 2]
+    for weight in chosen:
+        home = streamer.homes.where_it_is(weight.data.contiguous())
+        sliced: Any = nn.Parameter(SlicedWeight(home.tensor, home, streamer.device), False)
+        for module in model.modules():
+            for name in [name for name, each in compat.own_parameters(module).items() if each is weight]:
+                compat.own_parameters(module)[name] = sliced
+                module.register_state_dict_post_hook(_save_from_the_host)
+        streamer.ends.append(sliced)
+        home.drop()
+    return bool(chosen)
+
+
+def _save_from_the_host(module: nn.Module, tensors: dict[str, Any], prefix: str, metadata: object) -> None:
+    for name in (prefix + name for name in compat.own_parameters(module)):
+        if isinstance(tensors.get(name), SlicedWeight) and not isinstance(tensors[name], nn.Parameter):
+            tensors[name] = tensors[name].on_host()
+
+
+def _move_the_rest(model: nn.Module, streamer: Streamer, device: torch.device) -> None:
+    streamed = {id(piece.owner) for layer in streamer.layers for piece in layer.pieces} | set(map(id, streamer.ends))
+    for module in model.modules():
+        parameters = compat.own_parameters(module)
+        others = {name: weight for name, weight in parameters.items() if id(weight) not in streamed}
+        with swap(module, compat.PARAMETERS, others):
+            compat.move_own_tensors(module, device)
+        parameters.update(others)
