@@ -60,7 +60,7 @@ def load_model(options, contender):
         name = options.model
         if isinstance(name, dict) or getattr(options, "layers", None):
             name = getattr(options, "checkpoint", folder)
-            _save_random_model(options, name)
+            save_random_model(options, name)
         return (_load_unsloth if contender.trainer == "Unsloth" else _load)(options, contender, name)
 
 
@@ -94,7 +94,7 @@ def _load(options, contender, name):
     )
 
 
-def _save_random_model(options, folder):
+def save_random_model(options, folder):
     """With a tokenizer, as Unsloth wants one. A folder that has the model already is left alone."""
     if Path(folder, "tokenizer.json").exists():
         return
@@ -137,7 +137,7 @@ def _load_unsloth(options, contender, name):
     )
 
 
-def _pad(rows):
+def pad(rows):
     import torch
 
     def column(values, filler):
@@ -190,7 +190,11 @@ def _prepare(options, contender, model, rows, folder):
         kind, data = getattr(lean_trainer if extra else trl, contender.trainer), datasets.Dataset.from_list(rows)
         tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
         if algorithm == "GRPO":
-            settings |= {"max_completion_length": options.new_tokens, "num_generations": options.batch, "beta": 0.04}
+            settings |= {
+                "max_completion_length": options.new_tokens,
+                "num_generations": options.generations or options.batch,
+                "beta": 0.04,
+            }
             settings |= {"generation_kwargs": {"min_new_tokens": options.new_tokens}}
             extra["reward_funcs"] = lambda completions, **_: [float(len(text)) for text in completions]
         else:
@@ -200,7 +204,7 @@ def _prepare(options, contender, model, rows, folder):
     kind = lean_trainer.LeanTrainer if extra else transformers.Trainer
     if contender.pairwise:
         kind, settings["train_sampling_strategy"] = type("Pairwise", (kind,), {"compute_loss": _pairwise}), "sequential"
-    collator = transformers.DataCollatorWithFlattening() if contender.flatten else _pad
+    collator = transformers.DataCollatorWithFlattening() if contender.flatten else pad
     args = transformers.TrainingArguments(**settings)
     return lambda: kind(model, args, data_collator=collator, train_dataset=rows, **extra)
 

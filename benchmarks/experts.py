@@ -1,4 +1,4 @@
-"""A random Qwen3-MoE with rank-4 LoRA on all its linear layers and experts, beside each of Trainer's implementations."""
+"""A random Qwen3-MoE with rank-4 LoRA on `all-linear`, beside each stock implementation of the experts."""
 
 import os
 import resource

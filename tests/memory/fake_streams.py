@@ -46,6 +46,9 @@ class FakeStreams:
         self.log.append("wait")
         self.run(event)
 
+    def make_host_wait(self, event):
+        self.run(event)
+
     def run(self, event):
         while self.pending and self.copies - len(self.pending) < event:
             destination, source, span, in_order = self.pending.pop(0)

@@ -76,8 +76,18 @@ def test_the_table_and_the_longest_row():
 
 def test_what_the_host_has_no_room_for_does_not_fit():
     estimate = estimate_memory(LlamaConfig(num_hidden_layers=16), seq_len=59_000, method="qlora")
+    assert estimate.fits("12GB", host="1GB", disk=estimate.lean.host)
     assert estimate.fits("12GB", host=estimate.lean.host) and not estimate.fits("12GB", host="1GB")
     assert estimate.longest_row("12GB", host="1GB") < 59_000 < estimate.longest_row("12GB", host="1TB")
+
+
+def test_streamed_weights_need_room_elsewhere_and_cost_time():
+    estimate = estimate_memory(LlamaConfig(**LLAMA_70B), seq_len=2048, method="qlora")
+    assert estimate.fits("16GB", host="8GB", disk="40GB") and not estimate.fits("16GB", host="8GB", disk="10GB")
+    cost = estimate.streaming("16GB", host="8GB")
+    assert cost.host == 8e9 - estimate.lean.host and 30e9 < cost.host + cost.disk < 35e9 and 50 < cost.seconds < 65
+    assert "for each pack" in str(cost) and not estimate.streaming("80GB").seconds
+    assert not estimate_memory(LlamaConfig(), seq_len=512, stream_weights=False).fits("8GB", disk="1TB")
 
 
 @pytest.mark.parametrize(

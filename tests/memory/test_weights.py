@@ -1,0 +1,271 @@
+"""Streaming frozen weights on a CPU: the gradient, the bytes that are resident, and what happens when things fail."""
+
+import copy
+import os
+import resource
+import signal
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM, TrainerCallback
+
+from lean_trainer import load_model, save_merged
+from lean_trainer.memory.footprint import footprint
+from lean_trainer.memory.planner import Planner
+from lean_trainer.memory.weights import placement, sliced
+from lean_trainer.utils import pages
+from lean_trainer.utils.streamed import streamer_of
+
+from ..adapters.test_load import IDS, assert_same_logits, saved
+from ..helpers import (
+    Allocations,
+    arguments,
+    assert_same,
+    collate,
+    llama,
+    make_rows,
+    make_trainer,
+    reference,
+    train,
+    weights,
+    with_lora,
+)
+from ..zoo import tiny_model
+from .fake_streams import FakeStreams
+
+pytestmark = pytest.mark.skipif(not pages.can_drop_pages(), reason="needs Linux")
+SIZES = {"hidden_size": 128, "num_hidden_layers": 8, "vocab_size": 2000}
+MODELS = {
+    "dense": lambda: llama(**SIZES, intermediate_size=1024),
+    "tied": lambda: llama(**SIZES | {"vocab_size": 16000}, intermediate_size=512, tie_word_embeddings=True),
+    "experts": lambda: tiny_model("qwen3_moe", **SIZES, num_experts=8, moe_intermediate_size=128),
+    "hybrid": lambda: tiny_model("lfm2", **SIZES, intermediate_size=1024, block_auto_adjust_ff_dim=False),
+}
+ROWS = make_rows([14, 9, 20, 11])
+
+
+@pytest.fixture(autouse=True)
+def the_budget_is_the_models_alone(monkeypatch):
+    whole = Planner._footprint
+    monkeypatch.setattr(Planner, "_footprint", lambda *args: replace(whole(*args), other=0))
+    monkeypatch.setattr(placement, "_beside_the_model", lambda *args: 0)
+    monkeypatch.setitem(sliced.SLICE_BYTES, "cpu", 1 << 18)
+
+
+def budget(model, share):
+    return {"memory_budget": int(footprint(model, "sgd").weights * share)}
+
+
+def streamed(model, share=0.5, **options):
+    args = arguments(1, 4, **{"learning_rate": 0.0} | options.pop("args", {}))
+    return make_trainer(model, ROWS, args=args, lean=budget(model, share) | options.pop("lean", {}), **options)
+
+
+def resident_weights(model):
+    """By the kernel's own page tables."""
+    parts = [part for weight in model.parameters() for part in placement._parts(weight)]
+    size = os.sysconf("SC_PAGE_SIZE")
+    spans = [(each.data_ptr() // size * size, (each.data_ptr() + each.nbytes) // size * size) for each in parts]
+    return size * sum(int((pages._states(*span) >> 63).sum()) for span in spans)
+
+
+@settings(max_examples=8)
+@given(st.sampled_from(list(MODELS)), st.sampled_from(["plain", "4 bits", "cast"]), st.floats(0.45, 0.95))
+def test_any_budget_is_kept_and_the_gradient_is_the_same(name, way, share):
+    built = MODELS[name]().to(torch.bfloat16 if way == "cast" else torch.float32)
+    folder = saved(built, f"{name} {way}")
+
+    def load():
+        loader = AutoModelForCausalLM.from_pretrained if way == "cast" else load_model
+        return with_lora(
+            loader(folder, dtype=torch.float32, **({"load_in_4bit": True} if way == "4 bits" else {})), r=1
+        )
+
+    expected, model, peaks = reference(load(), collate(ROWS))[1], load(), []
+    limit = max(budget(model, share)["memory_budget"], 3 << 20)
+    trainer = streamed(model, lean={"memory_budget": limit})
+    with Allocations() as made:
+        for layer in model.base_model.model.model.layers[1::3]:  # inside the layer, so also in its recompute
+            next(layer.children()).register_forward_hook(lambda *_: peaks.append(resident_weights(model) + made.held))
+        trainer.train()
+    assert_same(trainer.kept.gradients, expected, 1e-4)
+    assert max(peaks) <= limit and trainer.plan["stream_weights"].enabled
+
+
+def test_the_plan_counts_each_tier_and_more_room_keeps_more_layers():
+    folder, kept = saved(MODELS["dense"]()), []
+    for share in (0.4, 0.9):
+        trainer = streamed(with_lora(AutoModelForCausalLM.from_pretrained(folder), r=1), share, args={"max_steps": 2})
+        trainer.train()
+        kept.append(sum(layer.stays for layer in streamer_of(trainer.model).layers))
+        assert "in 2 packs" in trainer.plan["regroup"].reason  # one for each step
+    layer = streamer_of(trainer.model).layers[0].size / 2**20
+    text = trainer.plan["stream_weights"].reason
+    assert kept[0] < kept[1] < 8 and text.startswith(
+        f"{kept[1]} layers ({kept[1] * layer:.1f} MiB) on the device, 0 layers"
+    )
+    assert f"{8 - kept[1]} layers" in text.split(", ")[2]
+    assert float(text.split("a step moves ")[1].split()[0]) == pytest.approx(2 * (8 - kept[1]) * layer, rel=0.05)
+
+
+def test_it_starts_only_when_the_budget_needs_it():
+    def run(share, rows=ROWS, **lean):
+        model = with_lora(MODELS["dense"](), r=1)
+        return train(model, rows, args=arguments(1, len(rows)), lean=budget(model, share) | lean).plan["stream_weights"]
+
+    assert not run(1.2).enabled and run(1.2, make_rows([250])).enabled
+    with pytest.raises(ValueError, match="memory_budget is"):
+        run(0.5, stream_weights=False)
+
+
+def test_full_fine_tuning_that_cannot_fit_names_the_remedy():
+    with pytest.raises(ValueError, match="train LoRA adapters"):
+        streamed(MODELS["dense"]()).train()
+
+
+def test_a_device_map_with_a_layer_on_disk_names_the_remedy():
+    places = {"model.embed_tokens": "cpu", "model.layers.0": "cpu", "model.layers.1": "disk", "model.norm": "cpu"}
+    places |= {"model.rotary_emb": "cpu", "lm_head": "cpu"}
+    model = AutoModelForCausalLM.from_pretrained(saved(llama()), device_map=places, offload_folder="offload")
+    with pytest.raises(ValueError, match="without a device_map"):
+        make_trainer(get_peft_model(model, LoraConfig(target_modules="all-linear")))
+
+
+@pytest.mark.parametrize("name", ["tied", "experts"])
+def test_all_that_surrounds_a_step(name):
+    folder = saved(MODELS[name]())
+    before = {file: file.read_bytes() for file in Path(folder).iterdir()}
+    options = {"max_steps": 2, "learning_rate": 0.1, "save_strategy": "steps", "save_steps": 1}
+    plain = train(with_lora(load_model(folder), r=1), ROWS, args=arguments(1, 4, **options | {"output_dir": "plain"}))
+    trainer = streamed(model := with_lora(load_model(folder), r=1), args=options)
+    limit = trainer.lean.memory_budget
+    assert trainer.verify().ok and resident_weights(model) < limit
+    trainer.train()
+    assert_same(weights(model), weights(plain.model), 1e-4)
+    assert trainer.evaluate(ROWS)["eval_loss"] == pytest.approx(plain.evaluate(ROWS)["eval_loss"], rel=1e-5)
+    assert model.generate(IDS, max_new_tokens=3).equal(plain.model.generate(IDS, max_new_tokens=3))
+    assert resident_weights(model) < limit
+    save_merged(model, "merged")
+    assert resident_weights(model) < limit and len(list(Path("merged").glob("*.safetensors"))) > 4
+    twin = PeftModel.from_pretrained(load_model(folder), "out/checkpoint-2")
+    assert_same_logits(AutoModelForCausalLM.from_pretrained("merged"), twin, 1e-4)
+    assert_same_logits(model, twin, 1e-4)
+    resumed = streamed(with_lora(load_model(folder), r=1), args=options)
+    resumed.train(resume_from_checkpoint="out/checkpoint-1")
+    assert_same(weights(resumed.model), weights(model), 1e-4)
+    assert_same_logits(copy.deepcopy(model), twin, 1e-4)
+    unloaded = model.merge_and_unload()  # this writes into mapped pages, which must then not be dropped
+    for each in (unloaded, unloaded, AutoModelForCausalLM.from_pretrained(saved(unloaded, "again"))):
+        assert_same_logits(each, twin, 1e-4)
+    assert before == {file: file.read_bytes() for file in Path(folder).iterdir()}
+
+
+def test_a_deleted_checkpoint_goes_on_and_a_cut_one_is_named():
+    folder = saved(MODELS["dense"]())
+    file = Path(folder, "model.safetensors")
+    content, trainer = file.read_bytes(), streamed(with_lora(load_model(folder), r=1))
+    trainer.train()
+    expected = trainer.kept.gradients
+    os.truncate(file, len(content) // 2)
+    with pytest.raises(OSError, match=r"model\.safetensors has been cut short"):
+        trainer.train()
+    with file.open("r+b") as again:
+        again.write(content)
+    file.unlink()
+    trainer.train()
+    assert_same(trainer.kept.gradients, expected)
+
+
+def test_a_full_disk_gives_the_remedy_and_leaves_the_model_whole():
+    model = with_lora(MODELS["dense"](), r=1)
+    twin, limits, handler = copy.deepcopy(model), resource.getrlimit(resource.RLIMIT_FSIZE), signal.SIGXFSZ
+    earlier = signal.signal(handler, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="offload_dir"):
+            streamed(model)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(handler, earlier)
+    assert_same_logits(model, twin, 0)
+    (trainer := streamed(model.train())).train()
+    assert_same(trainer.kept.gradients, reference(twin, collate(ROWS))[1], 1e-4)
+
+
+def with_fake_streams(monkeypatch, pinned_room=1 << 40, **options):
+    streams = FakeStreams(**options)
+    monkeypatch.setattr(placement, "streams_for", lambda device: streams)
+    monkeypatch.setattr(placement.system, "host_available", lambda: pinned_room / placement.SHARE_OF_HOST)
+    model = with_lora(load_model(saved(MODELS["dense"]())), r=1)
+    return streams, model, reference(model, collate(ROWS))[1]
+
+
+@pytest.mark.parametrize("pinned_room", [0, 4 << 20, 1 << 40])
+def test_copies_are_ordered_from_every_tier(pinned_room, monkeypatch):
+    streams, model, expected = with_fake_streams(monkeypatch, pinned_room)
+    (trainer := streamed(model, 0.7)).train()
+    assert_same(trainer.kept.gradients, expected, 1e-4)
+    assert not streams.faults and not streams.pending
+    tiers = trainer.plan["stream_weights"].reason.split(";")[0].split(", ")
+    assert [not each.startswith("0 layers") for each in tiers] == [True, pinned_room > 0, pinned_room < 1 << 40]
+
+
+@pytest.mark.falls_back
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("wait", ["_start", "receive"])
+def test_removing_a_wait_is_caught(wait, monkeypatch):
+    _, model, expected = with_fake_streams(monkeypatch, ignored=wait)
+    with pytest.raises((AssertionError, ValueError)):
+        (trainer := streamed(model, 0.7)).train()
+        assert_same(trainer.kept.gradients, expected, 1e-4)
+
+
+def test_a_weight_that_is_still_referred_to_is_never_overwritten(monkeypatch):
+    _, model, _ = with_fake_streams(monkeypatch)
+    trainer, held = streamed(model, 0.7), []
+    for layer in model.base_model.model.model.layers:
+        weight = layer.mlp.down_proj.base_layer.weight
+        layer.mlp.register_forward_hook(lambda *_, w=weight: held.append((w.detach(), w.detach().clone())))
+    trainer.train()
+    assert len(held) > 16 and all(saved.equal(value) for saved, value in held)
+
+
+def test_refused_pinning_warns_once_and_goes_on(monkeypatch):
+    _, model, expected = with_fake_streams(monkeypatch, pins=10)
+    with pytest.warns(UserWarning, match="can be pinned") as warned:
+        (trainer := streamed(model, 0.7)).train()
+    assert_same(trainer.kept.gradients, expected, 1e-4)
+    assert sum("pinned" in str(each.message) for each in warned) == 1
+
+
+@pytest.mark.parametrize("ignored", [None, "abandon"])
+@pytest.mark.parametrize("call", [3, 11], ids=["forward", "backward"])
+def test_ctrl_c_leaves_a_usable_model_and_no_copy_pending(call, ignored, monkeypatch):
+    streams, model, expected = with_fake_streams(monkeypatch, ignored=ignored)
+    calls = []
+
+    class Interrupt(TrainerCallback):
+        def on_step_begin(self, args, state, control, **kwargs):
+            calls[:] = [None] * (state.global_step == 1)
+
+    def count(module, args):
+        calls.extend([None] * bool(calls))
+        if len(calls) == call + 1:
+            raise KeyboardInterrupt
+
+    for layer in model.base_model.model.model.layers:
+        layer.mlp.register_forward_pre_hook(count)
+    trainer = streamed(model, 0.6, args={"max_steps": 2}, callbacks=[Interrupt()])
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    assert bool(streams.pending) == bool(ignored)
+    model.zero_grad()
+    calls.clear()
+    model(**collate(ROWS)).loss.backward()
+    assert_same({name: each.grad for name, each in model.named_parameters() if each.requires_grad}, expected, 1e-4)
+    assert bool(streams.faults) == bool(ignored)

@@ -1,0 +1,66 @@
+"""Streamed weights on the card, where a weight that has not been fetched is on the wrong device."""
+
+import pytest
+from torch.multiprocessing.reductions import StorageWeakRef
+from transformers import AutoModelForCausalLM
+
+from lean_trainer import load_model, save_merged
+from lean_trainer.memory.footprint import DEVICE_RESERVE, footprint
+from lean_trainer.memory.offload.host import Streams
+from lean_trainer.memory.weights import placement, sliced
+from lean_trainer.utils.streamed import streamer_of
+
+from ..adapters.test_load import IDS, dense_twin, saved
+from ..helpers import assert_same, collate, llama, reference, with_lora
+from ..memory.test_weights import MODELS, ROWS, SIZES
+from .steps import only_on, run
+
+pytestmark = only_on(75)
+BUILDS = MODELS | {"deep": lambda: llama(**SIZES | {"vocab_size": 160}, intermediate_size=1024)}
+
+
+@pytest.mark.parametrize(
+    ("name", "in_4_bits", "share"), [("tied", False, 0.5), ("deep", True, 1.1), ("experts", True, 0.95)]
+)
+def test_a_step_verify_generation_and_export(name, in_4_bits, share, monkeypatch):
+    monkeypatch.setitem(sliced.SLICE_BYTES, "accelerator", 1 << 17)
+    folder, fetched, most, empty = saved(BUILDS[name]()), [], [], Streams.empty
+
+    def note(streams, size):
+        buffer = empty(streams, size)
+        fetched[:] = [
+            each for each in (*fetched, (StorageWeakRef(buffer.untyped_storage()), size)) if not each[0].expired()
+        ]
+        most.append(sum(size for _, size in fetched))
+        return buffer
+
+    monkeypatch.setattr(Streams, "empty", note)
+    monkeypatch.setattr(placement, "_ROOM_FOR_THE_CHECKS", 1 << 20)
+    twin = with_lora(dense_twin(folder) if in_4_bits else AutoModelForCausalLM.from_pretrained(folder), r=1)
+    model = with_lora(load_model(folder, load_in_4bit=in_4_bits, device_map="cpu"), r=1)
+    size = footprint(model, "sgd").weights
+    trainer = run(
+        model, ROWS, shape=(1, 4), lean={"memory_budget": DEVICE_RESERVE + int(size * share), "offload": "off"}
+    )
+    gradients = {name: each.cpu() for name, each in trainer.kept.gradients.items()}
+    assert_same(gradients, reference(twin, collate(ROWS))[1], 1e-4)
+    assert trainer.verify().ok and "pinned" in trainer.plan["stream_weights"].reason
+    assert model.generate(IDS.to(model.device), max_new_tokens=2).cpu().equal(twin.generate(IDS, max_new_tokens=2))
+    save_merged(model, "merged")
+    assert_same({"": AutoModelForCausalLM.from_pretrained("merged")(IDS).logits}, {"": twin(IDS).logits}, 1e-4)
+    streamer = streamer_of(model)
+    assert max(most) <= 5 * streamer.layers[0].size and all(
+        each.is_cuda for each in model.parameters() if each.requires_grad
+    )
+
+
+def test_a_model_that_is_on_the_card_already_leaves_it():
+    twin = with_lora(AutoModelForCausalLM.from_pretrained(saved(MODELS["dense"]())), r=1)
+    model = with_lora(AutoModelForCausalLM.from_pretrained("base"), r=1).cuda()
+    trainer = run(
+        model, ROWS, lean={"memory_budget": DEVICE_RESERVE + footprint(model, "sgd").weights * 2 // 3}, shape=(1, 4)
+    )
+    assert_same(
+        {name: each.cpu() for name, each in trainer.kept.gradients.items()}, reference(twin, collate(ROWS))[1], 1e-4
+    )
+    assert sum(each.nbytes for each in model.parameters() if each.is_cpu) > footprint(model, "sgd").weights / 2
