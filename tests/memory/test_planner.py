@@ -59,6 +59,7 @@ def tensors_only(monkeypatch):
     """Leave the libraries out of the budget, as on an accelerator, so that tiny models can be planned for."""
     whole = Planner._footprint
     monkeypatch.setattr(Planner, "_footprint", lambda *args: replace(whole(*args), other=0))
+    monkeypatch.setattr("lean_trainer.memory.weights.placement._beside_the_model", lambda *args: 0)
 
 
 def as_dataset(rows):

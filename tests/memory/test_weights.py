@@ -4,7 +4,6 @@ import copy
 import os
 import resource
 import signal
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,7 +15,6 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 
 from lean_trainer import load_model, save_merged
 from lean_trainer.memory.footprint import footprint
-from lean_trainer.memory.planner import Planner
 from lean_trainer.memory.weights import placement, sliced
 from lean_trainer.utils import pages
 from lean_trainer.utils.streamed import streamer_of
@@ -37,6 +35,7 @@ from ..helpers import (
 )
 from ..zoo import tiny_model
 from .fake_streams import FakeStreams
+from .test_planner import tensors_only  # noqa: F401
 
 pytestmark = pytest.mark.skipif(not pages.can_drop_pages(), reason="needs Linux")
 SIZES = {"hidden_size": 128, "num_hidden_layers": 8, "vocab_size": 2000}
@@ -50,10 +49,7 @@ ROWS = make_rows([14, 9, 20, 11])
 
 
 @pytest.fixture(autouse=True)
-def the_budget_is_the_models_alone(monkeypatch):
-    whole = Planner._footprint
-    monkeypatch.setattr(Planner, "_footprint", lambda *args: replace(whole(*args), other=0))
-    monkeypatch.setattr(placement, "_beside_the_model", lambda *args: 0)
+def the_budget_is_the_models_alone(tensors_only, monkeypatch):  # noqa: F811
     monkeypatch.setitem(sliced.SLICE_BYTES, "cpu", 1 << 18)
 
 
