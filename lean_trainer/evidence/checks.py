@@ -1,16 +1,19 @@
 """When each check runs. Before a step the model is probed, measured and audited, as far as that is still needed."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import nn
 
 from ..core import CountedMicroBatch, Pack, Shape, switched_off
+from ..ops.matmul import passing_shapes
 from ..packing.sequences import Batch, TokenSequence, batch_shape
 from ..plan import Decision, counted
 from ..utils.distributed import gather
 from ..utils.probing import trial_ids
 from .audit import audit
+from .compare import precision_of
 from .knowledge import Knowledge
 
 
@@ -20,6 +23,7 @@ class Evidence:
     def __init__(self, known: Knowledge, other_models: Callable[[], Mapping[str, nn.Module]]) -> None:
         self.known, self.other_models = known, other_models
         self.context = known.context
+        self.dtype = precision_of(known.subject.model, known.context)
         self.audits = 0
         self.is_audited = False
         self.is_recompute_audited = False
@@ -31,6 +35,14 @@ class Evidence:
             self.is_audited = False
 
     def update(self, batches: Sequence[Batch]) -> None:
+        layers, config = self.known.savings.policy.remedies.checkpointing.layers, self.context.config
+        is_tight = not self.known.steps and (config.memory_budget is not None or bool(layers.enabled()))
+        with (
+            passing_shapes(self.context.device, self.dtype) if is_tight and not self.context.compiled else nullcontext()
+        ):
+            self._update(batches)
+
+    def _update(self, batches: Sequence[Batch]) -> None:
         known = self.known
         hooks_acted = known.watcher.hooks_act
         self.probe()

@@ -6,6 +6,8 @@ On an AMD CPU with AVX-512, torch's default fp32 matmul (MKL's) runs at half the
 """
 
 import functools
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +37,30 @@ def _onednn_is_faster() -> bool:
     return is_amd and torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
+def passing_shapes(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[object]:
+    """For small matmuls whose shapes will not come again, as the checks' are.
+
+    Where a CPU has half-precision instructions, torch compiles a kernel for each shape and keeps it for good, which
+    after the checks is about 100 MiB. Inside this context such a CPU emulates them.
+    """
+    is_native = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512" and dtype.itemsize == 2
+    return _Emulating() if is_native and not _cpu_emulates(dtype) else nullcontext()
+
+
+class _Emulating(compat.DispatchMode):
+    def __torch_dispatch__(self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> object:
+        kwargs = kwargs or {}
+        if types or func.overloadpacket not in (torch.ops.aten.mm, torch.ops.aten.addmm):
+            return func(*args, **kwargs)
+        *starts, left, right = args
+        if left.itemsize != 2 or left.dtype != right.dtype or not left.shape[1] or kwargs.get("beta", 1) not in (0, 1):
+            return func(*args, **kwargs)
+        out = kwargs["out"] if "out" in kwargs else left.new_empty(len(left), right.shape[1])
+        return _in_blocks(
+            out, left, right, starts[0] if starts and kwargs.get("beta", 1) else None, kwargs.get("alpha", 1)
+        )
+
+
 def is_emulated(tensor: Tensor) -> bool:
     return tensor.itemsize == 2 and tensor.is_cpu and type(tensor) is Tensor and _cpu_emulates(tensor.dtype)
 
@@ -55,9 +81,13 @@ def product(
     The result may be written to `room`, which may be `start` itself. Only this function knows of oneDNN.
     """
     if left.is_cpu and scale == 1 and _suits_onednn(left, right):
-        if start is None or start.ndim == 1:
+        if start is not None and start.ndim > 1:
+            return compat.onednn_linear(left, right.T, None).add_(start)
+        if room is None or not right.T.is_contiguous():
             return compat.onednn_linear(left, right.T, start)
-        return compat.onednn_linear(left, right.T, None).add_(start)
+        for block in _blocks(right.shape[1]):  # oneDNN allocates its result, which would double the room
+            room[:, block] = compat.onednn_linear(left, right.T[block], None if start is None else start[block])
+        return room
     if room is None and start is None and scale == 1 and not is_emulated(left):
         return torch.mm(left, right)
     if room is None:
