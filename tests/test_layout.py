@@ -11,7 +11,7 @@ from .helpers import ROOT, run_python
 
 ORDER = (
     "__init__ post_training sft trl trainer step labels evidence savings memory packing loss layers adapters "
-    "core plan config ops utils"
+    "chats core plan config ops utils"
 )
 
 

@@ -1,0 +1,1 @@
+"""Conversations and chat templates: what a model is given at each turn, and what it is to say."""
