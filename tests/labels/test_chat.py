@@ -78,7 +78,10 @@ def turns(tokenizer, ids, learnt):
 
 def learnt_turns(tokenizer, messages, **options):
     result = tokenize_chat(messages, tokenizer, **options)
-    assert result["input_ids"] == tokenizer.apply_chat_template(messages, **options)["input_ids"]
+    stock = tokenizer.apply_chat_template(messages, **options)["input_ids"]
+    if "'type': 'text'" in tokenizer.decode(stock).replace('"', "'"):  # the template prints the content parts
+        stock = tokenizer.apply_chat_template(PLAIN, **options)["input_ids"]
+    assert result["input_ids"] == stock
     assert all(label in (-100, token) for token, label in zip(*result.values(), strict=True))
     return turns(tokenizer, result["input_ids"], [label != -100 for label in result["labels"]])
 
@@ -100,6 +103,11 @@ def test_every_template_that_trl_ships(bytewise, name):
             try:
                 learnt = learnt_turns(bytewise, messages, tools=tools, chat_template=template)
             except ValueError as error:
+                if "knows no tools" in str(error):
+                    assert "multiply" not in bytewise.apply_chat_template(
+                        messages[:2], chat_template=template, tokenize=False
+                    )
+                    continue
                 assert "cannot be told apart" in str(error)
                 refused.append(key)
                 continue
