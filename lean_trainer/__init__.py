@@ -10,6 +10,7 @@ from .adapters.qalora import get_qalora_model
 from .config import LeanConfig
 from .labels import LabelCheckCallback, NoSupervisedTokensError
 from .labels.chat import tokenize_chat
+from .labels.dataset import tokenize_dataset
 from .loss.functional import fused_linear_cross_entropy
 from .memory.checkpointing import offloaded_checkpointing
 from .memory.estimate import estimate_memory
@@ -42,6 +43,7 @@ __all__ = [
     "prepare_for_training",
     "save_merged",
     "tokenize_chat",
+    "tokenize_dataset",
 ]
 _NEED_TRL = {"LeanSFTTrainer": ".sft"} | {
     f"Lean{name}Trainer": ".post_training" for name in ("DPO", "KTO", "GRPO", "RLOO", "Reward", "Distillation")

@@ -14,6 +14,7 @@ from .core import MicroBatch
 from .evidence.guard import Guard
 from .evidence.verify import Verification
 from .labels.callback import attach_label_check
+from .labels.nested import flattening
 from .labels.peek import PEEKED_LOADER
 from .labels.preview import Preview, preview
 from .memory.checkpointing import refuses_checkpointing
@@ -118,6 +119,11 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         """A stream that `verify` or `preview` has read from keeps its loader, which hands on what was read."""
         dataset, loader = self.__dict__.pop(PEEKED_LOADER, (None, None))
         return super().get_train_dataloader() if loader is None or dataset is not self.train_dataset else loader
+
+    def _get_dataloader(self, dataset: object, *args: object, **kwargs: object) -> Any:
+        is_users_loss = contract_of(self).overrides("compute_loss")
+        with flattening(self, dataset, bool(kwargs.get("is_training")), is_users_loss) as rows:
+            return super()._get_dataloader(rows, *args, **kwargs)
 
     def get_batch_samples(self, *args: object, **kwargs: object) -> Any:
         batches, count = super().get_batch_samples(*args, **kwargs)

@@ -19,9 +19,10 @@ from ..plan import Decision
 from ..utils.distributed import gather, is_first_rank
 from ..utils.model import is_causal_lm
 from ..utils.state import borrowed_randomness
+from .nested import flatten
 from .peek import Tap, is_indexed, is_stream, sample_batches
 from .report import Tally
-from .traps import CollatorSpy, DataTraps, nothing_trains, unsaved_weights
+from .traps import CollatorSpy, DataTraps, nothing_trains, unmatched_targets, unsaved_weights
 
 _ENOUGH_ROWS = 512
 _MOST_ROWS = 4096  # while not one label has been seen
@@ -71,6 +72,8 @@ class LabelCheckCallback(TrainerCallback):
             self._stop(ValueError(problem))
         if problem := unsaved_weights(kwargs["model"]):
             self._warn("unsaved", problem)
+        if problem := unmatched_targets(kwargs["model"]):
+            self._warn("unmatched", problem)
         if is_stream(loader):
             self._tap, self._awaits_verdict = Tap(loader, self._look, CollatorSpy), True
         elif is_indexed(loader):
@@ -190,7 +193,7 @@ class LabelCheckCallback(TrainerCallback):
         tally, labelled = self._tally, False
         if tally.example is not None and is_indexed(self._loader):
             with borrowed_randomness():
-                row = self._loader.dataset[tally.example[0]]
+                row = flatten([self._loader.dataset[min(tally.example[0], len(self._loader.dataset) - 1)]])[0]
             labels = row.get("labels") if isinstance(row, Mapping) else None
             labelled = labels is not None and bool((torch.as_tensor(labels).flatten()[1:] != IGNORE).any())
         return tally.cause(labelled) + tally.show(self._tokenizer)

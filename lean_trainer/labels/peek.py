@@ -16,6 +16,7 @@ from transformers import Trainer
 from ..utils import compat
 from ..utils.patch import swap
 from ..utils.state import borrowed_randomness
+from .nested import Flattening, flatten, has_nested_features
 from .traps import CollatorSpy
 
 PEEKED_LOADER = "_lean_peeked_loader"  # where a trainer keeps a stream, and the loader that has read from it
@@ -64,18 +65,36 @@ def longest_sequence(loader: Any) -> Any:
     """The dataset's longest sequence as a batch, where it can be found without running the user's code on every row."""
     dataset = loader.dataset if is_indexed(loader) else None
     if isinstance(dataset, list) and all(isinstance(row, dict) and "input_ids" in row for row in dataset):
-        lengths = [len(row["input_ids"]) for row in dataset]
+        lengths = [max(len(each["input_ids"]) for each in flatten([row])) for row in dataset]
     elif hasattr(dataset, "with_format") and dataset is not None and dataset.format["type"] != "custom":
-        import pyarrow.compute
-
         if "input_ids" not in dataset.column_names:
             return None
         column = dataset.select_columns("input_ids").with_format("arrow")
-        parts = (pyarrow.compute.list_value_length(table["input_ids"]) for table in column.iter(10_000))
-        lengths = [length or 0 for part in parts for length in part.to_pylist()]
+        is_nested = bool(has_nested_features(dataset))
+        lengths = [length for table in column.iter(10_000) for length in _lengths(table["input_ids"], is_nested)]
     else:
         return None
-    return collate(loader, [int(np.argmax(lengths))]) if lengths else None
+    if not lengths:
+        return None
+    collator = _scratch(loader.collate_fn)
+    is_flattened = any(isinstance(each, Flattening) for each in (collator, getattr(collator, "data_collator", None)))
+
+    def longest_alone(rows: list[Any]) -> Any:
+        return collator([max(flatten(rows), key=lambda row: len(row["input_ids"]))] if is_flattened else rows)
+
+    return collate(loader, [int(np.argmax(lengths))], longest_alone)
+
+
+def _lengths(column: Any, is_nested: bool) -> list[int]:
+    """Of each row's longest sequence."""
+    import pyarrow.compute
+
+    if not is_nested:
+        return [length or 0 for length in pyarrow.compute.list_value_length(column).to_pylist()]
+    longest = np.zeros(len(column), int)
+    rows = pyarrow.compute.list_parent_indices(column).to_numpy()
+    np.maximum.at(longest, rows, pyarrow.compute.list_value_length(pyarrow.compute.list_flatten(column)).to_numpy())
+    return longest.tolist()
 
 
 class Tap:

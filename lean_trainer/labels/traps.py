@@ -15,6 +15,7 @@ from ..loss.targets import IGNORE
 from ..packing.sequences import has_token_labels
 from ..utils.distributed import sharding_of
 from ..utils.model import find_head, is_causal_lm, without_peft
+from .nested import flatten
 
 _FEWEST_LABELS, _NEARLY_ALL = 4, 0.9
 _ALIKE = 0.05  # the distance between two rows of the head, relative to a typical row's, below which they are the same
@@ -22,7 +23,10 @@ _PLACEHOLDERS = [f"{kind}_token_{suffix}" for kind in ("image", "video", "audio"
 
 
 def _collator_name(collator: object) -> Any:
-    return getattr(collator, "data_collator", collator)  # inside Trainer's wrapper that removes columns
+    """The user's own, inside the wrappers that remove columns and flatten rows."""
+    while hasattr(collator, "data_collator"):
+        collator = collator.data_collator
+    return collator
 
 
 class DataTraps:
@@ -81,7 +85,7 @@ class DataTraps:
                 (
                     f"{counts['two BOS']:,} of {counts['sequences']:,} sequences checked begin with two BOS tokens. "
                     "The text probably has one from a chat template, and the tokenizer added another. Tokenize with "
-                    "add_special_tokens=False, or use tokenize_chat."
+                    "add_special_tokens=False, or use tokenize_dataset."
                 ),
             )
         if counts["placeholders"]:
@@ -124,12 +128,12 @@ class DataTraps:
         if type(weight) is not nn.Parameter or not weight.is_floating_point() or weight.is_meta:
             return None
         sample = weight[:: max(1, len(weight) // 2048)].float()
-        mean = sum(block.float().sum(0) for block in weight.split(4096)) / len(weight)
+        mean = sum(block.float().sum(0) for block in weight.split(1024)) / len(weight)
         typical = (sample - mean).norm(dim=1).median()
         for token, count in self.endings.most_common(3):
             if 2 * count >= self.counts["sequences"] and 0 <= token < len(weight):
                 row = weight[token].float()
-                distances = torch.cat([(block.float() - row).norm(dim=1) for block in weight.split(4096)])
+                distances = torch.cat([(block.float() - row).norm(dim=1) for block in weight.split(1024)])
                 distances[token] = (mean - row).norm()
                 if distances.min() < _ALIKE * typical:
                     return token
@@ -146,7 +150,7 @@ class CollatorSpy:
         if not self.remaining or not all(isinstance(row, Mapping) and row.get("labels") is not None for row in rows):
             return self.collator(rows)
         self.remaining -= 1
-        given = [torch.as_tensor(row["labels"]).flatten() for row in rows]
+        given = [torch.as_tensor(row["labels"]).flatten() for row in flatten(rows)]
         batch, learnt = self.collator(rows), sum(int((labels != IGNORE).sum()) for labels in given)
         masks_prompts = any(
             len(labels) > 2 and (labels[:2] == IGNORE).all() and (labels != IGNORE).any() for labels in given
@@ -154,7 +158,7 @@ class CollatorSpy:
         if (
             masks_prompts
             and has_token_labels(batch)
-            and (now := int((batch["labels"] != IGNORE).sum())) > learnt + len(rows)
+            and (now := int((batch["labels"] != IGNORE).sum())) > learnt + len(given)
         ):
             collator, self.remaining = _collator_name(self.collator), 0
             name = getattr(collator, "__name__", type(collator).__name__)
@@ -177,6 +181,24 @@ def nothing_trains(model: nn.Module, optimizer: Any) -> str | None:
             "load it with is_trainable=True."
         )
     return "No parameter requires a gradient, so nothing would be trained. Add adapters, or unfreeze some weights."
+
+
+def unmatched_targets(model: nn.Module) -> str | None:
+    """PEFT objects only if none of an adapter's targets matches a layer."""
+    names = [f".{name}" for name in dict(model.named_modules()) | dict(model.named_parameters())]
+    names = [name.replace(".base_layer", "") for name in names]
+    adapters = getattr(model, "peft_config", None) or {}
+    for config in adapters.values():
+        lists = (getattr(config, option, None) for option in ("target_modules", "target_parameters"))
+        targets = sorted(target for each in lists if each and not isinstance(each, str) for target in each)
+        if missing := [target for target in targets if not any(name.endswith(f".{target}") for name in names)]:
+            linear = {name.rpartition(".")[2] for name, each in model.named_modules() if hasattr(each, "in_features")}
+            linear -= {"base_layer", *adapters}
+            return (
+                f"The adapter's targets {missing} match no layer, so nothing is trained there. The model's linear "
+                f"layers are named {sorted(linear)}. Correct the names, or use target_modules='all-linear'."
+            )
+    return None
 
 
 def unsaved_weights(model: nn.Module) -> str | None:
