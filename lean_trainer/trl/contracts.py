@@ -11,7 +11,7 @@ from ..core import Objective, Saving
 from ..step.contract import Contract
 from ..utils import compat
 from ..utils.patch import swap
-from . import data
+from . import data, traps
 from .head import TrlHead
 from .sft import SFTLoss, resume_token_count
 
@@ -88,6 +88,12 @@ class Scoring(AnyTrlTrainer):
     def covers(cls, kind: object) -> bool:
         return _is_named(kind, cls.names)
 
+    def prepare_dataset(self, stock: Callable[..., Any], *args: object, **kwargs: object) -> object:
+        prepared = stock(*args, **kwargs)
+        if len(args) == 4 and self.trainer.lean.label_check != "off":
+            traps.report_long_rows(args[0], prepared, args[2], str(args[3]))
+        return prepared
+
     def has_repeatable_step(self) -> bool:
         return all(map(self.covers, self.owners("training_step")))
 
@@ -114,4 +120,5 @@ class Generating(Scoring):
         began = time.perf_counter()
         prepared = super().prepare(batch)
         vars(self.trainer)[compat.TRL_STEP_SECONDS] += time.perf_counter() - began  # its log includes generation
+        traps.report_masked_completions(self.trainer)
         return prepared

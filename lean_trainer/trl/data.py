@@ -4,6 +4,7 @@ import json
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from transformers import (
@@ -15,11 +16,15 @@ from transformers import (
     TrainingArguments,
 )
 
+from ..chats.template import Processor
 from ..labels.callback import NoSupervisedTokensError
 from ..labels.chat import tokenize_chat
+from ..labels.files import without_filler
+from ..labels.nested import flat_dataset, has_nested_features
 from ..loss.targets import IGNORE
 from ..utils import compat
 from ..utils.patch import swap
+from .rows import is_untidy, tidy
 
 _STREAM_SAMPLE = 256
 _LABELS_CHATS = "_lean_labels_chats"  # set where `tokenize_chat` labels the data; True once it has
@@ -27,9 +32,10 @@ _LABELS_CHATS = "_lean_labels_chats"  # set where `tokenize_chat` labels the dat
 
 @contextmanager
 def labelling_chats(trainer: Trainer, args: Sequence[object], kwargs: dict[str, Any]) -> Iterator[None]:
-    """Around the constructor: hide `assistant_only_loss` from TRL where it would refuse the template."""
+    """Around the constructor: hide `assistant_only_loss` from TRL where it would refuse the template or the rows."""
     config = config_among(args, kwargs)
-    if not getattr(config, "assistant_only_loss", False) or not _refuses_template(config, args, kwargs):
+    is_wanted = getattr(config, "assistant_only_loss", False)
+    if not is_wanted or not (is_untidy(kwargs.get("train_dataset")) or _refuses_template(config, args, kwargs)):
         yield
         return
     vars(trainer)[_LABELS_CHATS] = False
@@ -64,11 +70,11 @@ def _refuses_template(config: PreTrainedConfig, args: Sequence[Any], kwargs: dic
     return False
 
 
-def _label_chat(row: dict[str, Any], processor: PreTrainedTokenizerBase | ProcessorMixin) -> dict[str, list[int]]:
+def _label_chat(row: dict[str, Any], processor: Processor, features: object) -> dict[str, list[int]]:
     """The columns from which TRL builds its labels."""
     from trl import maybe_convert_to_chatml
 
-    row = maybe_convert_to_chatml(dict(row))
+    row = maybe_convert_to_chatml(without_filler(dict(row), features))
     messages = row["prompt"] + row["completion"] if "prompt" in row else row.get("messages")
     if not isinstance(messages, list):
         raise ValueError("assistant_only_loss=True needs conversations, in `messages` or in `prompt` and `completion`.")
@@ -87,14 +93,40 @@ def _label_chat(row: dict[str, Any], processor: PreTrainedTokenizerBase | Proces
 
 def prepare_dataset(trainer: Trainer, prepare: Callable[..., Any], raw: Any, args: Sequence[Any]) -> Any:
     """`SFTTrainer._prepare_dataset`, with our labels where TRL has none, and a report of the rows that it drops."""
+    processor, config, packing, formatting, _ = args
+    if formatting is None:
+        raw = tidy(raw, str(processor.chat_template))
     if _LABELS_CHATS in vars(trainer):
         vars(trainer)[_LABELS_CHATS] = True
         if "input_ids" not in (raw.column_names or ()):
-            raw = raw.map(_label_chat, fn_kwargs={"processor": args[0]})
+            raw = raw.map(_label_chat, fn_kwargs={"processor": processor, "features": raw.features})
+    if has_nested_features(raw) and packing:
+        raw = flat_dataset(raw)
+    if has_nested_features(raw):
+        prepare = partial(_prepare_nested, prepare)
     prepared = prepare(raw, *args)
     if trainer.lean.label_check != "off":
         _report_dropped_rows(raw, prepared, lambda rows: prepare(rows, *args), args, trainer.lean.label_check)
     return prepared
+
+
+def _prepare_nested(prepare: Callable[..., Any], raw: Any, *args: Any) -> Any:
+    """TRL would cut the list of a row's sequences. Here each sequence is cut, and dropped if it has no label left."""
+    config = args[1]
+    if config.max_length is not None:
+        part = slice(-config.max_length, None) if config.truncation_mode == "keep_end" else slice(config.max_length)
+        raw = raw.map(_cut_sequences, fn_kwargs={"part": part}, features=raw.features).filter(_has_sequences)
+    with swap(config, "max_length", None):
+        return prepare(raw, *args)
+
+
+def _cut_sequences(row: dict[str, Any], part: slice) -> dict[str, list[Any]]:
+    kept = [at for at, labels in enumerate(row["labels"]) if any(label != IGNORE for label in labels[part])]
+    return {name: [row[name][at][part] for at in kept] for name in ("input_ids", "labels")}
+
+
+def _has_sequences(row: dict[str, Any]) -> bool:
+    return len(row["input_ids"]) > 0
 
 
 def _report_dropped_rows(
