@@ -153,3 +153,12 @@ def test_the_preview_refuses_what_it_cannot_show():
         make_trainer(llama()).preview(0)
     with pytest.raises(ValueError, match="no `input_ids`"):
         make_trainer(llama(), collator=lambda rows: {"x": torch.ones(2)}).preview()
+
+
+def test_a_lora_target_that_matches_no_layer_is_named():
+    with pytest.warns(UserWarning, match=r"\['v_prj'\] match no layer.*'v_proj'"):
+        train(with_lora(llama(), target_modules=["q_proj", "v_prj"]))
+    with our_warnings() as warned:
+        train(with_lora(tiny_model("mixtral")))
+        train(with_lora(tiny_model("qwen3_moe"), target_modules=["q_proj", "gate_proj", "up_proj", "down_proj"]))
+    assert not warned
