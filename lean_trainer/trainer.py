@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import Trainer
 
 from .adapters.prepare import mend_precision
+from .adapters.saved import note_base, note_base_in
 from .config import LeanConfig, as_config
 from .core import MicroBatch
 from .evidence.guard import Guard
@@ -69,6 +70,7 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         with contract_of(self).constructing(args, kwargs):
             super().__init__(*args, **kwargs)
         self._lean_place(self.model)
+        note_base(self.model)
         self._lean_label_check = attach_label_check(self, self.lean.label_check)
         self._lean_label_check.uses_models_loss = not read_context(self).users_objective
 
@@ -206,6 +208,12 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         if checkpoint is not None and not (self.is_deepspeed_enabled or self.is_fsdp_enabled):
             optimizer.check_saved_state(self.optimizer, checkpoint)
         super()._load_optimizer_and_scheduler(checkpoint)
+
+    def _save(self, output_dir: str | None = None, *args: object, **kwargs: object) -> None:
+        note_base(self.model)  # `model_init` may have made another model
+        super()._save(output_dir, *args, **kwargs)
+        if self.args.should_save:
+            note_base_in(output_dir or self.args.output_dir, self.model)
 
     def log(self, logs: dict[str, float], *args: object, **kwargs: object) -> None:
         if "loss" in logs or "train_runtime" in logs:

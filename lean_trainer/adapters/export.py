@@ -1,10 +1,9 @@
 """Writing a merged model as an ordinary checkpoint, one shard at a time.
 
-Everything is written to a hidden folder beside the target, which takes the target's place only when it is complete.
+Everything is written to a hidden folder first, and takes its place only when it is complete.
 """
 
 import copy
-import hashlib
 import json
 import os
 import re
@@ -18,47 +17,64 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
+from transformers.dynamic_module_utils import custom_object_save
 
+from ..chats.template import Template
 from ..config import parse_bytes
-from ..utils import system
+from ..utils import compat, system
 from ..utils.distributed import all_agree, is_first_rank, sharding_of, world_size
 from ..utils.model import without_peft
 from ..utils.quantised import dense_weight, is_4bit, keep_4bit_trainable
 from ..utils.streamed import streamer_of
 from .merge import merged_tensors
+from .saved import CONFIG, load_adapter, tokenizer_for
+from .stored import Ties, skipped_on_loading, under_stored_names
 
 _WEIGHT_FILE = re.compile(r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
 
 
 def save_merged(
-    model: nn.Module,
+    model: nn.Module | str | os.PathLike[str],
     folder: str | os.PathLike[str],
     *,
     tokenizer: PreTrainedTokenizerBase | ProcessorMixin | None = None,
     dtype: torch.dtype | None = None,
     max_shard_size: int | str = "2GB",
+    **load_options: Any,
 ) -> None:
-    """Save the model with its active adapters merged in, as a checkpoint that plain `from_pretrained` loads.
+    """Save the model with its active adapters merged in, under the names and in the files of an ordinary checkpoint.
 
     A quantised base is dequantised first, because those are the weights that the adapters were trained against. The
     live model does not change. In a run on several ranks, call this on all of them; the first one writes.
 
     Args:
-        model: a PEFT model, or a plain one.
+        model: a PEFT model, a plain one, or the folder of a saved adapter, whose base is then loaded as it was in
+            training.
         folder: where to save. An earlier model there is replaced only once the new one is complete.
-        tokenizer: a tokenizer or processor to save beside the model.
+        tokenizer: a tokenizer or processor to save beside the model. The tokens with which its chat template ends an
+            answer are added to those that stop generation. For an adapter's folder, it is by default the one there.
         dtype: of the saved weights. By default that of the base model.
         max_shard_size: the largest file, which is also about the most memory that saving needs.
+        load_options: for loading a saved adapter's base, as in `load_model`. An adapter that a lean trainer did not
+            train needs `load_in_4bit` or `quantization_config` if its base was quantised.
     """
-    base, folder = _base_of(model), Path(folder).resolve()
+    folder = Path(folder).resolve()
+    shard_size = parse_bytes(max_shard_size, "max_shard_size")
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise ValueError(f"dtype is {dtype!r}; use a floating-point type such as torch.bfloat16, or None.")
-    if folder.is_file() or (folder / "adapter_config.json").exists():
+    if folder.is_file() or (folder / CONFIG).exists():
         what = "is a file" if folder.is_file() else "holds an adapter, which from_pretrained would apply a second time"
         raise ValueError(f"{folder} {what}. Choose another folder for the merged model.")
+    if isinstance(model, str | os.PathLike):
+        adapter = Path(model).expanduser()
+        model = load_adapter(adapter, load_options)
+        tokenizer = tokenizer_for(adapter, model, load_options) if tokenizer is None else tokenizer
+    elif load_options:
+        raise TypeError(f"save_merged takes {next(iter(load_options))!r} only with the folder of a saved adapter.")
+    base = _base_of(model)
     if any(is_4bit(module) and dense_weight(module) is None for module in base.modules()):
         keep_4bit_trainable(base)  # an evaluation on a CPU has repacked the weights
-    writer = _Writer(base, dtype, parse_bytes(max_shard_size, "max_shard_size"))
+    writer = _Writer(base, dtype, shard_size)
     tensors, succeeded = writer.tensors(), False
     try:
         if is_first_rank():
@@ -97,35 +113,36 @@ class _Writer:
             self.shard_size = min(shard_size, int(self.streamer.room / 3))
         frozen = (p.dtype for p in base.parameters() if p.is_floating_point() and p.ndim > 1 and not p.requires_grad)
         self.dtype = dtype or next(frozen, base.dtype)
-        self.is_tied = bool(getattr(base.config, "tie_word_embeddings", False))
+        self.ties = Ties(base)
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """A tied head is left out if it still equals the embeddings. If it does not, the saved model is untied."""
-        ends = self.base.get_input_embeddings(), self.base.get_output_embeddings()
-        embeddings, head = (
-            {f"{name}.weight" for name, each in self.base.named_modules() if each is end} for end in ends
-        )
-        digest = None
-        for name, tensor in merged_tensors(self.base, self.dtype):
-            tensor = (tensor.to(self.dtype) if self.casts_all and tensor.is_floating_point() else tensor).contiguous()
-            if self.is_tied and name in embeddings | head:
-                own = hashlib.sha256(tensor.view(torch.uint8).numpy().data).digest()
-                if name in head and own == digest:
-                    continue
-                self.is_tied, digest = name not in head, own
-            yield name, tensor
+        written = set()
+        merged = ((name, self._cast(tensor)) for name, tensor in merged_tensors(self.base, self.dtype))
+        for name, tensor in under_stored_names(self.base, self.ties.without_copies(merged)):
+            written.add(name)
+            yield name, tensor.contiguous()
+        for name, tensor in skipped_on_loading(self.base, written):
+            yield name, self._cast(tensor)
+
+    def _cast(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.dtype) if self.casts_all and tensor.is_floating_point() else tensor
 
     def write(self, tensors: Iterable[tuple[str, Tensor]], folder: Path, tokenizer: Any) -> None:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=f".{folder.name}.partial-", dir=folder.parent))
+        # Inside a folder that exists, as that may be a mount point, or the only place that can be written.
+        place = folder if folder.exists() else folder.parent
+        scratch = Path(tempfile.mkdtemp(prefix=f".{folder.name}.partial-", dir=place))
         try:
             (new := scratch / "new").mkdir()
             self._write_shards(tensors, new)
             if tokenizer is not None:
                 tokenizer.save_pretrained(new)
             if self.base.can_generate() and self.base.generation_config is not None:
-                self.base.generation_config.to_json_file(new / "generation_config.json")
-            self._config().save_pretrained(new)  # last, since without it the folder does not load
+                _generation_config(self.base, tokenizer).to_json_file(new / "generation_config.json")
+            config = self._config()
+            if compat.is_remote_code(self.base):
+                custom_object_save(self.base, new, config=config)
+            config.save_pretrained(new)
             _replace(folder, new)
         finally:
             shutil.rmtree(scratch)
@@ -133,7 +150,7 @@ class _Writer:
     def _write_shards(self, tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
         shard: dict[str, Tensor] = {}
         names: list[list[str]] = []
-        size = total = 0
+        size = total = parameters = 0
 
         def flush() -> None:
             save_file(shard, folder / str(len(names)), metadata={"format": "pt"})
@@ -151,7 +168,9 @@ class _Writer:
             address = tensor.untyped_storage().data_ptr()
             shard[name] = tensor.clone() if address in storages else tensor  # a file's tensors may not share memory
             storages.add(address)
-            size, total = size + tensor.nbytes, total + tensor.nbytes
+            size += tensor.nbytes
+            total += tensor.nbytes
+            parameters += tensor.numel()
         flush()
         count = len(names)
         files = (
@@ -163,7 +182,8 @@ class _Writer:
             (folder / str(index)).rename(folder / file)
         if count > 1:
             places = {name: file for file, own in zip(files, names, strict=True) for name in own}
-            listing = json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2)
+            metadata = {"total_parameters": parameters, "total_size": total}
+            listing = json.dumps({"metadata": metadata, "weight_map": places}, indent=2)
             (folder / "model.safetensors.index.json").write_text(listing)
 
     def _config(self) -> Any:
@@ -172,26 +192,49 @@ class _Writer:
         for each in (config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))):
             vars(each).pop("quantization_config", None)
             each.dtype = self.dtype
-        for each in (config, config.get_text_config()) if getattr(config, "tie_word_embeddings", False) else ():
-            each.tie_word_embeddings = self.is_tied
+            if getattr(each, "use_cache", None) is False:  # as training leaves it
+                each.use_cache = True
+            if getattr(each, "tie_word_embeddings", False) and not self.ties.hold:
+                each.tie_word_embeddings = False
         return config
 
 
+def _generation_config(model: PreTrainedModel, tokenizer: Any) -> Any:
+    """With the cache on, and stopping wherever the chat template ends an answer."""
+    config = copy.deepcopy(model.generation_config)
+    if config.use_cache is False:
+        config.use_cache = True
+    if getattr(tokenizer, "chat_template", None):
+        given = config.eos_token_id
+        stops = [given] if isinstance(given, int) else list(given or ())
+        if missing := [token for token in Template(tokenizer, {}).stop_tokens() if token not in stops]:
+            config.eos_token_id = missing + stops
+    return config
+
+
 def _replace(folder: Path, new: Path) -> None:
-    """Put `new` in the folder's place. Of what was there, only the files that `new` supersedes are deleted."""
+    """Move the new files in, and delete only those that they supersede. A failure puts everything back.
+
+    The folder itself stays, as it may be a working directory. It does not load without its config, so that is the
+    first file to leave and the last to arrive.
+    """
     if not folder.exists():
         new.rename(folder)
         return
-    earlier = Path(tempfile.mkdtemp(prefix=f"{folder.name}.earlier-", dir=folder.parent))
+    arriving = sorted((each.name for each in new.iterdir()), key="config.json".__eq__)
+    leaving = [each.name for each in folder.iterdir() if each.name in arriving or _WEIGHT_FILE.fullmatch(each.name)]
+    earlier = Path(tempfile.mkdtemp(prefix="earlier-", dir=folder))
+    moves = [(folder / name, earlier / name) for name in sorted(leaving, key="config.json".__ne__)]
+    moves += [(new / name, folder / name) for name in arriving]
+    begun = []
     try:
-        folder.rename(earlier / "files")
-        new.rename(folder)
-    finally:
-        if not folder.exists():
-            (earlier / "files").rename(folder)
-        if not (earlier / "files").exists():
-            earlier.rmdir()
-    for entry in (earlier / "files").iterdir():
-        if not _WEIGHT_FILE.fullmatch(entry.name) and not (folder / entry.name).exists():
-            entry.rename(folder / entry.name)
+        for source, target in moves:
+            begun.append((source, target))
+            source.rename(target)
+    except BaseException:
+        for source, target in reversed(begun):
+            if not source.exists():
+                target.rename(source)
+        earlier.rmdir()
+        raise
     shutil.rmtree(earlier)

@@ -6,7 +6,7 @@ that names it. Overriding a library's method, as the mixin does, happens where t
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Iterator, MutableMapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from operator import attrgetter, methodcaller
 from typing import Any
@@ -181,6 +181,14 @@ def is_expert_parallel(experts: nn.Module) -> bool:
 FILL_METHOD = "_load_pretrained_model"  # with which `from_pretrained` puts the weights into an empty model
 WEIGHT_CONVERSIONS = "_weight_conversions"  # that loading has used, and saving reverses
 weight_conversions: Callable[[nn.Module], list[object]] = attrgetter(WEIGHT_CONVERSIONS)
+
+
+def keys_not_saved(model: Any) -> Collection[str]:
+    return model._keys_to_ignore_on_save or ()
+
+
+def is_remote_code(model: Any) -> bool:
+    return model._auto_class is not None
 
 
 def marked_as_loaded(weight: Any) -> Any:

@@ -57,11 +57,11 @@ MODELS = {
 }
 
 
-def as_if_trained(model):
+def as_if_trained(model, change=0.1):
     torch.manual_seed(0)
     with torch.no_grad():
         for parameter in (each for each in model.parameters() if each.requires_grad):
-            parameter.add_(torch.randn_like(parameter), alpha=0.1)
+            parameter.add_(torch.randn_like(parameter), alpha=change)
     return model
 
 
@@ -162,6 +162,31 @@ def test_a_failure_leaves_nothing_new_and_the_earlier_model_whole(error, monkeyp
         with pytest.raises(type(error)):
             save_merged(with_lora(llama()), folder, max_shard_size="40KB")
     assert os.listdir() == ["earlier"] and contents("earlier") == before
+
+
+def test_an_interruption_while_the_files_move_puts_the_earlier_ones_back(monkeypatch):
+    save_merged(llama(), "merged", max_shard_size="40KB")
+    before, rename, moves = contents("merged"), Path.rename, []
+
+    def interrupted(path, target):
+        rename(path, target)
+        moves.append(target)
+        if len(moves) == count:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "rename", interrupted)
+    for count in range(2, len(before) + 5):  # noqa: B007
+        moves.clear()
+        with pytest.raises(KeyboardInterrupt):
+            save_merged(with_lora(llama()), "merged")
+        assert contents("merged") == before
+
+
+def test_the_working_directory_stays():
+    Path("notes.txt").write_text("mine")
+    save_merged(with_lora(llama()), ".")
+    assert sorted(os.listdir()) == ["config.json", "generation_config.json", "model.safetensors", "notes.txt"]
+    assert Path.cwd().is_dir()
 
 
 def test_saving_again_replaces_the_shards_and_keeps_other_files():

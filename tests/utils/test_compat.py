@@ -36,7 +36,7 @@ HOMES = {
     "torch.autograd.function": "_forward_cls",
     "torch.utils.data.dataloader": "_get_iterator _reset",
     "transformers.configuration_utils": "_attn_implementation _attn_implementation_internal",
-    "transformers.modeling_utils": "_gradient_checkpointing_func _use_kernels",
+    "transformers.modeling_utils": "_gradient_checkpointing_func _use_kernels _keys_to_ignore_on_save _auto_class",
     "transformers.utils.generic": "_global_mapping",
     "transformers.trainer": "_loss_shifts_labels _prepare_inputs _get_num_items_in_batch _inner_training_loop "
     "_load_optimizer_and_scheduler",

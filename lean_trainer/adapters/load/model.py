@@ -45,7 +45,7 @@ def load_model(
     if not isinstance(load_in_4bit, bool):
         raise ValueError(f"load_in_4bit is {load_in_4bit!r}; use True or False.")
     config, options = _config(name_or_path, from_pretrained_kwargs)
-    kind = _class_of(config, from_pretrained_kwargs.get("trust_remote_code"))
+    kind = named_class(config, from_pretrained_kwargs.get("trust_remote_code"))
     source = _take_stored_format(config)
     quantises = _ask_for_4_bits(config, options, load_in_4bit)
     treatment = Treatment(quantises, _place(kind, config, options) if quantises else None)
@@ -76,7 +76,7 @@ def _config(name: str | os.PathLike[str], given: dict[str, Any]) -> tuple[PreTra
     return config, {key: value for key, value in options.items() if key in kept}
 
 
-def _class_of(config: PreTrainedConfig, trust_remote_code: bool | None) -> type[PreTrainedModel]:
+def named_class(config: PreTrainedConfig, trust_remote_code: bool | None) -> type[PreTrainedModel]:
     kind = getattr(transformers, (config.architectures or [""])[0], None)
     if kind is not None and isinstance(config, kind.config_class):
         return kind

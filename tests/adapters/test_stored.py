@@ -1,0 +1,157 @@
+"""An export is what `save_pretrained` would write, so that other loaders can read it."""
+
+import copy
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from lean_trainer import load_model, save_merged
+
+from ..helpers import collator_for, llama, make_rows, run_python, with_lora
+from ..packing.test_multimodal import built
+from ..zoo import BUILDABLE, in_tiers, tiny_model
+from .test_export import IDS, as_if_trained
+
+
+def stored(folder):
+    return {name: each for file in Path(folder).glob("*.safetensors") for name, each in load_file(file).items()}
+
+
+def shapes(folder):
+    return {name: each.shape for name, each in stored(folder).items()}
+
+
+def adapted(model):
+    """`all-linear`, less what PEFT refuses in a Mamba mixer."""
+    try:
+        return as_if_trained(with_lora(copy.deepcopy(model)), 0.02)
+    except ValueError:
+        return as_if_trained(with_lora(model, exclude_modules=["out_proj", "conv1d"]), 0.02)
+
+
+@pytest.mark.parametrize("model_type", in_tiers(BUILDABLE))
+def test_every_architecture_has_save_pretraineds_names_and_the_trained_logits(model_type):
+    tiny_model(model_type).save_pretrained("base")
+    base = AutoModelForCausalLM.from_pretrained("base")
+    base.save_pretrained("stock")
+    inputs = collator_for(base)(make_rows([9, 9]))
+    del inputs["labels"]
+    model = adapted(base).eval()
+    save_merged(model, "merged")
+    assert shapes("merged") == shapes("stock") and sorted(os.listdir("merged")) == sorted(os.listdir("stock"))
+    with torch.no_grad():
+        loaded = AutoModelForCausalLM.from_pretrained("merged")
+        found, expected = (torch.manual_seed(0) and each(**inputs).logits for each in (loaded, model))
+    assert (found - expected).abs().max() <= 1e-4 * expected.abs().max()
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "qwen3-vl", "mistral3"])
+def test_multimodal_classes_keep_their_names(model_type):
+    built(model_type)[0].save_pretrained("base")
+    save_merged(with_lora(load_model("base")), "merged")
+    assert shapes("merged") == shapes("base")
+
+
+@pytest.mark.parametrize("load_in_4bit", [False, True])
+def test_stacked_experts_are_written_one_by_one_across_shards(load_in_4bit):
+    tiny_model("mixtral", hidden_size=64, head_dim=32).save_pretrained("base")
+    save_merged(with_lora(load_model("base", load_in_4bit=load_in_4bit)), "merged", max_shard_size="40KB")
+    assert shapes("merged") == shapes("base") and any(".experts.1.w2." in name for name in shapes("merged"))
+    index = json.loads(Path("merged/model.safetensors.index.json").read_text())
+    assert index["weight_map"].keys() == shapes("base").keys()
+
+
+READ = """
+import sys, torch, transformers
+assert transformers.__version__.startswith("4.57")
+for folder in sys.argv[1:]:
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    ids, expected = torch.load(f"{folder}.pt")
+    assert (model(ids).logits - expected).abs().max() <= 1e-4 * expected.abs().max(), folder
+    print("read", folder)
+"""
+
+
+def test_transformers_4_57_reads_it(tmp_path):
+    site = tmp_path / "site"
+    wanted = ["transformers==4.57.6", "huggingface_hub==0.36.0", "tokenizers==0.22.1"]
+    wanted += ["requests", "urllib3", "certifi", "idna", "charset_normalizer"]
+    run_python("-m", "pip", "install", "-q", "--no-deps", "--no-compile", "--target", site, *wanted)
+    types = {"mixtral": {}, "qwen3_moe": {}, "gpt_neox": {}, "llama": {"tie_word_embeddings": True}}
+    for model_type, options in types.items():
+        tiny_model(model_type, **options).save_pretrained(f"{model_type}-base")
+        model = adapted(AutoModelForCausalLM.from_pretrained(f"{model_type}-base")).eval()
+        save_merged(model, model_type)
+        torch.save((IDS, model(IDS).logits.detach()), f"{model_type}.pt")
+    hidden = "import sys; sys.modules.update(dict.fromkeys(['kernels', 'torchao', 'peft', 'deepspeed', 'hqq']))"
+    assert run_python("-c", hidden + READ, *types, PYTHONPATH=str(site)).count("read ") == len(types)
+
+
+def with_extras(folder, extras):
+    save_file(load_file(f"{folder}/model.safetensors") | extras, f"{folder}/with", metadata={"format": "pt"})
+    os.replace(f"{folder}/with", f"{folder}/model.safetensors")
+
+
+@pytest.mark.parametrize("load", [AutoModelForCausalLM.from_pretrained, load_model])
+def test_tensors_that_were_skipped_on_loading_are_carried_over(load):
+    tiny_model("qwen3_next").save_pretrained("base")
+    names = shapes("base")
+    extras = {"mtp.fc.weight": torch.randn(4, 8), "model.layers.61.eh_proj.weight": torch.randn(3, 3)}
+    with_extras("base", extras | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)})
+    save_merged(with_lora(load("base"), target_modules=["q_proj"]), "merged")
+    assert shapes("merged").keys() == {*names, *extras}
+    assert all(torch.equal(stored("merged")[name], each) for name, each in extras.items())
+
+
+def test_layers_that_the_user_removed_are_not_carried_over():
+    llama(num_hidden_layers=4).save_pretrained("base")
+    save_merged(AutoModelForCausalLM.from_pretrained("base", num_hidden_layers=3), "merged")
+    assert not any(".layers.3." in name for name in shapes("merged"))
+
+
+def test_the_cache_is_on_and_the_live_model_keeps_its_setting():
+    model = llama(use_cache=False)
+    model.generation_config.use_cache = False
+    save_merged(model, "merged")
+    loaded = AutoModelForCausalLM.from_pretrained("merged")
+    assert loaded.config.use_cache and loaded.generation_config.use_cache and not model.config.use_cache
+
+
+def test_the_token_that_ends_the_templates_turns_stops_generation():
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M")
+    tokenizer.chat_template = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").chat_template
+    model = llama(eos_token_id=tokenizer.eos_token_id)
+    save_merged(model, "merged", tokenizer=tokenizer)
+    stops = AutoModelForCausalLM.from_pretrained("merged").generation_config.eos_token_id
+    assert tokenizer.convert_ids_to_tokens(stops) == ["<|im_end|>", "<|endoftext|>"]
+    assert model.generation_config.eos_token_id == tokenizer.eos_token_id
+
+
+REMOTE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+
+class OwnForCausalLM(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_a_checkpoints_own_code_is_copied(monkeypatch, tmp_path):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    llama().save_pretrained("base")
+    Path("base/own.py").write_text(REMOTE)
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"}
+    config = json.loads(Path("base/config.json").read_text()) | {"model_type": "own", "auto_map": classes}
+    Path("base/config.json").write_text(json.dumps(config))
+    save_merged(with_lora(AutoModelForCausalLM.from_pretrained("base", trust_remote_code=True)), "merged")
+    assert Path("merged/own.py").read_text() == REMOTE
