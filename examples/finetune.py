@@ -3,30 +3,33 @@
 With no arguments it teaches SmolLM2-135M-Instruct to turn shop orders into JSON. `--help` lists the flags.
 """
 
-import io
 import json
 import random
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import pandas
 import torch
-from datasets import Dataset, load_dataset
-from datasets.exceptions import DatasetGenerationError
+from datasets import load_dataset
 from peft import LoraConfig, get_peft_model
 from transformers import (
-    AutoModelForCausalLM,
     AutoTokenizer,
-    BitsAndBytesConfig,
     DataCollatorForSeq2Seq,
     HfArgumentParser,
     TrainingArguments,
     set_seed,
 )
 
-from lean_trainer import LeanConfig, LeanTrainer, get_qalora_model, prepare_for_training, save_merged, tokenize_chat
+from lean_trainer import (
+    LeanConfig,
+    LeanTrainer,
+    get_qalora_model,
+    load_model,
+    prepare_for_training,
+    save_merged,
+    tokenize_dataset,
+)
 
-LOADERS = {".json": "json", ".jsonl": "json", ".csv": "csv", ".tsv": "csv", ".parquet": "parquet", ".txt": "text"}
+FILE_ENDINGS = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".txt")
 # For a base model, which has no chat template.
 PLAIN_TEMPLATE = "{% for m in messages %}{{ m.content }}{{ eos_token if m.role == 'assistant' else '\n' }}{% endfor %}"
 
@@ -38,7 +41,7 @@ def flag(default, text):
 @dataclass
 class Options:
     model: str = flag("HuggingFaceTB/SmolLM2-135M-Instruct", "A hub id or a folder.")
-    dataset: str | None = flag(None, "A hub id or a file, with `prompt` and `completion`, `messages` or `text`.")
+    dataset: str | None = flag(None, "A file or a hub id: chats, prompts and completions, Alpaca, ShareGPT or text.")
     split: str = flag("train", "The hub dataset's split.")
     output_dir: str = flag("outputs/adapter", "Where the adapter is saved.")
     merged_dir: str | None = flag(None, "Where the merged model is saved; by default the adapter's folder and -merged.")
@@ -50,7 +53,7 @@ class Options:
     batch_size: int = flag(16, "Sequences in a step.")
     learning_rate: float = flag(1e-3, "The peak learning rate.")
     rank: int = flag(16, "The adapters' rank.")
-    max_length: int = flag(1024, "Longer sequences are cut to this many tokens.")
+    max_length: int = flag(1024, "A longer conversation is cut, and a longer text is split.")
 
 
 def shop_orders(count=480):
@@ -72,70 +75,23 @@ def shop_orders(count=480):
         yield {"prompt": choose(forms).format(**order), "completion": json.dumps(order)}
 
 
-def read_csv(path):
-    """A table as a spreadsheet saves it: any usual separator, any letter case in the heading, and empty rows."""
-    text = path.read_text(encoding="utf-8-sig").strip("\n")
-    if not text:
-        raise ValueError("it has no rows")
-    separator = max(",;\t|", key=text.partition("\n")[0].count)  # pandas would split a lone heading at a letter
-    # Read as a row, the heading makes a longer row an error. Otherwise pandas takes its first cell for an index.
-    cells = {"header": None, "dtype": str, "keep_default_na": False, "skipinitialspace": True}
-    heading, *rows = pandas.read_csv(io.StringIO(text), sep=separator, **cells).values.tolist()
-    return Dataset.from_list(
-        [{name.strip().lower(): cell for name, cell in zip(heading, row, strict=True)} for row in rows]
-    )
-
-
-def load_rows(options):
-    if options.dataset is None:
-        return Dataset.from_list(list(shop_orders()))
-    path = Path(options.dataset)
-    if path.suffix.lower() not in LOADERS and not path.is_file():
-        return load_dataset(options.dataset, split=options.split)
-    if not path.is_file() or path.suffix.lower() not in LOADERS:
-        raise SystemExit(f"--dataset {path}: expected an existing file that ends in one of {', '.join(LOADERS)}.")
-    kind = LOADERS[path.suffix.lower()]
+def load_data(options, tokenizer):
+    source = options.dataset or list(shop_orders())
+    if options.dataset and not Path(source).is_file() and Path(source).suffix.lower() not in FILE_ENDINGS:
+        source = load_dataset(source, split=options.split)
     try:
-        rows = read_csv(path) if kind == "csv" else load_dataset(kind, data_files=str(path), split="train")
-    except (DatasetGenerationError, StopIteration, ValueError) as error:
-        cause = error.__cause__ or error
-        remedy = (
-            "Save it as UTF-8."
-            if isinstance(cause, UnicodeError)
-            else "It should hold one table, with no title above it."
-        )
-        raise SystemExit(
-            f"--dataset {path} cannot be read as {kind}: {str(cause).strip() or 'it has no rows'}. {remedy}"
-        ) from None
-    if not len(rows := rows.filter(lambda row: any(str(value or "").strip() for value in row.values()))):
-        raise SystemExit(f"--dataset {path} has no rows.")
-    return rows
+        return tokenize_dataset(source, tokenizer, max_length=options.max_length)
+    except (FileNotFoundError, ValueError) as error:
+        raise SystemExit(str(error)) from None
 
 
-def conversation(row):
-    """The row's messages, or None if it is plain text."""
-    if row.get("messages"):
-        return row["messages"]
-    prompt, completion = row.get("prompt"), row.get("completion")
-    if isinstance(prompt, list):
-        return prompt + completion
-    if prompt is not None and completion is not None:
-        return [{"role": "user", "content": str(prompt)}, {"role": "assistant", "content": str(completion)}]
-    if row.get("text") is None:
-        raise SystemExit(
-            f"A row has the columns {[name for name, value in row.items() if value is not None]}; each needs `prompt` "
-            "and `completion`, `messages`, or `text`. A CSV file names its columns in its first line, with no title "
-            "above."
-        )
-    return None
-
-
-def encode(row, tokenizer, max_length):
-    if messages := conversation(row):
-        encoded = tokenize_chat(messages, tokenizer)
-    else:
-        encoded = dict.fromkeys(["input_ids", "labels"], tokenizer(row["text"] + tokenizer.eos_token).input_ids)
-    return {name: values[:max_length] for name, values in encoded.items()}
+def first_question(data):
+    """What comes before the first token that is learnt. A row may hold several sequences."""
+    ids, labels = data[0]["input_ids"], data[0]["labels"]
+    if isinstance(ids[0], list):
+        ids, labels = ids[0], labels[0]
+    given = next(at for at, label in enumerate(labels) if label != -100)
+    return ids[: given or 16]
 
 
 def fastest_dtype():
@@ -144,17 +100,14 @@ def fastest_dtype():
     return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
 
 
-def load_model(options, dtype):
-    four_bit = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
-    extra = {"quantization_config": BitsAndBytesConfig(**four_bit)} if options.load_in_4bit else {}
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype, device_map=device, **extra)
+def adapted_model(options, dtype):
+    model = load_model(options.model, dtype=dtype, load_in_4bit=options.load_in_4bit)
     lora = LoraConfig(r=options.rank, lora_alpha=options.rank, target_modules="all-linear", task_type="CAUSAL_LM")
     return prepare_for_training((get_qalora_model if options.qalora else get_peft_model)(model, lora))
 
 
 def answer(model, tokenizer, ids):
-    ids = torch.tensor([ids], device=model.device)
+    ids = torch.tensor([ids], device=model.get_input_embeddings().weight.device)
     output = model.eval().generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=40, do_sample=False)
     return tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
 
@@ -165,16 +118,9 @@ def main():
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     tokenizer.chat_template = tokenizer.chat_template or PLAIN_TEMPLATE
-    rows = load_rows(options)
-    data = rows.map(
-        encode, fn_kwargs={"tokenizer": tokenizer, "max_length": options.max_length}, remove_columns=rows.column_names
-    )
+    data = load_data(options, tokenizer)
     dtype = fastest_dtype()
-    model = load_model(options, dtype)
-
-    given = next((at for at, label in enumerate(data[0]["labels"]) if label != -100), None)
-    question = data[0]["input_ids"][: 16 if given == 0 else given]
-    before = answer(model, tokenizer, question)
+    model = adapted_model(options, dtype)
 
     # transformers 5.17 has only the older name.
     switch = "activation" if hasattr(TrainingArguments, "activation_checkpointing") else "gradient"
@@ -193,6 +139,8 @@ def main():
     )
     trainer = LeanTrainer(model, args, DataCollatorForSeq2Seq(tokenizer), data, processing_class=tokenizer, lean=lean)
     print(trainer.preview(1))
+    question = first_question(data)
+    before = answer(model, tokenizer, question)
     if options.verify:
         print(check := trainer.verify())
         if not check.ok:
@@ -201,7 +149,7 @@ def main():
     trainer.save_model()
     merged_dir = options.merged_dir or f"{Path(options.output_dir).resolve()}-merged"
     save_merged(model, merged_dir, tokenizer=tokenizer)
-    merged = AutoModelForCausalLM.from_pretrained(merged_dir)
+    merged = load_model(merged_dir)
 
     print(f"\nPrompt: {tokenizer.decode(question)}\nBefore: {before}\nAfter:  {answer(model, tokenizer, question)}")
     print(f"Merged: {answer(merged, tokenizer, question)}")

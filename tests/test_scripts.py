@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from peft import AutoPeftModelForCausalLM
+from transformers import AutoTokenizer
 
 from benchmarks import gpu
 
@@ -41,48 +42,12 @@ def test_the_example_learns_from_a_file_and_saves_an_adapter(small_model, rows_f
     assert all(weight.any() for name, weight in model.named_parameters() if "lora_B" in name)
 
 
-def example():
-    return runpy.run_path(ROOT / "examples/finetune.py")
-
-
-CLEAN = [{"prompt": "Add 1, 2; then stop", "completion": "3"}, {"prompt": "Café?", "completion": "NA"}]
-SAVED_AS = {
-    "commas": 'prompt,completion\n"Add 1, 2; then stop",3\nCafé?,NA\n',
-    "semicolons and a BOM": '\ufeffprompt;completion\r\n"Add 1, 2; then stop";3\r\nCafé?;NA\r\n',
-    "tabs": "prompt\tcompletion\nAdd 1, 2; then stop\t3\nCafé?\tNA\n",
-    "spaces after the commas": 'prompt, completion\n"Add 1, 2; then stop", "3"\nCafé?, NA\n',
-    "capitals and empty rows": 'Prompt, Completion\n\n"Add 1, 2; then stop",3\n,\nCafé?,NA\n,\n',
-}
-
-
-@pytest.mark.parametrize("name", SAVED_AS)
-def test_the_example_reads_csv_files_as_spreadsheets_save_them(name):
-    Path("rows.csv").write_bytes(SAVED_AS[name].encode())
-    names = example()
-    assert names["load_rows"](names["Options"](dataset="rows.csv")).to_list() == CLEAN
-
-
-def test_the_example_reads_a_csv_file_of_one_column():
-    Path("rows.csv").write_text('Text\nthe first text\n"the next, longer"\n')
-    names = example()
-    assert names["load_rows"](names["Options"](dataset="rows.csv"))["text"] == ["the first text", "the next, longer"]
-
-
-@pytest.mark.parametrize(
-    ("content", "cause"),
-    [
-        (SAVED_AS["commas"].encode("cp1252"), "UTF-8"),
-        (b"My rows\n" + SAVED_AS["commas"].encode(), "title"),
-        (b"text\nan unquoted, and so longer, row\n", "line 2"),
-        (b"prompt,completion\n", "no rows"),
-        (b"", "no rows"),
-    ],
-)
-def test_the_example_names_the_cause_when_it_cannot_read_a_file(content, cause):
-    Path("rows.csv").write_bytes(content)
-    names = example()
+@pytest.mark.parametrize(("name", "cause"), [("rows.csv", "Save it as UTF-8"), ("absent.jsonl", "is not a file")])
+def test_the_example_stops_with_the_cause_when_it_cannot_read_a_file(name, cause):
+    Path("rows.csv").write_bytes("prompt,completion\nCafé?,Oui\n".encode("cp1252"))
+    names = runpy.run_path(ROOT / "examples/finetune.py")
     with pytest.raises(SystemExit, match=cause):
-        names["conversation"](names["load_rows"](names["Options"](dataset="rows.csv"))[0])
+        names["load_data"](names["Options"](dataset=name), AutoTokenizer.from_pretrained("distilgpt2"))
 
 
 def test_the_dpo_benchmark_prints_its_table(small_model):
