@@ -3,7 +3,6 @@
 Everything is written to a hidden folder first, and takes its place only when it is complete.
 """
 
-import copy
 import json
 import os
 import re
@@ -17,15 +16,14 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
-from transformers.dynamic_module_utils import custom_object_save
 
-from ..chats.template import Template
 from ..config import parse_bytes
-from ..utils import compat, system
+from ..utils import system
 from ..utils.distributed import all_agree, is_first_rank, sharding_of, world_size
 from ..utils.model import without_peft
 from ..utils.quantised import dense_weight, is_4bit, keep_4bit_trainable
 from ..utils.streamed import streamer_of
+from .configs import write_configs
 from .merge import merged_tensors
 from .saved import CONFIG, load_adapter, tokenizer_for
 from .stored import Ties, skipped_on_loading, under_stored_names
@@ -137,12 +135,7 @@ class _Writer:
             self._write_shards(tensors, new)
             if tokenizer is not None:
                 tokenizer.save_pretrained(new)
-            if self.base.can_generate() and self.base.generation_config is not None:
-                _generation_config(self.base, tokenizer).to_json_file(new / "generation_config.json")
-            config = self._config()
-            if compat.is_remote_code(self.base):
-                custom_object_save(self.base, new, config=config)
-            config.save_pretrained(new)
+            write_configs(self.base, new, tokenizer, self.dtype, tied=self.ties.hold)
             _replace(folder, new)
         finally:
             shutil.rmtree(scratch)
@@ -185,31 +178,6 @@ class _Writer:
             metadata = {"total_parameters": parameters, "total_size": total}
             listing = json.dumps({"metadata": metadata, "weight_map": places}, indent=2)
             (folder / "model.safetensors.index.json").write_text(listing)
-
-    def _config(self) -> Any:
-        config = copy.deepcopy(self.base.config)
-        config.architectures = [type(self.base).__name__.removeprefix("FSDP")]
-        for each in (config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))):
-            vars(each).pop("quantization_config", None)
-            each.dtype = self.dtype
-            if getattr(each, "use_cache", None) is False:  # as training leaves it
-                each.use_cache = True
-            if getattr(each, "tie_word_embeddings", False) and not self.ties.hold:
-                each.tie_word_embeddings = False
-        return config
-
-
-def _generation_config(model: PreTrainedModel, tokenizer: Any) -> Any:
-    """With the cache on, and stopping wherever the chat template ends an answer."""
-    config = copy.deepcopy(model.generation_config)
-    if config.use_cache is False:
-        config.use_cache = True
-    if getattr(tokenizer, "chat_template", None):
-        given = config.eos_token_id
-        stops = [given] if isinstance(given, int) else list(given or ())
-        if missing := [token for token in Template(tokenizer, {}).stop_tokens() if token not in stops]:
-            config.eos_token_id = missing + stops
-    return config
 
 
 def _replace(folder: Path, new: Path) -> None:

@@ -82,7 +82,7 @@ def _is_a_quantisers(conversion: object) -> bool:
 
 def skipped_on_loading(model: PreTrainedModel, written: Collection[str]) -> Iterator[Named]:
     """The tensors of the source checkpoint that transformers has no module for, such as `mtp.*`."""
-    folder = _source_folder(model)
+    folder = source_folder(model)
     if folder is None:
         return
     source = json.loads((folder / "config.json").read_text(encoding="utf-8"))
@@ -119,7 +119,7 @@ def _stored_dtype(path: Path, name: str) -> str:
         return file.get_slice(name).get_dtype()
 
 
-def _source_folder(model: PreTrainedModel) -> Path | None:
+def source_folder(model: PreTrainedModel) -> Path | None:
     """Where the model was loaded from, if that is still on this machine."""
     if not model.name_or_path:
         return None

@@ -67,9 +67,27 @@ def test_stacked_experts_are_written_one_by_one_across_shards(load_in_4bit):
     assert index["weight_map"].keys() == shapes("base").keys()
 
 
-READ = """
-import sys, torch, transformers
+OLD = """
+import sys
+sys.modules.update(dict.fromkeys(["kernels", "torchao", "peft", "deepspeed", "hqq"]))
+import torch, transformers
 assert transformers.__version__.startswith("4.57")
+"""
+WRITE = """
+sizes = dict(vocab_size=512, hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=4)
+sizes |= dict(num_key_value_heads=2, initializer_range=0.2)
+options = {
+    "mixtral": dict(rope_theta=70.0),
+    "qwen3_moe": dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16, rope_theta=70.0),
+    "gpt_neox": dict(rotary_emb_base=70, rotary_pct=0.5),
+    "llama": dict(tie_word_embeddings=True, rope_theta=70.0, rope_scaling={"rope_type": "linear", "factor": 2.0}),
+}
+torch.manual_seed(0)
+for name in sys.argv[1:]:
+    config = transformers.AutoConfig.for_model(name, **sizes, **options[name])
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(f"{name}-base")
+"""
+READ = """
 for folder in sys.argv[1:]:
     model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values()), report
@@ -79,19 +97,36 @@ for folder in sys.argv[1:]:
 """
 
 
-def test_transformers_4_57_reads_it(tmp_path):
+def test_transformers_4_57_reads_the_export_of_a_checkpoint_that_it_wrote(tmp_path):
     site = tmp_path / "site"
     wanted = ["transformers==4.57.6", "huggingface_hub==0.36.0", "tokenizers==0.22.1"]
     wanted += ["requests", "urllib3", "certifi", "idna", "charset_normalizer"]
     run_python("-m", "pip", "install", "-q", "--no-deps", "--no-compile", "--target", site, *wanted)
-    types = {"mixtral": {}, "qwen3_moe": {}, "gpt_neox": {}, "llama": {"tie_word_embeddings": True}}
-    for model_type, options in types.items():
-        tiny_model(model_type, **options).save_pretrained(f"{model_type}-base")
+    types = ["mixtral", "qwen3_moe", "gpt_neox", "llama"]
+    run_python("-c", OLD + WRITE, *types, PYTHONPATH=str(site))
+    for model_type in types:
         model = adapted(AutoModelForCausalLM.from_pretrained(f"{model_type}-base")).eval()
         save_merged(model, model_type)
-        torch.save((IDS, model(IDS).logits.detach()), f"{model_type}.pt")
-    hidden = "import sys; sys.modules.update(dict.fromkeys(['kernels', 'torchao', 'peft', 'deepspeed', 'hqq']))"
-    assert run_python("-c", hidden + READ, *types, PYTHONPATH=str(site)).count("read ") == len(types)
+        expected = model(IDS).logits.detach()
+        torch.save((IDS, expected), f"{model_type}.pt")
+        found = AutoModelForCausalLM.from_pretrained(model_type)(IDS).logits
+        assert (found - expected).abs().max() <= 1e-4 * expected.abs().max()
+    assert run_python("-c", OLD + READ, *types, PYTHONPATH=str(site)).count("read ") == len(types)
+
+
+@pytest.mark.parametrize("changed", [False, True])
+def test_older_spellings_in_the_config_are_kept_while_they_are_true(changed):
+    llama().save_pretrained("base")
+    config = json.loads(Path("base/config.json").read_text())
+    del config["rope_parameters"], config["dtype"]
+    Path("base/config.json").write_text(json.dumps(config | {"rope_theta": 70.0, "torch_dtype": "float32"}))
+    model = AutoModelForCausalLM.from_pretrained("base")
+    if changed:
+        model.config.rope_parameters["rope_theta"] = 900.0
+    save_merged(model, "merged", dtype=torch.bfloat16)
+    written = json.loads(Path("merged/config.json").read_text())
+    assert written["torch_dtype"] == "bfloat16" and written.get("rope_theta") == (None if changed else 70.0)
+    assert AutoModelForCausalLM.from_pretrained("merged").config.rope_parameters == model.config.rope_parameters
 
 
 def with_extras(folder, extras):
