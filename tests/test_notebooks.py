@@ -59,3 +59,9 @@ def test_check_your_gpu(tmp_path, monkeypatch):
     outputs = execute("5_check_your_gpu", "assert run.returncode == 0", tmp_path, monkeypatch)
     table = outputs[-1]["text"]
     assert re.search(r"\| lean_trainer \| [\d.]+ \|", table) and re.search(r"pairwise \| [\d.,]+ \|.*\| ok, ", table)
+
+
+def test_larger_than_the_card(tmp_path, monkeypatch):
+    check = "assert trainer.plan['stream_weights'].enabled"
+    outputs = execute("6_larger_than_the_card", check, tmp_path, monkeypatch)
+    assert re.search(r'After: \{"', "".join(output.get("text", "") for output in outputs))
