@@ -93,6 +93,15 @@ def test_any_budget_is_kept_and_the_gradient_is_the_same(name, way, share):
     assert max(peaks) <= limit and trainer.plan["stream_weights"].enabled
 
 
+def test_a_checkpoint_that_is_stored_in_4_bits_streams():
+    load_model(saved(llama(**SIZES, intermediate_size=2816)), load_in_4bit=True).save_pretrained("four")
+    expected = reference(with_lora(AutoModelForCausalLM.from_pretrained("four"), r=1), collate(ROWS))[1]
+    trainer = streamed(model := with_lora(load_model("four", load_in_4bit=True), r=1), 0.9)
+    trainer.train()
+    assert_same(trainer.kept.gradients, expected, 1e-4)
+    assert trainer.plan["stream_weights"].enabled and resident_weights(model) < trainer.lean.memory_budget
+
+
 def test_the_plan_counts_each_tier_and_more_room_keeps_more_layers():
     folder, kept = saved(MODELS["dense"]()), []
     for share in (0.4, 0.9):

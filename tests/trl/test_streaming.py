@@ -1,0 +1,24 @@
+"""TRL's trainers on streamed weights, whose reference passes and generation run outside a training step."""
+
+import pytest
+
+from lean_trainer import load_model
+
+from ..adapters.test_load import saved
+from ..helpers import assert_same, llama
+from ..memory.test_planner import tensors_only  # noqa: F401
+from ..memory.test_weights import SIZES, budget, pytestmark, resident_weights  # noqa: F401
+from .test_post_training import build, run
+from .test_sft import VOCAB, tokenizer  # noqa: F401
+
+
+@pytest.mark.parametrize(("name", "options"), [("DPO", {}), ("DPO", {"precompute_ref_log_probs": True}), ("GRPO", {})])
+def test_the_update_is_trls_and_every_pass_keeps_the_budget(name, options, tokenizer, tensors_only):  # noqa: F811
+    folder = saved(llama(**SIZES | {"vocab_size": VOCAB}, intermediate_size=2048))
+    model, resident = load_model(folder), []
+    lean = budget(model, 0.6)
+    model.model.norm.register_forward_hook(lambda *_: resident.append(resident_weights(model)))
+    ours = build(name, True, tokenizer, model, lean=lean, max_steps=1, **options)
+    update = run(ours)
+    assert ours.plan["stream_weights"].enabled and max(resident) < lean["memory_budget"]
+    assert_same(update, run(build(name, False, tokenizer, load_model(folder), max_steps=1, **options)), 2e-4)
