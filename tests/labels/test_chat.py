@@ -1,3 +1,4 @@
+import copy
 from pathlib import Path
 
 import datasets
@@ -81,6 +82,12 @@ def learnt_turns(tokenizer, messages, **options):
     stock = tokenizer.apply_chat_template(messages, **options)["input_ids"]
     if "'type': 'text'" in tokenizer.decode(stock).replace('"', "'"):  # the template prints the content parts
         stock = tokenizer.apply_chat_template(PLAIN, **options)["input_ids"]
+    if options.get("tools") and "multiply" not in tokenizer.decode(stock):  # it shows calls only without a content
+        calling = copy.deepcopy(messages)
+        calling[1]["content"] = None
+        if "tojson" not in options["chat_template"]:
+            calling[1]["tool_calls"][0]["function"]["arguments"] = '{"factor": 3}'
+        stock = tokenizer.apply_chat_template(calling, **options)["input_ids"]
     assert result["input_ids"] == stock
     assert all(label in (-100, token) for token, label in zip(*result.values(), strict=True))
     return turns(tokenizer, result["input_ids"], [label != -100 for label in result["labels"]])
