@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from .post_training import LeanRLOOTrainer as LeanRLOOTrainer
     from .sft import LeanSFTTrainer as LeanSFTTrainer
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # The trainers built on TRL's are public too. They are not listed, so that `import *` works without trl.
 __all__ = [
