@@ -1,15 +1,17 @@
-"""Fine-tune a chat model with LoRA and LeanTrainer, then save the adapter and a merged model.
+"""Fine-tune a chat model with LoRA and LeanTrainer, then save the adapter and a merged model that Ollama can serve.
 
 With no arguments it teaches SmolLM2-135M-Instruct to turn shop orders into JSON. `--help` lists the flags.
 """
 
 import json
 import random
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 from datasets import load_dataset
+from jinja2 import TemplateError
 from peft import LoraConfig, get_peft_model
 from transformers import (
     AutoTokenizer,
@@ -112,6 +114,25 @@ def answer(model, tokenizer, ids):
     return tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
 
 
+def ollama_modelfile(tokenizer):
+    """Ollama does not read Jinja. This gives it the text that the chat template puts around plain messages."""
+
+    def around(*roles):
+        messages = [{"role": role, "content": "§§"} for role in roles]
+        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        adds_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id  # then so does Ollama
+        return text.removeprefix(tokenizer.bos_token if adds_bos else "").split("§§")
+
+    opening, _, after_answer, prompt = around("user", "assistant", "user")
+    with suppress(TemplateError, ValueError):  # some templates have no system role
+        before, after, _ = around("system", "user")
+        opening = "{{ if .System }}" + before + "{{ .System }}" + after + "{{ else }}" + opening + "{{ end }}"
+    question = '{{ if eq .Role "user" }}{{ .Content }}' + prompt + "{{ end }}"
+    answer = '{{ if eq .Role "assistant" }}{{ .Content }}' + after_answer + "{{ end }}"
+    template = opening + "{{ range .Messages }}" + question + answer + "{{ end }}"
+    return f'FROM .\nTEMPLATE """{template}"""\n'
+
+
 def main():
     options, lean = HfArgumentParser((Options, LeanConfig), description=__doc__).parse_args_into_dataclasses()
     set_seed(0)
@@ -149,6 +170,10 @@ def main():
     trainer.save_model()
     merged_dir = options.merged_dir or f"{Path(options.output_dir).resolve()}-merged"
     save_merged(model, merged_dir, tokenizer=tokenizer)
+    try:
+        Path(merged_dir, "Modelfile").write_text(ollama_modelfile(tokenizer), encoding="utf-8")
+    except (TemplateError, ValueError):
+        print("This chat template rewrites its messages. To serve the model with Ollama, write a Modelfile by hand.")
     merged = load_model(merged_dir)
 
     print(f"\nPrompt: {tokenizer.decode(question)}\nBefore: {before}\nAfter:  {answer(model, tokenizer, question)}")

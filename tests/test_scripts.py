@@ -50,6 +50,17 @@ def test_the_example_stops_with_the_cause_when_it_cannot_read_a_file(name, cause
         names["load_data"](names["Options"](dataset=name), AutoTokenizer.from_pretrained("distilgpt2"))
 
 
+def test_the_examples_modelfile_gives_ollama_the_prompt_of_training():
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    modelfile = runpy.run_path(ROOT / "examples/finetune.py")["ollama_modelfile"](tokenizer)
+    pieces = re.split(r"\{\{.*?\}\}", modelfile.split('"""')[1])
+    before_system, after_system, opening, prompt, after_answer = filter(None, pieces)
+    chat = [{"role": role, "content": role.upper()} for role in ("system", "user", "assistant", "user")]
+    turns = f"USER{prompt}ASSISTANT{after_answer}USER{prompt}"
+    for messages, expected in ((chat, f"{before_system}SYSTEM{after_system}{turns}"), (chat[1:], opening + turns)):
+        assert tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False) == expected
+
+
 def test_the_dpo_benchmark_prints_its_table(small_model):
     Path("pairs.jsonl").write_text(
         "".join(json.dumps({"prompt": p["prompt"], "chosen": p["completion"], "rejected": " no"}) + "\n" for p in PAIRS)
