@@ -51,7 +51,7 @@ def distillation(model, inputs):
     student = model(input_ids=inputs["input_ids"]).logits
     with torch.no_grad(), model.disable_adapter():
         teacher = model(input_ids=inputs["input_ids"]).logits
-        target = teacher.softmax(-1)
+        target = (2 * teacher).softmax(-1)  # sharpened, as a divergence near 0 is mostly fp32's rounding
     return F.kl_div(student.log_softmax(-1), target, reduction="batchmean")
 
 
