@@ -78,7 +78,8 @@ def _few_experts(layer: nn.Module, count: int, device: torch.device, is_stock: b
         if name in names and isinstance(own, NF4Stack):
             places.append((experts, name, own.dequantised(slice(count)) if is_stock else own.first_experts(count)))
         elif own is not None:
-            places.append((experts, name, own[:count] if name.removesuffix("_bias") in names else own))
+            is_stacked = any(name in (stack, f"{stack}_bias") for stack in names)
+            places.append((experts, name, own[:count] if is_stacked else own))
     for wrapper in wrappers:
         for adapter, down in wrapper.lora_A.items():
             up, ranks = wrapper.lora_B[adapter], len(down.weight) // whole * count

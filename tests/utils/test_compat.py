@@ -7,6 +7,7 @@ import re
 
 import pytest
 import torch
+import transformers
 
 from lean_trainer.utils import compat
 
@@ -15,28 +16,35 @@ from ..helpers import ROOT
 SOURCES = {path: ast.parse(path.read_text()) for path in (ROOT / "lean_trainer").rglob("*.py")}
 # Where each name lives: an object that has it as an attribute, or a module whose source sets it on instances.
 HOMES = {
-    "torch:nn.Module": "_compiled_call_impl",
+    "torch:nn.Module": "_compiled_call_impl _apply",
     "torch.nn.modules.module": "_parameters _buffers _modules _non_persistent_buffers_set _forward_pre_hooks "
     "_forward_hooks _backward_pre_hooks _backward_hooks",
     "torch:nn.modules.conv": "_ConvNd",
     "torch:nn.modules.batchnorm": "_NormBase",
     "torch:Tensor": "_version _base _is_view _make_wrapper_subclass",
     "torch:": "_C _assert_async _subclasses _amp_foreach_non_finite_check_and_unscale_",
-    "torch:_C": "_nn",
+    "torch:_C": "_nn _autograd _disabled_torch_function_impl _current_graph_task_id",
+    "torch:_C._autograd": "_get_sequence_nr",
+    "torch:autograd.Variable": "_execution_engine",
     "torch:_C._nn": "_parse_to",
-    "torch:_C._functions.NllLossBackward0": "_set_sequence_nr _saved_reduction _saved_weight _saved_total_weight",
+    "torch:_C._functions.NllLossBackward0": "_sequence_nr _set_sequence_nr _saved_reduction _saved_weight "
+    "_saved_total_weight",
     "torch:utils": "_python_dispatch _pytree",
     "torch:utils._python_dispatch": "_get_current_dispatch_mode _pop_mode_temporarily",
     "torch:ops.aten": "_grouped_mm _flash_attention_forward _flash_attention_backward _efficient_attention_forward "
     "_efficient_attention_backward _scaled_dot_product_flash_attention_for_cpu "
-    "_scaled_dot_product_flash_attention_for_cpu_backward",
+    "_scaled_dot_product_flash_attention_for_cpu_backward _to_copy",
     "torch:ops.aten.add.Tensor": "_schema",
     "torch:ops.mkldnn": "_linear_pointwise",
     "torch:cpu": "_is_avx512_bf16_supported _is_amx_fp16_supported",
     "torch.autograd.function": "_forward_cls",
     "torch.utils.data.dataloader": "_get_iterator _reset",
-    "transformers.configuration_utils": "_attn_implementation _attn_implementation_internal",
-    "transformers.modeling_utils": "_gradient_checkpointing_func _use_kernels _keys_to_ignore_on_save _auto_class",
+    "transformers.configuration_utils": "_attn_implementation _attn_implementation_internal "
+    "_experts_implementation _experts_implementation_internal",
+    "transformers.integrations.moe": "_apply_gate",
+    "transformers.modeling_utils": "_gradient_checkpointing_func _use_kernels _keys_to_ignore_on_save _auto_class "
+    "_load_pretrained_model _is_hf_initialized",
+    "transformers.core_model_loading": "_weight_conversions",
     "transformers.utils.generic": "_global_mapping",
     "transformers.trainer": "_loss_shifts_labels _prepare_inputs _get_num_items_in_batch _inner_training_loop "
     "_load_optimizer_and_scheduler",
@@ -52,6 +60,11 @@ HOMES = {
     "datasets.iterable_dataset": "_ex_iterable",
 }
 KERNELS_NAMES = "_kernel_repo _kernel_funcs _CACHED_LAYER"  # their module has moved between versions
+# Our code reaches these only on models that have them, and transformers 5.17 has none.
+NEWER_HOMES = {
+    "transformers.integrations.moe": "_is_expert_parallel",
+    "transformers.models.ergo.modeling_ergo": "_apply_post_expert_norm",
+}
 PRIVATE = re.compile(r"_[a-zA-Z]\w*(?<!__)")
 
 
@@ -91,7 +104,7 @@ def test_no_other_file_uses_a_private_name_of_another_library():
 
 def test_every_private_name_is_listed_here():
     assert private_names(ast.parse(inspect.getsource(compat))) <= set(
-        " ".join([*HOMES.values(), KERNELS_NAMES]).split()
+        " ".join([*HOMES.values(), *NEWER_HOMES.values(), KERNELS_NAMES]).split()
     )
 
 
@@ -101,8 +114,11 @@ def test_the_kernels_library_still_has_its_names():
     assert [name for name in KERNELS_NAMES.split() if name not in source] == []
 
 
-@pytest.mark.parametrize("home", HOMES)
-def test_the_installed_libraries_still_have_them(home):
+IS_OLDEST = transformers.__version__.startswith("5.17.")
+
+
+@pytest.mark.parametrize(("home", "names"), [*HOMES.items(), *(() if IS_OLDEST else NEWER_HOMES.items())])
+def test_the_installed_libraries_still_have_them(home, names):
     module, has_path, path = home.partition(":")
     owner = importlib.import_module(module)
     for part in filter(None, path.split(".")):
@@ -112,7 +128,7 @@ def test_the_installed_libraries_still_have_them(home):
         if has_path
         else set(re.findall(r"\w+", inspect.getsource(owner))).__contains__
     )
-    assert not [name for name in HOMES[home].split() if not has(name)], f"gone from {home}"
+    assert not [name for name in names.split() if not has(name)], f"gone from {home}"
 
 
 @pytest.mark.parametrize("flash", [True, False])
