@@ -73,7 +73,8 @@ class StockDense(Trainer):
 
 
 @pytest.mark.parametrize(
-    "mode", ["ddp", "fsdp", *(pytest.param(each, marks=needs_deepspeed) for each in ("zero2", "zero3"))]
+    "mode",
+    ["ddp", "fsdp", *(pytest.param(each, marks=[needs_deepspeed, pytest.mark.slow]) for each in ("zero2", "zero3"))],
 )
 def test_two_ranks_reach_the_weights_of_one_stock_process(mode, tmp_path):
     results, other = launch(mode, tmp_path)
@@ -139,6 +140,7 @@ def test_other_kinds_of_parallelism_fall_back_and_say_so(kind):
 
 
 @pytest.mark.parametrize("checkpointing", [None, {}])
+@pytest.mark.slow
 def test_torch_compile_matches_and_stops_recompiling(checkpointing):
     from torch._dynamo.utils import counters
     from transformers import TrainerCallback

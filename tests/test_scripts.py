@@ -61,6 +61,7 @@ def test_the_examples_modelfile_gives_ollama_the_prompt_of_training():
         assert tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False) == expected
 
 
+@pytest.mark.slow
 def test_the_dpo_benchmark_prints_its_table(small_model):
     Path("pairs.jsonl").write_text(
         "".join(json.dumps({"prompt": p["prompt"], "chosen": p["completion"], "rejected": " no"}) + "\n" for p in PAIRS)
@@ -97,7 +98,7 @@ except ImportError as error:
 """
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_it_installs_and_runs_outside_the_checkout(source, tmp_path, request):
     copy, target = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "lean_trainer", copy / "lean_trainer", ignore=shutil.ignore_patterns("__pycache__"))

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from .helpers import arguments, assert_same, collator_for, make_rows, moved, reference, shared_rows, train
-from .zoo import BUILDABLE, tiny_model
+from .zoo import BUILDABLE, in_tiers, tiny_model
 
 # Their loss changes with the padded width, so the global batch as one batch is the only one with the same answer.
 WIDTH_DEPENDENT = {"cpmant", "prophetnet", "kolibri1_1"}
@@ -28,7 +28,7 @@ def test_at_least_120_architectures_are_held_to_packing():
     assert len(PACKS & set(BUILDABLE)) >= 120
 
 
-@pytest.mark.parametrize("model_type", BUILDABLE)
+@pytest.mark.parametrize("model_type", in_tiers(BUILDABLE))
 def test_an_accumulated_step_matches(model_type, monkeypatch, request):
     if model_type == "prophetnet":  # its backbone returns several streams for each position, which cannot be unpadded
         request.applymarker(pytest.mark.falls_back)

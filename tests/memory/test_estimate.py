@@ -51,6 +51,7 @@ def test_estimates_are_within_15_percent(model_type, length, method, checkpointi
         assert usage.total == pytest.approx(measured(config, method, length, kind, checkpointing), rel=0.15), kind
 
 
+@pytest.mark.slow
 def test_a_70b_config_needs_under_2_gib():
     script = (
         "import resource; from transformers import LlamaConfig; from lean_trainer import estimate_memory;"
@@ -101,6 +102,7 @@ def test_streamed_weights_need_room_elsewhere_and_cost_time():
         ("mistral3", {"method": "qlora"}),
     ],
 )
+@pytest.mark.slow
 def test_other_kinds_of_model_are_estimated(model_type, options):
     estimate = estimate_memory(tiny_config(model_type), seq_len=100, **options)
     assert estimate.lean.activations > 0 and 100 < estimate.longest_row("2GB") < estimate.longest_row("4GB")

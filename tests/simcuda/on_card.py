@@ -191,6 +191,7 @@ def test_packs_grow_only_while_that_buys_time_and_never_cut_a_micro_batch(monkey
 
 
 @not_on_sm_90
+@pytest.mark.slow
 def test_the_readmes_example_trains_and_verifies(small_model, monkeypatch, capsys, caplog):
     """QLoRA in fp16 on a T4, and LoRA in bf16 on an A100."""
     flags = ["--model", small_model, "--steps", "3", "--batch_size", "2", "--learning_rate", "0.02", "--verify"]
