@@ -3,7 +3,7 @@
 import copy
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
@@ -13,7 +13,7 @@ from ..chats.template import Template
 from ..utils import compat
 from .stored import source_folder
 
-Tokenizer = PreTrainedTokenizerBase | ProcessorMixin | None
+Tokenizer: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin | None
 
 
 def write_configs(model: PreTrainedModel, folder: Path, tokenizer: Tokenizer, dtype: torch.dtype, tied: bool) -> None:
@@ -25,7 +25,7 @@ def write_configs(model: PreTrainedModel, folder: Path, tokenizer: Tokenizer, dt
     config.save_pretrained(folder)
     if (source := source_folder(model)) is not None:
         written = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-        _add_older_spellings(written, json.loads((source / "config.json").read_text(encoding="utf-8")), config)
+        _add_older_spellings(written, PreTrainedConfig.get_config_dict(source)[0], config)
         (folder / "config.json").write_text(json.dumps(written, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
