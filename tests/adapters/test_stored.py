@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -16,7 +17,7 @@ from lean_trainer import load_model, save_merged
 from ..helpers import collator_for, llama, make_rows, run_python, with_lora
 from ..packing.test_multimodal import built
 from ..zoo import BUILDABLE, in_tiers, tiny_model
-from .test_export import IDS, as_if_trained
+from .test_export import IDS
 
 
 def stored(folder):
@@ -27,28 +28,47 @@ def shapes(folder):
     return {name: each.shape for name, each in stored(folder).items()}
 
 
-def adapted(model):
-    """`all-linear`, less what PEFT refuses in a Mamba mixer."""
+def trained(model, inputs):
+    """One step on `all-linear`, less the layers that PEFT itself refuses or cannot run."""
+    torch.manual_seed(0)
+    if model.config.model_type == "reformer":  # its reversible layers have no backward otherwise
+        model.enable_input_require_grads()
     try:
-        return as_if_trained(with_lora(copy.deepcopy(model)), 0.02)
-    except ValueError:
-        return as_if_trained(with_lora(model, exclude_modules=["out_proj", "conv1d"]), 0.02)
+        adapted = get_peft_model(copy.deepcopy(model), LoraConfig(r=4, target_modules="all-linear")).train()
+        loss = adapted(**inputs).logits.square().mean()
+    except (ValueError, AttributeError, RuntimeError):
+        config = LoraConfig(
+            r=4, target_modules="all-linear", exclude_modules=["out_proj", "conv1d", "router", "o_a_proj"]
+        )
+        adapted = get_peft_model(model, config).train()
+        loss = adapted(**inputs).logits.square().mean()
+    loss.backward()
+    for weight in adapted.parameters():
+        if weight.grad is not None:  # some models read a layer's weight without calling it, so its adapter never trains
+            weight.data += 0.02 * weight.grad.sign()
+    return adapted.eval()
 
 
 @pytest.mark.parametrize("model_type", in_tiers(BUILDABLE))
 def test_every_architecture_has_save_pretraineds_names_and_the_trained_logits(model_type):
-    tiny_model(model_type).save_pretrained("base")
-    base = AutoModelForCausalLM.from_pretrained("base")
-    base.save_pretrained("stock")
-    inputs = collator_for(base)(make_rows([9, 9]))
-    del inputs["labels"]
-    model = adapted(base).eval()
+    original = tiny_model(model_type)
+    original.save_pretrained("base")
+
+    def load(folder, **fields):
+        return type(original).from_pretrained(folder, config=type(original.config).from_pretrained(folder, **fields))
+
+    base = load("base")
+    # Zamba's layers share weights but not adapters, so their merged weights cannot stay tied.
+    untied = {"tie_word_embeddings": False} if model_type.startswith("zamba") else {}
+    load("base", **untied).save_pretrained("stock")
+    inputs = collator_for(base)(make_rows([9, 9])) | {"labels": None, "use_cache": False}
+    model = trained(base, inputs)
     save_merged(model, "merged")
     assert shapes("merged") == shapes("stock") and sorted(os.listdir("merged")) == sorted(os.listdir("stock"))
     with torch.no_grad():
-        loaded = AutoModelForCausalLM.from_pretrained("merged")
-        found, expected = (torch.manual_seed(0) and each(**inputs).logits for each in (loaded, model))
-    assert (found - expected).abs().max() <= 1e-4 * expected.abs().max()
+        models = load("merged"), model, original.eval()
+        found, expected, before = (torch.manual_seed(0) and each(**inputs).logits for each in models)
+    assert (found - expected).abs().max() <= 1e-4 * expected.abs().max() < (before - expected).abs().max()
 
 
 @pytest.mark.parametrize("model_type", ["gemma3", "qwen3-vl", "mistral3"])
@@ -105,7 +125,7 @@ def test_transformers_4_57_reads_the_export_of_a_checkpoint_that_it_wrote(tmp_pa
     types = ["mixtral", "qwen3_moe", "gpt_neox", "llama"]
     run_python("-c", OLD + WRITE, *types, PYTHONPATH=str(site))
     for model_type in types:
-        model = adapted(AutoModelForCausalLM.from_pretrained(f"{model_type}-base")).eval()
+        model = trained(AutoModelForCausalLM.from_pretrained(f"{model_type}-base"), {"input_ids": IDS})
         save_merged(model, model_type)
         expected = model(IDS).logits.detach()
         torch.save((IDS, expected), f"{model_type}.pt")
