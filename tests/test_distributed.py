@@ -74,7 +74,11 @@ class StockDense(Trainer):
 
 @pytest.mark.parametrize(
     "mode",
-    ["ddp", "fsdp", *(pytest.param(each, marks=[needs_deepspeed, pytest.mark.slow]) for each in ("zero2", "zero3"))],
+    [
+        "ddp",
+        pytest.param("fsdp", marks=pytest.mark.slow),
+        *(pytest.param(each, marks=[needs_deepspeed, pytest.mark.slow]) for each in ("zero2", "zero3")),
+    ],
 )
 def test_two_ranks_reach_the_weights_of_one_stock_process(mode, tmp_path):
     results, other = launch(mode, tmp_path)

@@ -7,6 +7,8 @@ from nbclient import NotebookClient
 
 from .helpers import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 def execute(name, check, tmp_path, monkeypatch):
     """Run all cells and then `check`. Returns the cells' outputs."""
@@ -32,7 +34,6 @@ def test_swap_one_word(tmp_path, monkeypatch):
     assert shown(outputs, "image/png") and sum("lean_trainer plan" in html for html in shown(outputs, "text/html")) == 1
 
 
-@pytest.mark.slow
 def test_chat_qlora(tmp_path, monkeypatch):
     check = "assert after < before / 4 and trainer.evaluate()['eval_loss'] == after"
     outputs = execute("2_chat_qlora", check, tmp_path, monkeypatch)
@@ -41,14 +42,12 @@ def test_chat_qlora(tmp_path, monkeypatch):
     assert re.search(r'After: \{"', text) and re.search(r'Merged: \{"', text)
 
 
-@pytest.mark.slow
 def test_long_context(tmp_path, monkeypatch):
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "131072")  # so that it measures live memory, which the plan bounds
     outputs = execute("3_long_context", "assert max(peaks) < allowance", tmp_path, monkeypatch)
     assert shown(outputs, "image/png") and any("layers checkpointed" in html for html in shown(outputs, "text/html"))
 
 
-@pytest.mark.slow
 def test_preference_pairs(tmp_path, monkeypatch):
     outputs = execute(
         "4_preference_pairs", "assert abs(losses[0] - 0.6931) < 1e-3 > losses[-1] - 0.6", tmp_path, monkeypatch
@@ -59,14 +58,12 @@ def test_preference_pairs(tmp_path, monkeypatch):
     )
 
 
-@pytest.mark.slow
 def test_check_your_gpu(tmp_path, monkeypatch):
     outputs = execute("5_check_your_gpu", "assert run.returncode == 0", tmp_path, monkeypatch)
     table = outputs[-1]["text"]
     assert re.search(r"\| lean_trainer \| [\d.]+ \|", table) and re.search(r"pairwise \| [\d.,]+ \|.*\| ok, ", table)
 
 
-@pytest.mark.slow
 def test_larger_than_the_card(tmp_path, monkeypatch):
     check = "assert trainer.plan['stream_weights'].enabled"
     outputs = execute("6_larger_than_the_card", check, tmp_path, monkeypatch)

@@ -72,6 +72,7 @@ def test_the_dpo_benchmark_prints_its_table(small_model):
     )
 
 
+@pytest.mark.slow
 def test_the_training_benchmark_prints_its_table(small_model, rows_file):
     options = "--rounds 1 --steps 1 --dtype float32 --only Trainer LeanTrainer"
     output = run_python("-m", "benchmarks.training", rows_file, "--model", small_model, *options.split())

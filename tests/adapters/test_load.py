@@ -230,6 +230,7 @@ def test_a_failure_while_the_cache_is_written_leaves_nothing(failure, monkeypatc
     assert not entries()
 
 
+@pytest.mark.slow
 def test_two_processes_fill_the_cache_at_once():
     expected = dense_twin(saved(moe(**WIDE)))
     script = (

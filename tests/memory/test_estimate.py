@@ -40,7 +40,8 @@ def measured(config, method, length, kind, checkpointing):
 
 @pytest.mark.parametrize("model_type", CONFIGS)
 @pytest.mark.parametrize(
-    ("length", "method", "checkpointing"), [(128, "full", False), (512, "lora", False), (1500, "lora", True)]
+    ("length", "method", "checkpointing"),
+    [(128, "full", False), (512, "lora", False), pytest.param(1500, "lora", True, marks=pytest.mark.slow)],
 )
 def test_estimates_are_within_15_percent(model_type, length, method, checkpointing):
     config = tiny_config(model_type, **CONFIGS[model_type])

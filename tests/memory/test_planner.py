@@ -303,6 +303,7 @@ print("recovered")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="caps the address space")
+@pytest.mark.slow
 def test_a_real_allocation_failure_is_recovered_from():
     assert "recovered" in run_python("-c", CAPPED)
 

@@ -19,6 +19,7 @@ def test_triton_agrees_with_torch_under_the_interpreter():
 
 
 @needs_triton
+@pytest.mark.slow
 def test_triton_compiles_for_sm_75_80_90_and_120(tmp_path):
     assert "done" in run_python("-m", "tests.ops.triton_checks", "compile", TRITON_CACHE_DIR=str(tmp_path))
 

@@ -47,9 +47,9 @@ def test_softcaps_sinks_and_windows_run_in_padded_groups(monkeypatch, case, rows
     [
         ("llama", torch.bfloat16, GROUPED, 1.0),
         ("gemma3_text", HALF, {"sliding_window": 5}, 1.0),
-        ("gemma2", HALF, {"sliding_window": 5, "loading": EAGER}, 1.25),
-        ("gpt_oss", HALF, {"sliding_window": 5}, 1.25),
-        ("gpt2", HALF, {}, 1.25),  # its table of positions is shorter than a pack
+        pytest.param("gemma2", HALF, {"sliding_window": 5, "loading": EAGER}, 1.25, marks=pytest.mark.slow),
+        pytest.param("gpt_oss", HALF, {"sliding_window": 5}, 1.25, marks=pytest.mark.slow),
+        pytest.param("gpt2", HALF, {}, 1.25, marks=pytest.mark.slow),  # its table of positions is shorter than a pack
     ],
 )
 def test_device_calls_stay_near_trainers_whatever_the_number_of_sequences(model_type, dtype, options, share):

@@ -20,6 +20,7 @@ def test_half_precision_gradients():
 
 
 @not_on_sm_90
+@pytest.mark.slow
 def test_4_bit_experts_with_biases_in_padded_calls():
     folder = saved(moe("gpt_oss", num_hidden_layers=2, num_local_experts=16, **WIDE))
     stacks = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}

@@ -20,7 +20,12 @@ BUILDS = MODELS | {"deep": lambda: llama(**SIZES | {"vocab_size": 160}, intermed
 
 
 @pytest.mark.parametrize(
-    ("name", "in_4_bits", "share"), [("tied", False, 0.5), ("deep", True, 1.1), ("experts", True, 0.95)]
+    ("name", "in_4_bits", "share"),
+    [
+        pytest.param("tied", False, 0.5, marks=pytest.mark.slow),
+        ("deep", True, 1.1),
+        pytest.param("experts", True, 0.95, marks=pytest.mark.slow),
+    ],
 )
 def test_a_step_verify_generation_and_export(name, in_4_bits, share, monkeypatch):
     monkeypatch.setitem(sliced.SLICE_BYTES, "accelerator", 1 << 17)
