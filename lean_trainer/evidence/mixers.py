@@ -15,7 +15,7 @@ from ..core import Layout, MixerWay
 from ..packing.layout import lay_out
 from ..packing.mixer_plan import plan_mixer
 from ..packing.mixer_states import States
-from ..packing.mixers import Arguments, DevicePlan, Forward, boundaries, named_arguments, run_in_rows
+from ..packing.mixers import Arguments, DevicePlan, Forward, accepted_by, boundaries, named_arguments, run_in_rows
 from ..utils import compat
 from ..utils.patch import own_forward, swap_forwards
 from ..utils.precision import narrowest_dtype, rounds_like_half
@@ -69,7 +69,7 @@ class _Trial:
     def takes_boundaries(self) -> bool:
         layout = lay_out(_PAIR)
         named = self._flat(layout)
-        output = self.forward(**named | boundaries(layout, self.device))
+        output = self.forward(**named | accepted_by(self.mixer, boundaries(layout, self.device)))
         second = [each[:, _PAIR[0] :] for each in _tensors(output)]
         (slope,) = torch.autograd.grad(_projected(second), named[self.first], retain_graph=True)
         return not slope[:, : _PAIR[0]].any() and self._agrees(named, output, layout)

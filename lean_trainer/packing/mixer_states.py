@@ -4,7 +4,9 @@ transformers' own cache copies states in place, so no gradient can pass through 
 and only keeps the tensors.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Self
 
 import torch
@@ -56,3 +58,13 @@ class States:
 
     def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
         return 0
+
+    @property
+    def layers(self) -> Mapping[int, SimpleNamespace]:
+        """How the mixers of older transformers, such as 5.17, read the same things."""
+        layer = SimpleNamespace(
+            conv_states={index: state for (kind, index), state in self.before.items() if kind == "convolution"},
+            recurrent_states={index: state for (kind, index), state in self.before.items() if kind == "recurrent"},
+            record_past=True,
+        )
+        return defaultdict(lambda: layer)

@@ -141,6 +141,11 @@ def boundaries(layout: Layout, device: torch.device) -> Arguments:
     )
 
 
+def accepted_by(mixer: nn.Module, arguments: Arguments) -> Arguments:
+    names = _parameters(type(mixer).forward)
+    return {name: value for name, value in arguments.items() if name in names or "kwargs" in names}
+
+
 class Mixers:
     """A model's mixers. A class that is not among the `ways` runs each sequence whole."""
 
@@ -193,7 +198,8 @@ class _OnLayout:
             return forward(**named)
         if way.takes_boundaries and not layout.shares:
             record.note("mixers", "take the sequences' boundaries")
-            return self.stock(**named | layout.cached(("boundaries", device), partial(boundaries, layout, device)))
+            bounds = layout.cached(("boundaries", device), partial(boundaries, layout, device))
+            return self.stock(**named | accepted_by(self.mixer, bounds))
         if not way.is_attention:
             record.note("mixers", "pass their states down the tree" if way.carries_state else "run each sequence whole")
         plan = _plan(layout, device, way.carries_state)
