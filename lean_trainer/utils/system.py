@@ -94,6 +94,7 @@ class HeapWatch:
 
     def __call__(self, *_: object) -> None:
         resident = resident_bytes()
+        self.floor = min(self.floor, resident)
         if resident > self.floor + (_HEAP_SLACK if resident + 2 * _HEAP_SLACK < self.ceiling else _HEAP_SLACK / 8):
             trim_heap()
             self.floor = resident_bytes()

@@ -1,6 +1,7 @@
 """Streaming frozen weights on a CPU: the gradient, the bytes that are resident, and what happens when things fail."""
 
 import copy
+import itertools
 import os
 import resource
 import signal
@@ -16,7 +17,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 from lean_trainer import load_model, save_merged
 from lean_trainer.memory.footprint import footprint
 from lean_trainer.memory.weights import placement, sliced
-from lean_trainer.utils import pages
+from lean_trainer.utils import pages, system
 from lean_trainer.utils.streamed import streamer_of
 
 from ..adapters.test_load import IDS, assert_same_logits, saved
@@ -274,3 +275,15 @@ def test_ctrl_c_leaves_a_usable_model_and_no_copy_pending(call, ignored, monkeyp
     model(**collate(ROWS)).loss.backward()
     assert_same({name: each.grad for name, each in model.named_parameters() if each.requires_grad}, expected, 1e-4)
     assert bool(streams.faults) == bool(ignored)
+
+
+def test_freed_pages_are_returned_between_layers_also_outside_a_step(monkeypatch):
+    trainer = streamed(with_lora(load_model(saved(MODELS["dense"]())), r=1))
+    trainer.train()
+    trims, sizes = [], itertools.count(system.resident_bytes(), 64 << 20)
+    monkeypatch.setattr(system, "resident_bytes", lambda: next(sizes))
+    monkeypatch.setattr(system, "trim_heap", lambda: trims.append(None))
+    streamer = streamer_of(trainer.model)
+    streamer.keep(0)
+    trainer.model(IDS)
+    assert len(trims) >= len(streamer.layers) - 1

@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ...utils.system import HeapWatch
 from ..offload.host import Streams
 from .homes import Homes, Tier, as_bytes, viewed_like
 from .pieces import Piece
@@ -25,6 +26,10 @@ class Mapper:
     """On a CPU a weight is used where it lies, and only its pages come and go."""
 
     layers_in_flight = 1
+
+    def __init__(self) -> None:
+        # Passes outside a step, such as the probes, leave freed pages in the heap for every layer too.
+        self.heap = HeapWatch(ceiling=0)
 
     def prefetch(self, pieces: Pieces) -> Arrivals:
         for pages in filter(None, (piece.home.pages for piece in pieces)):
@@ -41,6 +46,7 @@ class Mapper:
     def drop(self, pieces: Pieces) -> None:
         for piece in pieces:
             piece.home.drop()
+        self.heap()
 
     def keep_changes(self, pieces: Pieces) -> None:
         """Before a layer that has been on the device between steps is dropped."""
