@@ -99,7 +99,8 @@ except ImportError as error:
 """
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_it_installs_and_runs_outside_the_checkout(source, tmp_path, request):
     copy, target = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "lean_trainer", copy / "lean_trainer", ignore=shutil.ignore_patterns("__pycache__"))

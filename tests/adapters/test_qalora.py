@@ -46,6 +46,7 @@ def test_the_adapter_reads_group_averages():
     torch.testing.assert_close(down(x), 4 * x.view(3, 16, 4).mean(2) @ down.pooled.T)
 
 
+@pytest.mark.slow
 def test_it_loads_without_this_package_and_merges_into_a_dense_base():
     quantised("dense").save_pretrained("dense")
     model = build("dense")

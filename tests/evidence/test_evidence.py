@@ -436,6 +436,7 @@ PARTS = {
 @pytest.mark.falls_back
 @settings(max_examples=25, phases=[Phase.generate])
 @given(st.fixed_dictionaries({name: st.sampled_from(choices) for name, choices in PARTS.items()}))
+@pytest.mark.slow
 def test_any_mixture_of_objectives_terms_keys_adapters_and_callbacks(parts):
     def collator(rows):
         return (batch := collate(rows, side=parts["side"])) | parts["keys"](batch)

@@ -102,6 +102,7 @@ def renders(tokenizer, messages, **options):
 
 
 @pytest.mark.parametrize("name", CONVERSATIONS)
+@pytest.mark.slow
 def test_every_template_that_trl_ships(bytewise, name):
     (messages, tools), refused, count = CONVERSATIONS[name], [], 0
     for key, template in TEMPLATES.items():

@@ -177,6 +177,7 @@ def test_the_write_queue_is_bounded(tmp_path):
 
 
 @linux_only
+@pytest.mark.slow
 def test_a_killed_process_leaves_no_files(tmp_path):
     script = (
         "import torch, time; from lean_trainer.memory.offload.disk import DiskStore;"
