@@ -18,6 +18,8 @@ from .masks import LayoutMask
 
 _BLOCK_QUERIES = 192  # on a CPU
 LONGEST_WHOLE = 2 * _BLOCK_QUERIES  # the longest sequence whose scores eager attention keeps there
+# torch's CPU kernel skips the keys that causality hides only 512 at a time. Up to this length, blocks skip more.
+_LONGEST_CUT = 1024
 _MOST_PAIRS, _MOST_SCORES = 1 << 24, 1 << 26  # in one padded call; a pair has a score for each head
 
 
@@ -35,10 +37,10 @@ def plain_attention(query: Tensor, key: Tensor, value: Tensor, mask: LayoutMask,
 
     with autocast(device, None):
         if query.is_cpu:
-            blocks = mask.blocks(device, _BLOCK_QUERIES, math.inf)
             if p or key.shape != value.shape:
-                return _loop(attend, query, key, value, blocks)
-            return cpu_attention(query, key, value, blocks, scale)
+                return _loop(attend, query, key, value, mask.blocks(device, _BLOCK_QUERIES, math.inf))
+            whole = math.inf if mask.layout.longest > _LONGEST_CUT else 0
+            return cpu_attention(query, key, value, mask.blocks(device, _BLOCK_QUERIES, whole), scale)
         queries, keys, values = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
         kernel = choose_kernel(queries, keys, values, scale, mask.window, p)
         if isinstance(kernel, str):

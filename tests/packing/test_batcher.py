@@ -16,6 +16,7 @@ from lean_trainer.packing import binning
 from lean_trainer.packing.attention import LayoutAttention
 from lean_trainer.packing.layout import lay_out, upload_with
 from lean_trainer.packing.sequences import TokenSequence, packed
+from lean_trainer.utils import compat
 
 from ..helpers import (
     Allocations,
@@ -156,6 +157,22 @@ def test_attention_cost_grows_with_the_rows_not_with_their_square():
         return counter.get_total_flops()
 
     assert flops(4) == 4 * flops(1)
+
+
+def test_attention_on_a_cpu_skips_most_of_the_pairs_that_causality_hides(monkeypatch):
+    pairs, kernel = [], compat.cpu_attention_forward
+
+    def counting(query, key, *args, **kwargs):
+        pairs.append(query.shape[2] * key.shape[2])
+        return kernel(query, key, *args, **kwargs)
+
+    monkeypatch.setattr(compat, "cpu_attention_forward", counting)
+    model, ids = llama(num_hidden_layers=1, max_position_embeddings=600), torch.arange(600) % 90 + 10
+    results = []
+    for logits in (run_packed(model, [ids]), model(ids[None]).logits[0]):
+        results.append([logits, *torch.autograd.grad(logits.sin().mean(), list(model.parameters()))])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-6)
+    assert 0.5 < sum(pairs) / 600**2 < 0.65
 
 
 def test_short_bf16_attention_is_as_close_to_fp64_as_torchs():
