@@ -10,6 +10,7 @@ from ..utils import compat
 from ..utils.model import find_backbone
 from ..utils.outline import Outline
 from ..utils.patch import swap
+from ..utils.walk import all_modules
 from .origin import is_known
 from .probes import Probe
 
@@ -27,7 +28,7 @@ class Backbone:
             self.probe = None
         self.context, self.origin = context, origin
         self.module = find_backbone(model)
-        modules = [] if self.module is None else list(self.module.modules())
+        modules = [] if self.module is None else all_modules(self.module)
         self.outline = Outline([*modules, *(each for one in modules for each in compat.kernel_functions(one).values())])
 
     def probed(self, forward: Callable[..., object]) -> Probe:

@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig
 
 from ..core import Capabilities
 from ..utils.model import configs, text_config
+from ..utils.walk import all_buffers
 
 ROUTER_LOSS = "the router loss depends on which sequences share a batch"
 
@@ -34,7 +35,7 @@ def with_limits(found: Capabilities, model: nn.Module) -> Capabilities:
         if rope["rope_type"] == "longrope" or "dynamic" in rope["rope_type"]
     ]
     lengths = [rope.get("original_max_position_embeddings") for rope in ropes]
-    if not ropes or any(positions in buffer.shape for buffer in model.buffers()):
+    if not ropes or any(positions in buffer.shape for buffer in all_buffers(model)):
         lengths.append(positions)
     if getattr(config, "attn_temperature_tuning", False):  # it goes by the index in the batch, not by the position
         lengths.append(config.floor_scale - 1)

@@ -19,6 +19,7 @@ from ..utils.model import find_backbone, find_head
 from ..utils.patch import own_forward
 from ..utils.probing import trial
 from ..utils.streamed import holding_layer_of
+from ..utils.walk import all_modules
 from .compare import compare
 
 LARGEST_COMPARED = 1 << 22  # elements of a parameter
@@ -31,7 +32,7 @@ class Nodes:
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self.model, self.device = model, device
         self.head = find_head(model)
-        modules = list(model.modules())
+        modules = all_modules(model)
         modules += [wrapper for module in modules for wrapper in compat.kernel_functions(module).values()]
         backbone = find_backbone(model)
         whole = {model, *_ancestors(model, backbone)}

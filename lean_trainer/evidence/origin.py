@@ -16,6 +16,7 @@ from ..utils import compat
 from ..utils.hub_kernels import has_default_kernel
 from ..utils.model import without_peft
 from ..utils.patch import own_forward
+from ..utils.walk import all_modules
 
 _KNOWN = frozenset(
     {"torch", "transformers", "peft", "trl", "accelerate", "deepspeed", "bitsandbytes", "torchao", "hqq", "kernels"}
@@ -33,7 +34,7 @@ _POSITION_WISE_VARIANTS = ("Dora", "BdLora", "MiCA", "Kasa")
 
 def read_origin(model: nn.Module, hooks_act: bool = False) -> Origin:
     """With `hooks_act`, a user's forward hook has been seen to change a tensor, so hooks count as foreign code."""
-    modules = list(model.modules())
+    modules = all_modules(model)
     classes = {kind: _is_known_class(kind) and is_known(kind.forward) for kind in {type(each) for each in modules}}
     hooked = tuple(module for module in modules if any(compat.forward_hooks(module)) and foreign_hooks(module))
     causes = {}

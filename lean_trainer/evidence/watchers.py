@@ -14,6 +14,7 @@ from ..loss.lazy import is_wrapper
 from ..utils import compat
 from ..utils.outline import Outline
 from ..utils.settings import Settings
+from ..utils.walk import all_modules
 from .origin import foreign_hooks, read_origin
 
 _PASS_THROUGH = ("ToCopyBackward", "ViewBackward", "CloneBackward", "AliasBackward", "SqueezeBackward")
@@ -52,7 +53,7 @@ class ModelWatcher:
         """Bring `origin` up to date, and say whether it was not."""
         if self.outline is not None and not self.outline.has_changed() and self.facts == self._facts():
             return False
-        modules = list(self.model.modules())
+        modules = all_modules(self.model)
         kernels = [wrapper for module in modules for wrapper in compat.kernel_functions(module).values()]
         self._settings = None
         self.count = len(modules)

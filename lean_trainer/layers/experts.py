@@ -22,6 +22,7 @@ from ..utils.nf4 import EXPERTS_IMPLEMENTATION, NF4Stack
 from ..utils.patch import has_hooks, is_offloaded, swap_item
 from ..utils.precision import compute_dtype
 from ..utils.quantised import is_4bit
+from ..utils.walk import all_modules
 from .install import FusedForward, installed
 from .linear import is_untouched
 from .lora import why_layers_stay
@@ -88,7 +89,7 @@ def has_whole_experts(model: nn.Module) -> bool:
     """Whether the linear layers are in 4 or 8 bits, and some experts are not."""
     stacks = [compat.own_parameters(each).get("down_proj") for each in expert_modules(model)]
     is_dense = any(type(each) is nn.Parameter and each.itemsize > 1 for each in stacks)
-    return is_dense and (getattr(model, "is_loaded_in_8bit", False) or any(map(is_4bit, model.modules())))
+    return is_dense and (getattr(model, "is_loaded_in_8bit", False) or any(map(is_4bit, all_modules(model))))
 
 
 def expert_forwards(modules: list[nn.Module]) -> list[FusedForward]:

@@ -25,6 +25,7 @@ from ..utils.hub_kernels import computes_as_its_class, without_default_kernels
 from ..utils.outline import Outline
 from ..utils.patch import has_class_forward, has_hooks, own_forward, swap
 from ..utils.probing import settings_of, trial
+from ..utils.walk import all_modules
 from .inputs import keep_input
 from .install import FusedForward, installed
 from .linear import OPERANDS, SAVED, BaseLayer, LinearCall, is_untouched
@@ -54,7 +55,7 @@ def _is_projection(module: nn.Module) -> bool:
 def find_mlps(model: nn.Module) -> Mlps:
     known: dict[Any, Form | None] = {}
     mlps = []
-    for module in model.modules():
+    for module in all_modules(model):
         children = compat.own_children(module)
         if not 2 <= len(children) <= 5 or compat.own_parameters(module) or compat.own_buffers(module):
             continue

@@ -18,6 +18,7 @@ from ..utils.model import expert_modules, find_head, lora_layers
 from ..utils.outline import Outline
 from ..utils.patch import has_class_forward, own_forward
 from ..utils.quantised import dequantiser
+from ..utils.walk import all_modules
 from .inputs import keep_input
 from .install import FusedForward, installed
 from .linear import SAVED, BaseLayer, LinearCall, Operands, is_dense, is_untouched
@@ -121,7 +122,7 @@ class FusedLayer(FusedForward):
     def _examine(self) -> None:
         layer = self.module
         self.children = dict(compat.own_children(layer))
-        self.outline = Outline(list(layer.modules())[1:])
+        self.outline = Outline(all_modules(layer)[1:])
         self.state = self._state()
         self.adapter = None
         if _obstacle(layer) is None:

@@ -19,6 +19,7 @@ from ..utils.hub_kernels import computes_as_its_class
 from ..utils.patch import is_offloaded, swap_item
 from ..utils.precision import autocast_dtype
 from ..utils.probing import settings_of, trial
+from ..utils.walk import all_modules
 from .inputs import mark_recomputable
 from .install import FusedForward, installed
 
@@ -29,7 +30,7 @@ _HOST = torch.device("cpu")
 def find_norms(model: nn.Module) -> Norms:
     known: dict[Any, Formula | None] = {}
     norms = []
-    for module in model.modules():
+    for module in all_modules(model):
         weights = {name: weight for name, weight in compat.own_parameters(module).items() if weight is not None}
         weight = weights.pop("weight", None)
         simple = weight is None or (type(weight) is nn.Parameter and weight.ndim == 1 and weight.itemsize <= 4)

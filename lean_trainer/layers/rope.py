@@ -15,6 +15,7 @@ from ..ops.rope import Rotation, rope, torch_rotate
 from ..utils import compat
 from ..utils.hub_kernels import computes_as_its_class
 from ..utils.patch import has_class_forward
+from ..utils.walk import all_modules
 from .install import FusedForward
 
 
@@ -25,7 +26,7 @@ class _Form(NamedTuple):
 
 def rope_forwards(model: nn.Module) -> list["FusedRope"]:
     forms: dict[object, _Form | None] = {}
-    wrappers = [compat.kernel_functions(module).get("rotary_pos_emb") for module in model.modules()]
+    wrappers = [compat.kernel_functions(module).get("rotary_pos_emb") for module in all_modules(model)]
     return [FusedRope(each, forms) for each in wrappers if each is not None and computes_as_its_class(each)]
 
 

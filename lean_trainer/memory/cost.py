@@ -22,6 +22,7 @@ from ..packing.mixers import find_mixers
 from ..utils import compat
 from ..utils.model import lora_layers, text_config
 from ..utils.system import HeapWatch
+from ..utils.walk import all_buffers, all_modules, all_parameters
 
 _MASK_BYTES = 3  # a pair: the shared boolean mask, and its copy in half precision
 _SCORE_BYTES = 18  # a head's score of a pair, its probability and their gradients, in fp32
@@ -141,7 +142,7 @@ def guess(layers: int, head: Head) -> Cost:
 
 def trial_length(model: nn.Module, about: int) -> int:
     """A prime near `about` that divides none of the model's own sizes."""
-    sizes = {size for parameter in model.parameters() for size in parameter.shape}
+    sizes = {size for parameter in all_parameters(model) for size in parameter.shape}
     return min(_PRIMES, key=lambda prime: (any(size and size % prime == 0 for size in sizes), abs(prime - about)))
 
 
@@ -177,7 +178,7 @@ def measure(
 
 def _sliding_window(layer: nn.Module, tokens: int) -> float:
     """The attention module holds it where only some layers slide, and the config where all do."""
-    modules = [vars(module) for module in layer.modules()]
+    modules = [vars(module) for module in all_modules(layer)]
     windows = [each["sliding_window"] for each in modules if "sliding_window" in each]
     windows = windows or [getattr(each.get("config"), "sliding_window", None) for each in modules]
     return min((window for window in windows if isinstance(window, int) and window > tokens), default=math.inf)
@@ -193,9 +194,9 @@ def _factor_shapes(layer: Any) -> list[tuple[int, ...]]:
 class _Meter:
     def __init__(self, model: nn.Module, tokens: int, cost: Cost) -> None:
         self.tokens, self.cost = tokens, cost
-        weights = [p for p in (*model.parameters(), *model.buffers()) if not hasattr(p, "__tensor_flatten__")]
+        weights = [p for p in (*all_parameters(model), *all_buffers(model)) if not hasattr(p, "__tensor_flatten__")]
         self.seen = {StorageWeakRef(weight.untyped_storage()) for weight in weights}
-        self.weight_shapes = {tuple(sorted(p.shape)) for p in model.parameters()}
+        self.weight_shapes = {tuple(sorted(p.shape)) for p in all_parameters(model)}
         self.weight_shapes |= {shape for module in lora_layers(model) for shape in _factor_shapes(module)}
         self.layer: LayerCost | None = None
         self.in_block = False

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..config import format_bytes
 from ..utils.quantised import is_quantised
+from ..utils.walk import all_buffers, all_parameters
 from .cost import Head
 
 DEVICE_RESERVE = 768 << 20  # an accelerator's driver context and its libraries' workspaces
@@ -53,12 +54,13 @@ def optimizer_bytes(name: str, trainable: list[Any]) -> int:
 
 
 def footprint(model: nn.Module, optimizer: str) -> Footprint:
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    parameters = all_parameters(model)
+    trainable = [parameter for parameter in parameters if parameter.requires_grad]
     return Footprint(
-        weights=sum(local_bytes(tensor) for tensor in (*model.parameters(), *model.buffers()) if not tensor.is_meta),
+        weights=sum(local_bytes(tensor) for tensor in (*parameters, *all_buffers(model)) if not tensor.is_meta),
         gradients=sum(map(local_bytes, trainable)),
         optimizer=optimizer_bytes(optimizer, trainable),
-        is_quantised=any(map(is_quantised, model.parameters())),
+        is_quantised=any(map(is_quantised, parameters)),
         trains_adapters=bool(getattr(model, "peft_config", None)),
     )
 

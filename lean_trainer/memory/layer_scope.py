@@ -24,6 +24,7 @@ from ..utils.model import feeds_prefix_through_cache, without_peft
 from ..utils.patch import swap
 from ..utils.settings import Settings
 from ..utils.system import HeapWatch
+from ..utils.walk import all_modules
 from .offload.hooks import Offloader
 
 Checkpoint = Callable[..., object]  # as transformers calls it: with a layer's function, and then its arguments
@@ -35,7 +36,7 @@ class Layers:
     """A model's checkpointable layers, in order."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.flagged: list[Any] = [module for module in model.modules() if hasattr(module, "gradient_checkpointing")]
+        self.flagged: list[Any] = [module for module in all_modules(model) if hasattr(module, "gradient_checkpointing")]
         self.all = [module for module in self.flagged if isinstance(module, GradientCheckpointingLayer)]
         self.obstacle = None
         if feeds_prefix_through_cache(model):

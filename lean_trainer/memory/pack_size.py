@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ..utils.quantised import is_quantised
+from ..utils.walk import all_parameters
 
 _ON_A_CPU = 768
 _FEWEST, MOST_TOKENS, _STEP = 1024, 8192, 512
@@ -21,7 +22,7 @@ _BANDWIDTH_OF_AN_A100 = 1.555e12
 
 def pack_tokens(layers: Sequence[nn.Module], device: torch.device, quantised: bool = False) -> int:
     """The tokens at which a pass through these decoder layers is as efficient as it gets."""
-    weights = [weight for layer in layers for weight in layer.parameters()]
+    weights = [weight for layer in layers for weight in all_parameters(layer)]
     has_experts = any(weight.ndim == 3 and min(weight.shape) > 1 for weight in weights)  # each gets few of the tokens
     if device.type == "cpu":
         return _FEWEST_WITH_WEIGHT_PASSES if has_experts else _ON_A_CPU

@@ -21,6 +21,7 @@ from ..utils.distributed import gather
 from ..utils.model import find_backbone, find_head, input_embeddings, text_config
 from ..utils.patch import own_forward, swap, swap_forward
 from ..utils.probing import trial
+from ..utils.walk import all_parameters
 from .budget import Budget, Choices
 from .checkpointing import Checkpointing
 from .cost import Cost, guess, measure, on_layout, trial_length
@@ -82,7 +83,7 @@ class Planner:
         self.asked = self.checkpointing.layers.enabled()
         self.peak = system.peak_bytes(context.device)
         cost, given = self._measure(0), context.config.memory_budget
-        devices = {p.device for p in self.model.parameters() if p.device.type == context.device.type}
+        devices = {p.device for p in all_parameters(self.model) if p.device.type == context.device.type}
         total = sum(map(system.capacity, devices or {context.device})) if given is None else parse_bytes(given)
         self.budget = Budget(total, self._footprint(models, devices), self._choices(), cost, self._measure)
         self.is_measured = True

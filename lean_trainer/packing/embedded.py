@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..utils import compat
+from ..utils.walk import all_modules
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Wrapper:
     """Watches the innermost model of transformers that holds the backbone, and is not that itself."""
 
     def __init__(self, model: nn.Module, backbone: nn.Module | None) -> None:
-        models = [each for each in model.modules() if isinstance(each, PreTrainedModel) and each is not backbone]
+        models = [each for each in all_modules(model) if isinstance(each, PreTrainedModel) and each is not backbone]
         holders = [each for each in models if any(inner is backbone for inner in each.modules())]
         self.module = holders[-1] if holders and getattr(holders[-1].config, "sub_configs", None) else None
         self.call: OuterCall | None = None  # while it runs

@@ -31,6 +31,7 @@ from ..utils.patch import own_forward, swap, swap_forward
 from ..utils.probing import DropoutRates
 from ..utils.state import RandomState
 from ..utils.twins import Watch, is_watched, unwatched
+from ..utils.walk import all_modules
 from .answers import Answers, BackboneChecks
 from .attention import describe_attention
 from .common_start import CommonStart
@@ -196,7 +197,7 @@ class _Forward:
 
 
 def _recomputes_by_itself(backbone: nn.Module) -> bool:
-    layers = [each for each in backbone.modules() if isinstance(each, GradientCheckpointingLayer)]
+    layers = [each for each in all_modules(backbone) if isinstance(each, GradientCheckpointingLayer)]
     functions = [getattr(each, compat.CHECKPOINT_FUNCTION) for each in layers if each.gradient_checkpointing]
     return not all(getattr(function, "carries_layout", False) for function in functions)
 

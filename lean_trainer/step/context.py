@@ -9,6 +9,7 @@ from ..core import RunContext
 from ..utils import compat
 from ..utils.distributed import sharding_of
 from ..utils.model import is_causal_lm
+from ..utils.walk import all_modules
 from .contract import Contract, contract_of
 
 
@@ -36,7 +37,7 @@ def read_context(trainer: Trainer) -> RunContext:
         sharding=sharding,
         optimizer_shards=args.world_size if zero in (1, 2) else 1,
         optimizer_has_state=bool(getattr(optimizer, "state", None)),
-        compiled=args.torch_compile or any(map(compat.is_compiled, trainer.model.modules())),
+        compiled=args.torch_compile or any(map(compat.is_compiled, all_modules(trainer.model))),
         noisy_embeddings=trainer.neftune_noise_alpha is not None,
         average_across_ranks=args.average_tokens_across_devices,
         may_repeat_step=may_repeat and args.world_size == 1,
@@ -57,7 +58,7 @@ def read_setup(trainer: Trainer, model: nn.Module) -> RunContext:
         optimizer=getattr(args.optim, "value", args.optim),
         unsupported="nn.DataParallel copies the model to each GPU" if args.n_gpu > 1 else None,
         sharding="DeepSpeed" if trainer.is_deepspeed_enabled else sharding_of(model),
-        compiled=args.torch_compile or any(map(compat.is_compiled, model.modules())),
+        compiled=args.torch_compile or any(map(compat.is_compiled, all_modules(model))),
     )
 
 
@@ -73,7 +74,7 @@ def other_models(trainer: Trainer) -> dict[str, nn.Module]:
             if isinstance(each, nn.Module) and each not in seen:
                 seen.add(each)
                 inner = next((module for module in each.modules() if isinstance(module, PreTrainedModel)), None)
-                if inner is not None and all(inner is not module for module in trainer.model.modules()):
+                if inner is not None and all(inner is not module for module in all_modules(trainer.model)):
                     found[name + "'" * sum(key.startswith(name) for key in found)] = each
     return found
 

@@ -13,6 +13,7 @@ from torch import nn
 from ..core import Record, RunContext
 from ..utils import compat
 from ..utils.distributed import gather
+from ..utils.walk import all_parameters
 
 _BACKOFF = 4.0
 
@@ -51,7 +52,7 @@ class LossScale:
 
     def _has_overflowed(self) -> bool:
         groups: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
-        for parameter in self.model.parameters():
+        for parameter in all_parameters(self.model):
             gradient = parameter.grad
             if gradient is not None and gradient.dtype != torch.bfloat16:
                 values = gradient.coalesce().values() if gradient.is_sparse else gradient

@@ -17,6 +17,7 @@ from ..plan import Decision
 from ..utils.model import find_head, input_embeddings
 from ..utils.patch import swap
 from ..utils.state import borrowed_randomness
+from ..utils.walk import all_parameters
 
 FALLBACK = "adamw_torch"
 # Optimizers that come from another library and stand for AdamW or a like rule with smaller or faster state.
@@ -57,7 +58,7 @@ def _usable_arguments(args: TrainingArguments, model: nn.Module, choose: Callabl
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # missing libraries and missing kernels fail in many ways
-        trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        trainable = [parameter for parameter in all_parameters(model) if parameter.requires_grad]
         warnings.warn(
             f"optim={name!r} cannot run here ({type(error).__name__}: {str(error).strip().partition(chr(10))[0]}). "
             f"AdamW is used instead; its state takes {format_bytes(optimizer_bytes(FALLBACK, trainable))}, against "

@@ -22,6 +22,7 @@ from ..loss.targets import IGNORE
 from ..packing.sequences import Batch, batch_shape, has_token_labels, to_host
 from ..utils import compat
 from ..utils.patch import swap
+from ..utils.walk import all_parameters
 from .history import Call, History
 from .objectives import lazy_smoothing
 from .run import Run
@@ -87,7 +88,7 @@ class TokenMeanWork:
         packs, trainer = len(self.packs), self.place.trainer
         if packs <= max(_MOST_HALF_SUMS, 2 * self.micro_batches) or trainer.is_deepspeed_enabled:
             return
-        if any(each.requires_grad and each.dtype.itemsize == 2 for each in trainer.model.parameters()):
+        if any(each.requires_grad and each.dtype.itemsize == 2 for each in all_parameters(trainer.model)):
             self.run.notices.warn(
                 "half-precision sums",
                 f"This step summed the gradients of {packs:,} packs in the weights' own half precision (bf16 or fp16), "

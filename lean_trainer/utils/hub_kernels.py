@@ -13,6 +13,7 @@ from torch import nn
 
 from . import compat
 from .patch import has_class_forward, own_forward, swap_forward
+from .walk import all_modules
 
 
 def has_default_kernel(module: nn.Module) -> bool:
@@ -43,6 +44,6 @@ def computes_as_its_class(module: nn.Module) -> bool:
 def without_default_kernels(model: nn.Module) -> Iterator[None]:
     """Run the classes' own forwards, as a trial on the host must."""
     with ExitStack() as stack:
-        for module in filter(has_default_kernel, model.modules()):
+        for module in filter(has_default_kernel, all_modules(model)):
             stack.enter_context(swap_forward(module, MethodType(type(module).forward, module)))
         yield

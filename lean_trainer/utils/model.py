@@ -11,6 +11,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.utils import ModelOutput
 
 from . import compat
+from .walk import all_modules
 
 
 def without_peft(model: Any) -> Any:
@@ -29,10 +30,10 @@ def find_head(model: nn.Module) -> nn.Module | None:
 
 def find_backbone(model: nn.Module) -> nn.Module | None:
     """The decoder that turns token ids or their embeddings into hidden states. Of a VLM, its language model."""
-    models = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
-    if not models or models[0].config.is_encoder_decoder:
+    outermost = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+    if outermost is None or outermost.config.is_encoder_decoder:
         return None
-    backbone = models[0].get_decoder()
+    backbone = outermost.get_decoder()
     while find_head(backbone) is not None and backbone is not getattr(backbone, "base_model", backbone):
         backbone = backbone.base_model
     takes = inspect.signature(type(backbone).forward).parameters
@@ -41,7 +42,7 @@ def find_backbone(model: nn.Module) -> nn.Module | None:
 
 def lora_layers(model: nn.Module) -> list[Any]:
     peft = sys.modules.get("peft.tuners.lora.layer")
-    return [module for module in model.modules() if peft and isinstance(module, peft.LoraLayer)]
+    return [module for module in all_modules(model) if peft and isinstance(module, peft.LoraLayer)]
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -50,7 +51,7 @@ def is_experts(module: nn.Module) -> bool:
 
 
 def expert_modules(model: nn.Module) -> list[Any]:
-    return list(filter(is_experts, model.modules()))
+    return list(filter(is_experts, all_modules(model)))
 
 
 def stack_names(experts: nn.Module) -> tuple[str, str]:
@@ -76,7 +77,7 @@ def text_config(model: nn.Module) -> Any:
 
 def configs(model: nn.Module) -> Iterator[Any]:
     """Each config object that a module of this model reads."""
-    found = {id(config): config for module in model.modules() if (config := vars(module).get("config")) is not None}
+    found = {id(config): config for module in all_modules(model) if (config := vars(module).get("config")) is not None}
     return (config for config in found.values() if compat.attention_name(config))
 
 

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from .walk import all_modules, all_parameters
+
 
 @functools.cache
 def is_ampere_or_later(device: torch.device) -> bool:
@@ -43,8 +45,9 @@ def rounds_like_half(dtype: torch.dtype, device: torch.device) -> bool:
 
 def narrowest_dtype(model: torch.nn.Module, device: torch.device, *seen: object) -> torch.dtype:
     """The least precise dtype in which a model computes, given some tensors from one of its forwards."""
-    dtypes = [each.dtype for each in (*seen, *model.parameters()) if isinstance(each, torch.Tensor)]
-    dtypes += filter(None, [autocast_dtype(device), *(vars(module).get("compute_dtype") for module in model.modules())])
+    dtypes = [each.dtype for each in (*seen, *all_parameters(model)) if isinstance(each, torch.Tensor)]
+    asked = [vars(module).get("compute_dtype") for module in all_modules(model)]
+    dtypes += filter(None, [autocast_dtype(device), *asked])
     if device.type == "cuda" and torch.int8 in dtypes:  # bitsandbytes quantises the activations too
         dtypes.append(torch.float16)
     return min(

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from . import compat
 from .nf4 import NF4Stack
 from .patch import own_forward
+from .walk import all_modules
 
 # Weight-only torchao formats: those that also quantise their input are not a matmul with a dense weight.
 _TORCHAO_WEIGHTS = ("Int8Tensor", "IntxUnpackedToInt8Tensor")
@@ -81,7 +82,7 @@ def keep_4bit_trainable(model: nn.Module) -> None:
 
     On a CPU with avx512_bf16 one forward in eval mode repacks them, and no gradient passes a repacked layer.
     """
-    for module in model.modules():
+    for module in all_modules(model):
         if is_4bit(module):
             layer: Any = module
             layer.support_avx512bf16_for_cpu = False

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from . import compat
+from .walk import all_modules, all_parameters
 
 _requires_grad = attrgetter("requires_grad")
 
@@ -28,9 +29,9 @@ class Settings:
     """Reading takes about two microseconds for each module, as none of it runs in Python."""
 
     def __init__(self, root: nn.Module) -> None:
-        self.parameters = list(root.parameters())
+        self.parameters = all_parameters(root)
         self.tables: list[dict[Any, Any]] = []
-        for module in root.modules():
+        for module in all_modules(root):
             weights = compat.own_parameters(module), compat.own_buffers(module)
             hooks = *compat.forward_hooks(module), *compat.backward_hooks(module)
             filled = [each for each in vars(module).values() if isinstance(each, dict) and each]

@@ -7,12 +7,13 @@ from typing import Any
 from torch import nn
 
 from .patch import swap
+from .walk import all_modules
 
 ATTRIBUTE = "lean_trainer_weights"  # of each decoder layer
 
 
 def streamer_of(model: nn.Module) -> Any:
-    layers = (vars(module).get(ATTRIBUTE) for module in model.modules())
+    layers = (vars(module).get(ATTRIBUTE) for module in all_modules(model))
     return next((layer.streamer for layer in layers if layer is not None), None)
 
 
@@ -23,8 +24,8 @@ def holding(module: nn.Module) -> AbstractContextManager[None]:
 
 
 def holding_layer_of(part: nn.Module, model: nn.Module) -> AbstractContextManager[None]:
-    layers = (each for each in model.modules() if vars(each).get(ATTRIBUTE) is not None)
-    return holding(next((layer for layer in layers if any(each is part for each in layer.modules())), part))
+    layers = (each for each in all_modules(model) if vars(each).get(ATTRIBUTE) is not None)
+    return holding(next((layer for layer in layers if any(each is part for each in all_modules(layer))), part))
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from ...utils.pages import MappedFiles, can_drop_pages
 from ...utils.patch import is_offloaded, swap
 from ...utils.quantised import keep_4bit_trainable
 from ...utils.streamed import streamer_of
+from ...utils.walk import all_modules, all_parameters
 from ..footprint import DEVICE_RESERVE, footprint, local_bytes
 from ..layer_scope import Layers
 from ..offload.disk import default_folder
@@ -54,8 +55,8 @@ def budget_of(context: RunContext) -> int:
 
 def place(model: nn.Module, context: RunContext) -> None:
     """Before the model goes to its device: stream its weights if the budget cannot hold them."""
-    if any(each.is_meta and each.requires_grad for each in model.parameters()) and any(
-        map(is_offloaded, model.modules())
+    if any(each.is_meta and each.requires_grad for each in all_parameters(model)) and any(
+        map(is_offloaded, all_modules(model))
     ):
         raise ValueError(
             "This model's device_map offloads weights that train, which accelerate cannot do. Load it without a "
@@ -86,7 +87,7 @@ def _beside_the_model(model: nn.Module, device: torch.device) -> int:
     if device.type != "cpu":
         return DEVICE_RESERVE + _ROOM_FOR_THE_CHECKS
     mapped, unmapped = MappedFiles(), 0
-    for part in (part for weight in model.parameters() for part in _parts(weight)):
+    for part in (part for weight in all_parameters(model) for part in _parts(weight)):
         pages = mapped.pages_of(part)
         if pages is None or pages.is_changed():
             unmapped += part.nbytes
@@ -142,7 +143,7 @@ def slice_ends(model: nn.Module, streamer: Streamer, largest_head: float) -> boo
     for weight in chosen:
         home = streamer.homes.where_it_is(weight.data.contiguous())
         sliced: Any = nn.Parameter(SlicedWeight(home.tensor, home, streamer.device), False)
-        for module in model.modules():
+        for module in all_modules(model):
             for name in [name for name, each in compat.own_parameters(module).items() if each is weight]:
                 compat.own_parameters(module)[name] = sliced
                 module.register_state_dict_post_hook(_save_from_the_host)
@@ -159,7 +160,7 @@ def _save_from_the_host(module: nn.Module, tensors: dict[str, Any], prefix: str,
 
 def _move_the_rest(model: nn.Module, streamer: Streamer, device: torch.device) -> None:
     streamed = {id(piece.owner) for layer in streamer.layers for piece in layer.pieces} | set(map(id, streamer.ends))
-    for module in model.modules():
+    for module in all_modules(model):
         parameters = compat.own_parameters(module)
         others = {name: weight for name, weight in parameters.items() if id(weight) not in streamed}
         with swap(module, compat.PARAMETERS, others):
