@@ -1,8 +1,8 @@
 """Cross-entropy through a head, one chunk of tokens at a time.
 
 Holds one (chunk, vocab) buffer where the plain loss holds (tokens, vocab) three times over.
-The gradients of a sum are made in the forward pass, so the head's matmul is never repeated. Per-token losses
-cannot know their weights yet, and repeat it in backward.
+The gradients are made in the forward pass, so the head's matmul is not repeated. Per-token losses cannot know their
+weights yet: they keep each row's gradient apart until backward, and repeat the matmul only if the head trains.
 
 Scale last
     Gradients are stored unnormalised and multiplied in fp32 by what arrives in backward. Dividing by the token
@@ -46,7 +46,7 @@ class LossInputs:
     spec: RowSpec = field(default_factory=RowSpec)
     chunk_tokens: int | None = None
     counts: Tensor | None = None  # how often each row counts; 0 if it only keeps the shapes known to the host
-    is_eager: bool = True  # a sum may make its gradients in the forward pass
+    is_eager: bool = True  # it may make its gradients in the forward pass
     is_shared: bool = False  # a row may stand for many sequences, or come many times
     columns: slice = field(default_factory=lambda: slice(None))
     dft_weighting: bool = False  # weigh each token by its own detached probability
@@ -76,7 +76,9 @@ def chunked_loss(
     `anchor` is a pair: a tensor, and the gradient to send it.
     """
     tensor, gradient = anchor or (None, None)
-    eager = inputs.is_eager and torch.is_grad_enabled() and not per_token and not inputs.projection.replays_in_fp16
+    trains_head = any(weight is not None and weight.requires_grad for weight in weights)
+    must_wait = inputs.projection.replays_in_fp16 or (per_token and trains_head)
+    eager = inputs.is_eager and torch.is_grad_enabled() and not must_wait
     loss, *statistics = _ChunkedLoss.apply(inputs, per_token, eager, gradient, tensor, hidden, *weights)
     return loss, RowResult(loss, *statistics)
 
@@ -96,7 +98,8 @@ class _ChunkedLoss(torch.autograd.Function):
         ctx.save_for_backward(*operands)
         needs = [eager and need for need in ctx.needs_input_grad[5:]]
         per_row, factor = _within_one(inputs, None) if eager else (None, None)
-        result, gradients = _sweep(inputs, operands, needs, per_row)
+        ctx.rows_apart = per_token and eager
+        result, gradients = _sweep(inputs, operands, needs, per_row, ctx.rows_apart)
         ctx.ready = (gradients, factor) if eager else None
         ctx.mark_non_differentiable(result.entropy, result.argmax)
         return result.loss if per_token else result.loss.sum(), result.entropy, result.argmax
@@ -111,6 +114,9 @@ class _ChunkedLoss(torch.autograd.Function):
             gradients, factor = ctx.ready
             ctx.ready = None  # they are scaled in place, so a second backward computes them again
             factor = upstream if factor is None else upstream * factor
+            if ctx.rows_apart and gradients[0] is not None:
+                gradients[0] = _weighted_sum(inputs, operands[0], gradients[0], factor)
+                factor = None
         else:
             per_row, factor = upstream.expand(len(inputs.rows)), None
             if not inputs.projection.replays_in_fp16:
@@ -161,16 +167,32 @@ def _scale_(tensor: Tensor, factor: Tensor | None) -> Tensor:
     return tensor
 
 
+def _sum_dtype(inputs: LossInputs, hidden: Tensor) -> torch.dtype:
+    return wide_dtype(hidden.dtype) if inputs.is_shared or hidden.dtype == torch.float16 else hidden.dtype
+
+
+def _weighted_sum(inputs: LossInputs, hidden: Tensor, of_rows: Tensor, weights: Tensor) -> Tensor:
+    """The gradient of the hidden states, from each row's own gradient and its weight."""
+    total = torch.zeros_like(hidden, dtype=_sum_dtype(inputs, hidden))
+    step = block_rows(hidden.shape[-1], hidden.device)
+    for rows, part, weight in zip(inputs.rows.split(step), of_rows.split(step), weights.split(step), strict=True):
+        total.index_add_(0, rows, (part * weight[:, None]).to(total.dtype))
+    return total
+
+
 def _sweep(
-    inputs: LossInputs, operands: Any, needs: Sequence[bool], per_row: Tensor | None
+    inputs: LossInputs, operands: Any, needs: Sequence[bool], per_row: Tensor | None, rows_apart: bool = False
 ) -> tuple[RowResult, list[Tensor | None]]:
-    """One pass over the chunks. Returns the losses, and the operands' gradients times the inputs' gain."""
+    """One pass over the chunks. Returns the losses, and the operands' gradients times the inputs' gain.
+
+    With `rows_apart`, the hidden states' gradient has a row for each of the inputs' rows, in their order.
+    """
     hidden, *weights = operands
     chunks, differentiable = inputs.chunks(), any(needs)
     head = inputs.projection.start(weights, needs[1:], len(inputs.rows[chunks[0]]) if chunks else 0)
-    is_wide = inputs.is_shared or hidden.dtype == torch.float16
-    sum_dtype = wide_dtype(hidden.dtype) if is_wide else hidden.dtype
-    hidden_gradient = torch.zeros_like(hidden, dtype=sum_dtype) if needs[0] else None
+    places = torch.arange(len(inputs.rows), device=inputs.rows.device) if rows_apart else inputs.rows
+    shape = len(places if rows_apart else hidden), hidden.shape[-1]
+    hidden_gradient = hidden.new_zeros(shape, dtype=_sum_dtype(inputs, hidden)) if needs[0] else None
     gain = inputs.gain if differentiable else None
     loss, entropy = (hidden.new_zeros(len(inputs.rows), dtype=wide_dtype(inputs.projection.dtype)) for _ in range(2))
     argmax = torch.zeros_like(inputs.targets)
@@ -188,7 +210,7 @@ def _sweep(
                 _zero_outside_(logits, inputs.columns)
                 part = head.backward(logits, None if own is None else own[:, None], needs[0])
                 if hidden_gradient is not None and part is not None:
-                    hidden_gradient.index_add_(0, inputs.rows[chunk], part.to(sum_dtype))
+                    hidden_gradient.index_add_(0, places[chunk], part.to(hidden_gradient.dtype))
             del logits  # or two chunks would be held at once where each is a new tensor
     return RowResult(loss, entropy, argmax), [hidden_gradient, *head.sums]
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from lean_trainer import fused_linear_cross_entropy as fused
-from lean_trainer.loss.chunked import LossInputs, default_chunk_tokens
+from lean_trainer.loss.chunked import LossInputs, chunked_loss, default_chunk_tokens
 from lean_trainer.loss.projection import Projection
 
 from ..helpers import Allocations, assert_same
@@ -36,13 +36,14 @@ def plain(hidden, weight, labels, bias=None, shift=False, mask=None, num_items=N
     return loss.view(labels.shape) if loss.ndim else loss
 
 
-def results(function, hidden, weight, bias, labels, then=torch.sum, **options):
+def results(function, hidden, weight, bias, labels, then=torch.sum, frozen=False, **options):
     leaves = {"hidden": hidden, "weight": weight} | ({} if bias is None else {"bias": bias})
-    leaves = {name: tensor.detach().clone().requires_grad_() for name, tensor in leaves.items()}
+    leaves = {name: tensor.detach().clone() for name, tensor in leaves.items()}
+    trained = {name: leaf.requires_grad_() for name, leaf in leaves.items() if name == "hidden" or not frozen}
     loss = function(labels=labels, **leaves, **options)
     value = loss.detach().clone()
     then(loss).backward()
-    return {"loss": value}, {name: leaf.grad for name, leaf in leaves.items()}
+    return {"loss": value}, {name: leaf.grad for name, leaf in trained.items()}
 
 
 def assert_like_plain(*tensors, **options):
@@ -60,6 +61,7 @@ def error(got, truth):
     options=st.fixed_dictionaries(
         {
             "shift": st.booleans(),
+            "frozen": st.booleans(),
             "logit_scale": st.sampled_from([1.0, 0.25, 3.0]),
             "softcap": st.sampled_from([None, 1.5]),
             "label_smoothing": st.sampled_from([0.0, 0.2]),
@@ -93,22 +95,38 @@ def test_whatever_follows_the_loss_scales_its_gradient(then, num_items):
     assert_like_plain(*inputs(), then=then, num_items=num_items)
 
 
-def test_per_token_weights_may_start_with_zero():
-    assert_like_plain(*inputs(), reduction="none", then=lambda x: (x * torch.arange(33).view(3, 11)).sum())
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("finish", [torch.clone, twice])
+def test_per_token_weights_may_start_with_zero(frozen, finish):
+    weights = torch.arange(33).view(3, 11)
+    options = {"reduction": "none", "chunk_tokens": 7, "frozen": frozen}
+    assert_like_plain(*inputs(), then=lambda x: finish((x * weights).sum()), **options)
 
 
+def test_a_hidden_state_that_is_scored_several_times_sums_its_weighted_gradients():
+    hidden, weight, _, targets = inputs((6,), masked=0)
+    rows, weights = torch.tensor([4, 0, 4, 2, 4, 0]), torch.randn(6)
+    shared = LossInputs(Projection(50, torch.float32), rows, targets, chunk_tokens=4, is_shared=True)
+    ours = chunked_loss(shared, hidden.requires_grad_(), (weight, None), per_token=True)[0]
+    stock = plain(hidden[rows], weight, targets, reduction="none")
+    torch.testing.assert_close(*(torch.autograd.grad(losses, hidden, weights) for losses in (ours, stock)))
+
+
+@pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
-def test_no_labels_give_zero_not_nan(reduction):
-    loss, gradients = results(fused, *inputs(masked=1.0), reduction=reduction)
+def test_no_labels_give_zero_not_nan(reduction, frozen):
+    loss, gradients = results(fused, *inputs(masked=1.0), reduction=reduction, frozen=frozen)
     assert not loss["loss"].any() and not any(gradient.any() for gradient in gradients.values())
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("divisor", [100_000, 200])
-def test_fp16_under_a_loss_scale_is_as_close_to_fp64_as_plain(device, reduction, divisor):
+@pytest.mark.parametrize("frozen", [False, True])
+def test_fp16_under_a_loss_scale_is_as_close_to_fp64_as_plain(device, reduction, divisor, frozen):
     hidden, weight, _, labels = inputs((200,), 32, 4000, torch.float16, device)
     options = {"num_items": divisor} if reduction == "mean" else {"reduction": "none"}
+    options["frozen"] = frozen
     options["then"] = lambda loss: loss.sum() * 65536 / (1 if reduction == "mean" else divisor)
     truth = results(plain, hidden.double(), weight.double(), None, labels, **options)[1]
     ours, stock = (results(function, hidden, weight, None, labels, **options)[1] for function in (fused, plain))
@@ -153,14 +171,25 @@ def test_autocast_computes_in_half_and_gives_master_gradients(device):
     assert {gradient.dtype for gradient in ours.values()} == {torch.float32}
 
 
-@pytest.mark.parametrize(("trains", "grad", "matmuls"), [(False, True, 2), (True, True, 3), (True, False, 1)])
-def test_matmuls_run_once_and_on_supervised_rows_only(trains, grad, matmuls):
+@pytest.mark.parametrize(
+    ("trains", "grad", "reduction", "matmuls"),
+    [
+        (False, True, "mean", 2),
+        (True, True, "mean", 3),
+        (True, False, "mean", 1),
+        (False, True, "none", 2),
+        (True, True, "none", 4),
+    ],
+)
+def test_matmuls_run_once_and_on_supervised_rows_only(trains, grad, reduction, matmuls):
     hidden, weight, _, labels = inputs((400,), masked=0.5)
     in_place = {torch.ops.aten.addmm_: lambda total, a, b, **_: 2 * a[0] * a[1] * b[1]}
     with FlopCounterMode(display=False, custom_mapping=in_place) as flops, torch.set_grad_enabled(grad):
-        loss = fused(hidden.requires_grad_(), weight.requires_grad_(trains), labels, chunk_tokens=64)
+        loss = fused(
+            hidden.requires_grad_(), weight.requires_grad_(trains), labels, chunk_tokens=64, reduction=reduction
+        )
         if grad:
-            loss.backward()
+            loss.sum().backward()
     assert flops.get_total_flops() == matmuls * 2 * weight.numel() * (labels != -100).sum()
 
 
