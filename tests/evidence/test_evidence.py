@@ -451,3 +451,11 @@ def test_any_mixture_of_objectives_terms_keys_adapters_and_callbacks(parts):
         collator=collator,
         checkpointing=parts["checkpointing"],
     )
+
+
+def test_the_checks_before_the_first_step_make_five_passes_through_the_layers():
+    """Two probes, the measurement and the audit's two sides. With streamed weights, each reads the whole model."""
+    model, passes = with_lora(llama()), []
+    model.base_model.model.model.layers[0].register_forward_pre_hook(lambda *_: passes.append(in_a_check()))
+    train(model, args=arguments(max_steps=2))
+    assert sum(passes) == 5
