@@ -1,8 +1,8 @@
-"""One run's memory: measures the real model, gives each forward its policy, and holds the peak against the budget."""
+"""One run's memory: gives each forward its policy, and holds the peak against the budget."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -13,20 +13,18 @@ from torch import Tensor, nn
 from ..config import format_bytes, parse_bytes
 from ..core import Counted, MemoryPolicy, MicroBatch, Pack, PackLimits, Record, Regrouped, RunContext, Shape
 from ..loss.chunked import default_chunk_tokens
-from ..ops.attention import has_flash
 from ..packing.attention import running
 from ..plan import Decision, Notices
 from ..utils import system
 from ..utils.distributed import gather
-from ..utils.model import find_backbone, find_head, input_embeddings, text_config
+from ..utils.model import find_backbone
 from ..utils.patch import own_forward, swap, swap_forward
-from ..utils.probing import trial
 from ..utils.walk import all_parameters
 from .budget import Budget, Choices
 from .checkpointing import Checkpointing
-from .cost import Cost, guess, measure, on_layout, trial_length
-from .experts import pack_allowance, price_experts
-from .footprint import DEVICE_RESERVE, Footprint, footprint, head_cost
+from .cost import Cost
+from .costing import Costing, run_footprint
+from .experts import pack_allowance
 from .offload.saving import Offload
 from .pack_size import MOST_TOKENS, pack_tokens
 from .tiling import Tiling, tile_tokens
@@ -35,7 +33,6 @@ from .weights.tiers import MOVED, Tiers
 AnyPack = TypeVar("AnyPack", bound=Pack)
 
 _SHARE_FOR_LAYERS = 0.8  # of the room that a step leaves free
-_GRAIN = 32 << 20  # what is held besides the model is rounded up to this, so that the same run gets the same plan
 
 
 class Remedies(NamedTuple):
@@ -63,7 +60,6 @@ class Planner:
         self.backbone = find_backbone(model)
         self.tiers = Tiers(model, context)
         self.is_measured = False
-        self.guessed: str | None = None  # why the cost could not be measured
         self.attempt: Attempt | None = None
         self.forwards = 1  # the most that an objective has made before one backward
         self.steps = 0
@@ -74,10 +70,8 @@ class Planner:
 
     def measure(self, models: Sequence[nn.Module], run_tokens: Callable[[int], object]) -> None:
         """`run_tokens(n)` makes a training forward over one sequence of n tokens. All ranks call this together."""
-        context, self.run_tokens = self.context, run_tokens
-        weight = getattr(input_embeddings(self.model), "weight", None)
-        self.dtype = context.autocast or (torch.float32 if weight is None else weight.dtype)
-        self.head = head_cost(find_head(self.model), self.dtype)
+        context = self.context
+        self.costing = Costing(self.model, context, self.checkpointing, self.tiling, run_tokens)
         self.pack_tokens = pack_tokens(self.checkpointing.layers.all, context.device)
         self.allowance = pack_allowance(self.model)
         self.asked = self.checkpointing.layers.enabled()
@@ -85,7 +79,8 @@ class Planner:
         cost, given = self._measure(0), context.config.memory_budget
         devices = {p.device for p in all_parameters(self.model) if p.device.type == context.device.type}
         total = sum(map(system.capacity, devices or {context.device})) if given is None else parse_bytes(given)
-        self.budget = Budget(total, self._footprint(models, devices), self._choices(), cost, self._measure)
+        fixed = run_footprint(models, context, self.tiers, len(devices))
+        self.budget = Budget(total, fixed, self._choices(), cost, self._measure)
         self.is_measured = True
         why = self.offload.obstacle
         if why and context.config.offload != "off" and (self.asked or context.config.offload != "auto"):
@@ -112,7 +107,8 @@ class Planner:
         # A budget replaces the checkpointing that was asked for only if the whole step can be priced.
         is_replaced = config.memory_budget is not None and not self._why_unpriced() and not saving.stateful
         offload = "always" if config.offload != "auto" or context.wants_offload else "auto"
-        chunk = config.loss_chunk_tokens or default_chunk_tokens(self.head.vocab or 1, self.dtype, context.device)
+        vocab, dtype = self.costing.head.vocab or 1, self.costing.dtype
+        chunk = config.loss_chunk_tokens or default_chunk_tokens(vocab, dtype, context.device)
         requested = asked if count and not is_replaced else ()
         if self.tiers.streamer is not None and not saving.stateful:
             requested = tuple(range(count))
@@ -137,56 +133,17 @@ class Planner:
         return bool(choices.layers and (choices.requested or is_short))
 
     def _why_unpriced(self) -> str | None:
-        if self.guessed:
-            return f"the model's cost could not be measured ({self.guessed}), so a typical one is assumed"
+        if self.costing.guessed:
+            return f"the model's cost could not be measured ({self.costing.guessed}), so a typical one is assumed"
         return "the objective's own tensors and passes cannot be priced" if self.is_users_objective else None
 
-    def _footprint(self, models: Sequence[nn.Module], devices: set[torch.device]) -> Footprint:
-        fixed = footprint(self.model, self.context.optimizer)
-        fixed = replace(fixed, weights=footprint(nn.ModuleList(models), "sgd").weights - self.tiers.relief)
-        if system.has_own_allocator(self.context.device):
-            other = DEVICE_RESERVE * len(devices)
-        else:
-            system.trim_heap()
-            known = fixed.weights + (fixed.optimizer if self.context.optimizer_has_state else 0)
-            known += self.tiers.kept_bytes - (0 if self.tiers.streamer is None else self.tiers.streamer.bytes_in_flight)
-            other = (max(0, system.resident_bytes() - known) // _GRAIN + 2) * _GRAIN
-        return replace(fixed, optimizer=fixed.optimizer // self.context.optimizer_shards, other=other)
-
     def _measure(self, about: int) -> Cost:
-        saving, context = self.checkpointing, self.context
-        takes_ids = getattr(self.model, "main_input_name", "input_ids") == "input_ids"
-        self.guessed = context.unsupported or (None if takes_ids else "it does not take token ids")
-        if not self.guessed:
-            tokens = trial_length(self.model, about if context.sharding is None else 0)
-            plain = nullcontext() if saving.obstacle else saving.layers.checkpointed(())
-            try:
-                with trial(self.model, context.device, training=True), plain:
-                    cost = measure(
-                        self.model, self.run_tokens, tokens, saving.layers.all, self.tiling.tiler.blocks, self.head
-                    )
-                for layer in cost.layers:
-                    layer.workspace = self._workspace_per_row()
-                price_experts(cost.layers, saving.layers.all, self.dtype, context.device, fused=self.fuses_experts)
-                if self.uses_layouts:
-                    on_layout(cost, self.model, context.device)
-                return cost
-            except Exception as error:  # it needs more than token ids, or there is no room even for this
-                self.guessed = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:80]}"
-        return guess(len(saving.layers.all), self.head)
+        return self.costing.cost(about, uses_layouts=self.uses_layouts, fuses_experts=self.fuses_experts)
 
     def evaluation_limits(self, longest: int, stock: Shape) -> PackLimits:
         """Evaluation's packs are no larger than its batches."""
         asked = self.context.config.max_tokens_per_forward
         return PackLimits(asked or min(stock.tokens, pack_tokens([], self.context.device)), asked or stock.tokens)
-
-    def _workspace_per_row(self) -> int:
-        """Without the flash kernel, attention's backward on a GPU keeps the queries' gradient in fp32."""
-        device, config = self.context.device, text_config(self.model)
-        if device.type != "cuda" or has_flash(device, self.dtype):
-            return 0
-        heads, width = (getattr(config, name, None) for name in ("num_attention_heads", "head_dim"))
-        return 4 * (heads * width if isinstance(heads, int) and isinstance(width, int) else self.head.width)
 
     def limits(self, longest: int, stock: Shape) -> PackLimits:
         """How large this step's packs may be. `stock` is the largest micro-batch."""
@@ -361,7 +318,7 @@ class Planner:
         budget, given, unpriced = self.budget, self.context.config.memory_budget is not None, self._why_unpriced()
         text = f"{format_bytes(budget.total)}, {'as given' if given else 'all that the device has'}; "
         text += f"{format_bytes(budget.fixed.total)} is fixed; the peak so far is {format_bytes(self.peak)}"
-        if unpriced and (given or self.guessed):
+        if unpriced and (given or self.costing.guessed):
             text += f"; not guaranteed, as {unpriced}; the checkpointing that was asked for stays on"
         chunk = min(filter(None, record.noted("chunk")), default=0)
         is_used = chunk and record.counts["fused loss calls"] and not self.builds_logits

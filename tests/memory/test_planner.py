@@ -12,6 +12,7 @@ from lean_trainer.config import parse_bytes
 from lean_trainer.core import Shape
 from lean_trainer.loss import chunked
 from lean_trainer.memory.budget import HEADROOM
+from lean_trainer.memory.costing import run_footprint
 from lean_trainer.memory.planner import Planner
 
 from ..adapters.bases import quantised
@@ -57,8 +58,9 @@ def test_sizes_parse(text, size):
 @pytest.fixture
 def tensors_only(monkeypatch):
     """Leave the libraries out of the budget, as on an accelerator, so that tiny models can be planned for."""
-    whole = Planner._footprint
-    monkeypatch.setattr(Planner, "_footprint", lambda *args: replace(whole(*args), other=0))
+    monkeypatch.setattr(
+        "lean_trainer.memory.planner.run_footprint", lambda *args: replace(run_footprint(*args), other=0)
+    )
     monkeypatch.setattr("lean_trainer.memory.weights.placement._beside_the_model", lambda *args: 0)
 
 
@@ -270,7 +272,7 @@ def test_a_measured_peak_above_the_budget_warns_and_tightens(monkeypatch):
 
 
 def test_a_cost_that_cannot_be_measured_is_in_the_plan_and_keeps_the_checkpointing(monkeypatch):
-    monkeypatch.setattr("lean_trainer.memory.planner.measure", lambda *args: 1 / 0)
+    monkeypatch.setattr("lean_trainer.memory.costing.measure", lambda *args: 1 / 0)
     plan = train(llama(), args=arguments(checkpointing={}), lean={"memory_budget": "20GB"}).plan
     assert "could not be measured (ZeroDivisionError" in plan["memory_budget"].reason and plan["checkpointing"].enabled
 
