@@ -53,6 +53,7 @@ class LayerCost:
     widest: Bytes = field(default_factory=Bytes)  # the largest tensor of each kind
     in_mixers: float = 0  # per token: the part of `saved` that grows with a mixer's rows
     in_experts: Bytes = field(default_factory=Bytes)  # what their backward holds for a while
+    weight_copies: int = 0  # what its linear layers hold for a moment
     blocks: Blocks | None = None  # where attention runs on a layout
     workspace: float = 0  # per row of `Shape.workspace_rows`
     window: float = math.inf  # past a sliding window, attention saves a mask that a short trial does not show
@@ -80,7 +81,8 @@ class LayerCost:
             wide = max(wide, _SCORE_BYTES * self.blocks.scoring_heads * pairs + 4 * self.boundary * shape.tokens)
         keys = 4 * self.boundary * shape.gathered_keys  # keys, values and their gradients
         keys += self.workspace * shape.workspace_rows
-        return held, max(wide, 4 * self.boundary * shape.tokens + keys) + 2 * self.boundary * shape.tokens
+        largest = max(wide + self.weight_copies, 4 * self.boundary * shape.tokens + keys)
+        return held, largest + 2 * self.boundary * shape.tokens
 
 
 @dataclass

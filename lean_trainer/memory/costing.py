@@ -17,6 +17,7 @@ from .cost import Cost, guess, measure, on_layout, trial_length
 from .experts import price_experts
 from .footprint import DEVICE_RESERVE, Footprint, footprint, head_cost
 from .tiling import Tiling
+from .weight_copies import price_weight_copies
 from .weights.tiers import Tiers
 
 _GRAIN = 32 << 20  # what is held besides the model is rounded up to this, so that the same run gets the same plan
@@ -74,6 +75,7 @@ class Costing:
         for layer in cost.layers:
             layer.workspace = self._workspace_per_row()
         price_experts(cost.layers, layers.all, self.dtype, device, fused=fuses_experts)
+        price_weight_copies(cost.layers, layers.all, self.dtype)
         if uses_layouts:
             on_layout(cost, self.model, device)
         return cost

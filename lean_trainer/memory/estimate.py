@@ -44,6 +44,7 @@ from .layer_scope import Layers
 from .offload.hooks import room_for_offload
 from .pack_size import MOST_TOKENS, pack_tokens
 from .tiling import Tiler, tile_tokens
+from .weight_copies import price_weight_copies
 from .weights.estimate import Streaming, streamable_bytes
 
 _LONGEST = 1 << 24
@@ -191,6 +192,8 @@ def estimate_memory(
         on_layout(lean, model, target)
     price_experts(stock.layers, layers.all, dtype, target, fused=False)
     price_experts(lean.layers, layers.all, dtype, target, fused=True, quantised=method == "qlora")
+    for cost in (stock, lean):
+        price_weight_copies(cost.layers, layers.all, dtype, quantised=method == "qlora")
     fixed = stock_fixed = replace(footprint(model, optim), other=0 if target.type == "cpu" else DEVICE_RESERVE)
     if method == "qlora":  # only `load_model` quantises stacked experts
         linear = [each.weight for layer in layers.all or [model] for each in layer.modules() if is_dense(each)]

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 import torch
-from transformers import Trainer
+from transformers import LlamaForCausalLM, Trainer, TrainerCallback
 
-from lean_trainer import LeanMixin
+from lean_trainer import LeanMixin, LeanTrainer, load_model
 from lean_trainer.config import parse_bytes
 from lean_trainer.core import Shape
 from lean_trainer.loss import chunked
@@ -33,6 +33,7 @@ from ..helpers import (
     with_lora,
 )
 from ..packing.test_unpad import forward, one_pass, trainer_for
+from ..zoo import tiny_config
 
 
 @pytest.mark.parametrize(
@@ -105,6 +106,37 @@ def test_the_peak_stays_under_the_budget_and_remedies_come_in_order(tensors_only
         used.append((len(long.layers), long.offload, bool(long.tile)))
     assert used == sorted(set(used)) and used[0] == (0, False, False) and 0 < used[1][0] < 8
     assert implementation == "eager" or used[-1] == (8, True, True)
+
+
+class SecondStep(TrainerCallback):
+    """Starts the peak afresh once the checks are over."""
+
+    def __init__(self, made):
+        self.made = made
+
+    def on_step_begin(self, *args, **kwargs):
+        self.made.peak = self.before = self.made.held
+
+    def on_pre_optimizer_step(self, *args, **kwargs):
+        self.peak = self.made.peak - self.before
+
+
+@pytest.mark.parametrize("way", ["4 bits", "4 bits, cast", "cast", "trained"])
+def test_the_copies_of_a_weight_that_a_layer_holds_for_a_moment_are_priced(way):
+    model = LlamaForCausalLM(tiny_config("llama", hidden_size=256, intermediate_size=16384, num_hidden_layers=1))
+    if "4 bits" in way:
+        model.save_pretrained("base")
+        model = load_model("base", load_in_4bit=True, dtype=torch.float32)
+    args = arguments(1, 2, max_steps=2, bf16="cast" in way)
+    rows = make_rows([8] * 4)
+    with Allocations() as made:
+        watch = SecondStep(made)
+        model = model if way == "trained" else with_lora(model)
+        trainer = LeanTrainer(model, args, collate, rows, callbacks=[watch], lean={"max_tokens_per_forward": 8})
+        trainer.train()
+    budget, shape = trainer._lean_run.planner.budget, Shape.of(1, 8)
+    planned = budget.cost.peak(shape, budget.choose(shape))
+    assert watch.peak - budget.fixed.gradients == pytest.approx(planned, rel=0.15)
 
 
 def test_packs_shrink_before_any_layer_is_checkpointed(tensors_only):
