@@ -3,7 +3,7 @@
 import copy
 import json
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
@@ -11,7 +11,8 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from ..chats.template import Template
 from ..utils import compat
-from .stored import source_folder
+from .older_fields import add_older_fields
+from .stored import source_of
 
 Tokenizer: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin | None
 
@@ -23,9 +24,9 @@ def write_configs(model: PreTrainedModel, folder: Path, tokenizer: Tokenizer, dt
     if compat.is_remote_code(model):
         custom_object_save(model, folder, config=config)
     config.save_pretrained(folder)
-    if (source := source_folder(model)) is not None:
+    if (source := source_of(model)) is not None:
         written = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-        _add_older_spellings(written, PreTrainedConfig.get_config_dict(source)[0], config)
+        add_older_fields(written, source.config, config)
         (folder / "config.json").write_text(json.dumps(written, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
@@ -53,35 +54,3 @@ def _generation_config(model: PreTrainedModel, tokenizer: Tokenizer) -> Generati
         if missing := [token for token in Template(tokenizer, {}).stop_tokens() if token not in stops]:
             config.eos_token_id = missing + stops
     return config
-
-
-def _add_older_spellings(written: dict[str, Any], source: dict[str, Any], config: PreTrainedConfig) -> None:
-    """Put back the source's fields that transformers now writes under other names, such as `rope_theta`.
-
-    A loader that knows only the older name would take its default in silence, and compute another model.
-    """
-    if source.get("model_type") != written.get("model_type"):
-        if isinstance(source.get("text_config"), dict):  # only the language model was loaded
-            _add_older_spellings(written, source["text_config"], config)
-        return
-    for name in config.sub_configs:
-        if isinstance(written.get(name), dict) and isinstance(source.get(name), dict):
-            _add_older_spellings(written[name], source[name], getattr(config, name))
-    stale = _stale_rope_fields(source, config)
-    for name in source.keys() - written.keys() - stale - {"quantization_config", *config.sub_configs}:
-        if name == "torch_dtype":
-            written[name] = str(config.dtype).removeprefix("torch.")
-        elif name in config.attribute_map or name in vars(config):
-            written[name] = getattr(config, name, source[name])
-        elif not name.startswith("_"):
-            written[name] = source[name]
-
-
-def _stale_rope_fields(source: dict[str, Any], config: PreTrainedConfig) -> set[str]:
-    """The source's fields about RoPE, if the user has changed it since loading."""
-    names = {name for name in source if "rope" in name or "rotary" in name}
-    if not names:
-        return names
-    loaded = type(config).from_dict(copy.deepcopy(source))
-    unchanged = getattr(loaded, "rope_parameters", None) == getattr(config, "rope_parameters", None)
-    return set() if unchanged else names

@@ -12,12 +12,12 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils import cached_file
 
@@ -82,10 +82,10 @@ def _is_a_quantisers(conversion: object) -> bool:
 
 def skipped_on_loading(model: PreTrainedModel, written: Collection[str]) -> Iterator[Named]:
     """The tensors of the source checkpoint that transformers has no module for, such as `mtp.*`."""
-    folder = source_folder(model)
-    if folder is None:
+    found = source_of(model)
+    if found is None:
         return
-    source = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    folder, source = found
     files = _files_by_tensor(folder)
     if _depth(source) != _depth(model.config.to_dict()) or 2 * len(files.keys() & written) < len(written):
         return  # the model has been cut down, or the folder now holds another
@@ -119,7 +119,12 @@ def _stored_dtype(path: Path, name: str) -> str:
         return file.get_slice(name).get_dtype()
 
 
-def source_folder(model: PreTrainedModel) -> Path | None:
+class Source(NamedTuple):
+    folder: Path
+    config: dict[str, Any]  # as it is stored
+
+
+def source_of(model: PreTrainedModel) -> Source | None:
     """Where the model was loaded from, if that is still on this machine."""
     if not model.name_or_path:
         return None
@@ -127,7 +132,10 @@ def source_folder(model: PreTrainedModel) -> Path | None:
         found = cached_file(model.name_or_path, "config.json", local_files_only=True)
     except (OSError, ValueError):
         return None
-    return None if found is None else Path(found).parent
+    if found is None:
+        return None
+    folder = Path(found).parent
+    return Source(folder, PreTrainedConfig.get_config_dict(folder)[0])
 
 
 def _files_by_tensor(folder: Path) -> dict[str, Path]:

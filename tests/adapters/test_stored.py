@@ -135,7 +135,7 @@ def test_transformers_4_57_reads_the_export_of_a_checkpoint_that_it_wrote(tmp_pa
 
 
 @pytest.mark.parametrize("changed", [False, True])
-def test_older_spellings_in_the_config_are_kept_while_they_are_true(changed):
+def test_older_spellings_in_the_config_follow_the_model(changed):
     llama().save_pretrained("base")
     config = json.loads(Path("base/config.json").read_text())
     del config["rope_parameters"], config["dtype"]
@@ -145,8 +145,39 @@ def test_older_spellings_in_the_config_are_kept_while_they_are_true(changed):
         model.config.rope_parameters["rope_theta"] = 900.0
     save_merged(model, "merged", dtype=torch.bfloat16)
     written = json.loads(Path("merged/config.json").read_text())
-    assert written["torch_dtype"] == "bfloat16" and written.get("rope_theta") == (None if changed else 70.0)
+    assert written["torch_dtype"] == "bfloat16" and written.get("rope_theta") == (900.0 if changed else 70.0)
     assert AutoModelForCausalLM.from_pretrained("merged").config.rope_parameters == model.config.rope_parameters
+
+
+def saved_with_older_fields(model, older, newer=()):
+    model.save_pretrained("base")
+    config = json.loads(Path("base/config.json").read_text())
+    Path("base/config.json").write_text(json.dumps({key: config[key] for key in config.keys() - newer} | older))
+    return AutoModelForCausalLM.from_pretrained("base")
+
+
+def test_an_older_field_does_not_tie_a_head_that_was_trained_apart():
+    """In LFM2's checkpoints the older field overrides the newer."""
+    base = saved_with_older_fields(tiny_model("lfm2", tie_word_embeddings=True), {"tie_embedding": True})
+    model = with_lora(base, target_modules=["lm_head"]).eval()
+    save_merged(model, "merged")
+    assert json.loads(Path("merged/config.json").read_text())["tie_embedding"] is False
+    merged = AutoModelForCausalLM.from_pretrained("merged")
+    assert not merged.config.tie_word_embeddings
+    torch.testing.assert_close(merged(IDS).logits, model(IDS).logits)
+
+
+@pytest.mark.parametrize("changed", [False, True])
+def test_an_older_field_that_no_longer_describes_the_model_is_left_out(changed):
+    older = {"full_attention_interval": 2, "rope_theta": 70.0}
+    built = tiny_model("qwen3_next", num_hidden_layers=4, layer_types=["linear_attention", "full_attention"] * 2)
+    model = saved_with_older_fields(built, older, newer={"layer_types", "rope_parameters"})
+    if changed:
+        del model.model.layers[0], model.config.layer_types[0]
+        model.config.num_hidden_layers = 3
+    save_merged(model, "merged")
+    written = json.loads(Path("merged/config.json").read_text())
+    assert written.get("full_attention_interval") == (None if changed else 2) and written["rope_theta"] == 70.0
 
 
 def with_extras(folder, extras):
