@@ -21,7 +21,6 @@ from ..packing.attention_calls import LONGEST_WHOLE, pairs_at_once
 from ..packing.mixers import find_mixers
 from ..utils import compat
 from ..utils.model import lora_layers, text_config
-from ..utils.system import HeapWatch
 from ..utils.walk import all_buffers, all_modules, all_parameters
 
 _MASK_BYTES = 3  # a pair: the shared boolean mask, and its copy in half precision
@@ -158,12 +157,10 @@ def measure(
 ) -> Cost:
     """Count what `forward(tokens)`, a pass over one sequence with no layer checkpointed, saves for backward."""
     meter = _Meter(model, tokens, Cost([LayerCost() for _ in layers], Bytes(), head))
-    heap = HeapWatch(ceiling=0)  # the graph's nodes stay, and pin the pages of the freed tensors between them
     with ExitStack() as stack:
         for layer, cost, own in zip(layers, meter.cost.layers, blocks, strict=True):
             stack.enter_context(layer.register_forward_pre_hook(partial(meter.enter_layer, cost), with_kwargs=True))
             stack.enter_context(layer.register_forward_hook(meter.leave_layer))
-            stack.enter_context(layer.register_forward_hook(heap))
             cost.window = _sliding_window(layer, tokens)
             for mixer in find_mixers(layer):
                 stack.enter_context(mixer.register_forward_pre_hook(partial(meter.note_mixer, True)))

@@ -1,7 +1,7 @@
 """Finding out what a run's real model holds and what its packs cost, for the planner."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 
 import torch
@@ -70,10 +70,14 @@ class Costing:
         layers, device = self.checkpointing.layers, self.context.device
         tokens = trial_length(self.model, about if self.context.sharding is None else 0)
         plain = nullcontext() if self.checkpointing.obstacle else layers.checkpointed(())
-        with trial(self.model, device, training=True), plain:
+        with trial(self.model, device, training=True), plain, ExitStack() as stack:
+            if device.type == "cpu":  # the graph's nodes stay, and pin the pages of the freed tensors between them
+                heap = system.HeapWatch(ceiling=0)
+                for layer in layers.all:
+                    stack.enter_context(layer.register_forward_hook(heap))
             cost = measure(self.model, self.run_tokens, tokens, layers.all, self.tiling.tiler.blocks, self.head)
-        for layer in cost.layers:
-            layer.workspace = self._workspace_per_row()
+        for layer_cost in cost.layers:
+            layer_cost.workspace = self._workspace_per_row()
         price_experts(cost.layers, layers.all, self.dtype, device, fused=fuses_experts)
         price_weight_copies(cost.layers, layers.all, self.dtype)
         if uses_layouts:

@@ -1,4 +1,5 @@
 import copy
+import itertools
 import sys
 import warnings
 from dataclasses import replace
@@ -137,6 +138,15 @@ def test_the_copies_of_a_weight_that_a_layer_holds_for_a_moment_are_priced(way):
     budget, shape = trainer._lean_run.planner.budget, Shape.of(1, 8)
     planned = budget.cost.peak(shape, budget.choose(shape))
     assert watch.peak - budget.fixed.gradients == pytest.approx(planned, rel=0.15)
+
+
+def test_measuring_the_cost_returns_freed_pages_after_each_layer(monkeypatch):
+    planner = train(deep())._lean_run.planner
+    trims, sizes = [], itertools.count(0, 64 << 20)
+    monkeypatch.setattr("lean_trainer.utils.system.resident_bytes", lambda: next(sizes))
+    monkeypatch.setattr("lean_trainer.utils.system.trim_heap", lambda: trims.append(None))
+    planner.budget.look_closer(100)
+    assert len(trims) == 8
 
 
 def test_packs_shrink_before_any_layer_is_checkpointed(tensors_only):

@@ -52,7 +52,9 @@ class Mapper:
         """Before a layer that has been on the device between steps is dropped."""
 
 
-class Copier(Mapper):
+class Copier:
+    """On an accelerator each fetch is a copy on a side stream."""
+
     layers_in_flight = 3  # one runs, one arrives, and the last kernels of a third may still hold theirs
 
     def __init__(self, streams: Streams, homes: Homes) -> None:

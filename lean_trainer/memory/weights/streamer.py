@@ -25,7 +25,7 @@ _GOLDEN_RATIO = 0.6180339887
 class Streamer:
     def __init__(self, layers: Sequence[nn.Module], homes: Homes, device: torch.device) -> None:
         self.homes, self.device = homes, device
-        self.mover = Mapper() if homes.streams is None else Copier(homes.streams, homes)
+        self.mover: Mapper | Copier = Mapper() if homes.streams is None else Copier(homes.streams, homes)
         self.layers = [StreamedLayer(self, index, module) for index, module in enumerate(layers)]
         self.ends: list[SlicedWeight] = []  # the embeddings and the head, where they are streamed too
         self.bytes_moved = 0
