@@ -119,9 +119,8 @@ def ollama_modelfile(tokenizer):
 
     def around(*roles):
         messages = [{"role": role, "content": "§§"} for role in roles]
-        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        adds_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id  # then so does Ollama
-        return text.removeprefix(tokenizer.bos_token if adds_bos else "").split("§§")
+        # The BOS token stays. Ollama adds one only under `add_bos_token`, which transformers no longer saves.
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False).split("§§")
 
     opening, _, after_answer, prompt = around("user", "assistant", "user")
     with suppress(TemplateError, ValueError):  # some templates have no system role

@@ -50,8 +50,13 @@ def test_the_example_stops_with_the_cause_when_it_cannot_read_a_file(name, cause
         names["load_data"](names["Options"](dataset=name), AutoTokenizer.from_pretrained("distilgpt2"))
 
 
-def test_the_examples_modelfile_gives_ollama_the_prompt_of_training():
-    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+@pytest.mark.parametrize("has_bos", [False, True])
+def test_the_examples_modelfile_gives_ollama_the_prompt_of_training(has_bos):
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", add_bos_token=has_bos)
+    tokenizer.chat_template = "{{ bos_token }}" * has_bos + tokenizer.chat_template
+    assert (tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id) == has_bos
+    tokenizer.save_pretrained("merged")
+    assert "add_bos_token" not in Path("merged/tokenizer_config.json").read_text()  # or Ollama would add a second
     modelfile = runpy.run_path(ROOT / "examples/finetune.py")["ollama_modelfile"](tokenizer)
     pieces = re.split(r"\{\{.*?\}\}", modelfile.split('"""')[1])
     before_system, after_system, opening, prompt, after_answer = filter(None, pieces)
