@@ -54,8 +54,7 @@ def _blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
 def _unit(rows: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     """The normalised rows in fp32, and the factor that made them."""
     wide = rows.float()
-    mean_square = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(wide.shape[-1])
-    factor = mean_square.add_(epsilon).rsqrt_()
+    factor = wide.square().mean(-1, keepdim=True).add_(epsilon).rsqrt_()
     return wide * factor, factor
 
 
