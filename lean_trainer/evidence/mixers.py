@@ -25,19 +25,28 @@ _TREE = (9, 8, 7, 4), (0, 5, 3, 0)  # lengths, and what each shares with the one
 _PAIR = (6, 5)
 
 
+class _AllProbed(Exception):
+    """Ends the model's forward, whose remaining layers would show nothing more."""
+
+
 @contextmanager
-def probing_mixers(mixers: list[nn.Module], ways: dict[type, MixerWay]) -> Iterator[None]:
-    """Fill in `ways` during a forward of the model, in which each mixer has its weights and its arguments."""
+def probing_mixers(mixers: list[nn.Module], ways: dict[type, MixerWay], may_stop: bool) -> Iterator[None]:
+    """Fill in `ways` during a forward of the model, in which each mixer has its weights and its arguments.
+
+    With `may_stop`, that forward raises once the first mixer of each class has been probed.
+    """
+    first_of_each = {type(mixer): mixer for mixer in reversed(mixers)}
 
     def forward(mixer: nn.Module, stock: Forward, /, *args: object, **kwargs: object) -> object:
         keep = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
         with torch.enable_grad(), keep:
             trial = _Trial(mixer, stock, named_arguments(mixer, args, kwargs))
             ways[type(mixer)] = MixerWay(_passes(trial.carries_state), _passes(trial.takes_boundaries))
+        if may_stop and first_of_each.keys() <= ways.keys():
+            raise _AllProbed
         return stock(*args, **kwargs)
 
-    one_of_each = {type(mixer): mixer for mixer in mixers}.values()
-    with swap_forwards({mixer: partial(forward, mixer, own_forward(mixer)) for mixer in one_of_each}):
+    with swap_forwards({mixer: partial(forward, mixer, own_forward(mixer)) for mixer in first_of_each.values()}):
         yield
 
 

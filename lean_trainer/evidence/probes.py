@@ -27,11 +27,12 @@ from ..packing.sequences import PACKING_KEYS, LeftPadding, TokenSequence, packed
 from ..utils.distributed import all_agree, sharding_of
 from ..utils.model import input_vocab, text_config, without_peft
 from ..utils.pages import UnreadableWeights
-from ..utils.patch import swap
+from ..utils.patch import is_offloaded, swap
 from ..utils.precision import narrowest_dtype
 from ..utils.probing import Traces, difference, switch_off_dropout, tolerances, trial, trial_ids
 from ..utils.state import borrowed_randomness
 from ..utils.transfer import upload
+from ..utils.walk import all_modules
 from . import prefill
 from .limits import with_limits
 from .mixers import probing_mixers
@@ -170,7 +171,10 @@ class Probe:
     def _probe_mixers(self) -> None:
         mixers = self.attention.mixers.all
         if mixers:
-            self._output(padded(self.sequences, self.filler), probing_mixers(mixers, self.ways))
+            # Sharding and accelerate's offload give weights back, and foreign code may tidy up, only as a call returns.
+            is_lent = sharding_of(self.model) or any(map(is_offloaded, all_modules(self.model)))
+            probing = probing_mixers(mixers, self.ways, may_stop=not (is_lent or self.origin.foreign))
+            self._output(padded(self.sequences, self.filler), probing)
         for kind in dict.fromkeys(map(type, mixers)):
             self.ways[kind] = MixerWay(*map(self._agree, self.ways.get(kind, MixerWay())))
         self.found = replace(self.found, mixers=self.ways)

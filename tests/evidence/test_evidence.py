@@ -453,9 +453,10 @@ def test_any_mixture_of_objectives_terms_keys_adapters_and_callbacks(parts):
     )
 
 
-def test_the_checks_before_the_first_step_make_five_passes_through_the_layers():
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_5_text"])
+def test_the_checks_before_the_first_step_make_five_passes_through_the_layers(model_type):
     """Two probes, the measurement and the audit's two sides. With streamed weights, each reads the whole model."""
-    model, passes = with_lora(llama()), []
-    model.base_model.model.model.layers[0].register_forward_pre_hook(lambda *_: passes.append(in_a_check()))
+    model, passes = with_lora(tiny_model(model_type)), []
+    model.base_model.model.model.layers[-1].register_forward_pre_hook(lambda *_: passes.append(in_a_check()))
     train(model, args=arguments(max_steps=2))
     assert sum(passes) == 5
