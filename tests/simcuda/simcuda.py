@@ -47,6 +47,8 @@ import torch.utils._python_dispatch  # noqa: E402
 
 with contextlib.suppress(ImportError):
     import bitsandbytes  # noqa: F401
+# bitsandbytes has no CUDA library here, and would compile the torch versions of its kernels for every shape.
+torch._dynamo.config.disable = True
 
 SM = int(os.environ.get("SIM_SM", 80))
 MEMORY = int(float(os.environ.get("SIM_GIB", 15)) * 2**30)
