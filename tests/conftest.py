@@ -30,17 +30,23 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
-@pytest.fixture
-def small_model(tmp_path):
-    """The folder of a tiny Llama with a real chat template, and a tokenizer of few words."""
+@pytest.fixture(scope="session")
+def tokenizer_of_few_words():
     from transformers import AutoTokenizer
 
-    from .helpers import ROOT, llama
+    from .helpers import ROOT
 
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    tokenizer = tokenizer.train_new_from_iterator([(ROOT / "examples/finetune.py").read_text()], 512)
-    model = llama(vocab_size=len(tokenizer), hidden_size=64, intermediate_size=128, head_dim=32)
-    for part in (model, tokenizer):
+    return tokenizer.train_new_from_iterator([(ROOT / "examples/finetune.py").read_text()], 512)
+
+
+@pytest.fixture
+def small_model(tmp_path, tokenizer_of_few_words):
+    """The folder of a tiny Llama with a real chat template, and a tokenizer of few words."""
+    from .helpers import llama
+
+    model = llama(vocab_size=len(tokenizer_of_few_words), hidden_size=64, intermediate_size=128, head_dim=32)
+    for part in (model, tokenizer_of_few_words):
         part.save_pretrained(tmp_path / "small")
     return str(tmp_path / "small")
 

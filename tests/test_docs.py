@@ -16,6 +16,8 @@ BLOCKS = {
     for page in PAGES
     for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 }
+# torchao's optimizers compile their step, which takes half a minute.
+CASES = [pytest.param(name, marks=[pytest.mark.slow] * ("torchao.optim" in code)) for name, code in BLOCKS.items()]
 
 
 def without_measurements(text):
@@ -23,7 +25,7 @@ def without_measurements(text):
     return re.sub(r"[ ]*\d+(\.\d+(e-?\d+)?( [MG]iB)?| [MG]iB)( in \S+)?", " #", text.replace("e+", "e-")).strip()
 
 
-@pytest.mark.parametrize("block", BLOCKS)
+@pytest.mark.parametrize("block", CASES)
 def test_the_code_runs_and_prints_what_is_shown(block, small_model):
     printed = []
     if block == "tasks-0":  # its output is shown, and the counts in it are the real tokenizer's

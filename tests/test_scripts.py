@@ -31,7 +31,11 @@ def logged_losses(output):
 
 
 @pytest.mark.parametrize(
-    "flags", [[], ["--load_in_4bit", "--qalora", "--checkpointing", "--offload", "disk"]], ids=["lora", "qalora"]
+    "flags",
+    [
+        pytest.param([], id="lora", marks=pytest.mark.slow),
+        pytest.param(["--load_in_4bit", "--qalora", "--checkpointing", "--offload", "disk"], id="qalora"),
+    ],
 )
 def test_the_example_learns_from_a_file_and_saves_an_adapter(small_model, rows_file, flags):
     options = ["--model", small_model, "--dataset", rows_file, "--steps", 6, "--learning_rate", 0.02]
