@@ -31,11 +31,7 @@ def logged_losses(output):
 
 
 @pytest.mark.parametrize(
-    "flags",
-    [
-        pytest.param([], id="lora", marks=pytest.mark.slow),
-        pytest.param(["--load_in_4bit", "--qalora", "--checkpointing", "--offload", "disk"], id="qalora"),
-    ],
+    "flags", [[], ["--load_in_4bit", "--qalora", "--checkpointing", "--offload", "disk"]], ids=["lora", "qalora"]
 )
 def test_the_example_learns_from_a_file_and_saves_an_adapter(small_model, rows_file, flags):
     options = ["--model", small_model, "--dataset", rows_file, "--steps", 6, "--learning_rate", 0.02]
