@@ -23,7 +23,7 @@ from ..utils.patch import swap
 from ..utils.precision import autocast, rounds_like_half
 from ..utils.probing import detached_twins, switch_off_dropout, trial
 from ..utils.state import RandomState
-from ..utils.system import is_out_of_memory
+from ..utils.system import is_machine_fault
 from ..utils.transfer import upload
 from ..utils.walk import all_parameters
 from .compare import NOISE_MARGIN, compare, dithered, precision_of
@@ -212,7 +212,7 @@ class _Audit:
             except Fallback as fallback:
                 return fallback.with_traceback(None)
             except Exception as failure:  # a model refuses what it does not support in any way it likes
-                if is_out_of_memory(failure):
+                if is_machine_fault(failure):
                     raise
                 return Fallback((), f"in the audit it raised {type(failure).__name__}: {failure}")
         if error > self.bounds.node:

@@ -20,7 +20,7 @@ from ..utils.patch import own_forward, swap, swap_item
 from ..utils.precision import autocast, rounds_like_half
 from ..utils.probing import trial
 from ..utils.streamed import holding_layer_of
-from ..utils.system import is_out_of_memory
+from ..utils.system import is_machine_fault
 from .compare import compare, precision_of
 from .nodes import random_like, results_of
 
@@ -38,7 +38,7 @@ def why_experts_differ(saving: FusedExperts, model: nn.Module, context: RunConte
             with holding_layer_of(layer, model):
                 error = _error(layer, context)
         except Exception as failure:  # a model refuses what it does not support in any way it likes
-            if is_out_of_memory(failure):
+            if is_machine_fault(failure):
                 raise
             return f"in a probe it raised {type(failure).__name__}: {failure}"
         if not error <= (_BOUND_IN_HALF if is_half else _BOUND_IN_FP32):

@@ -20,7 +20,7 @@ from ..utils.journal import Journal
 from ..utils.model import loss_of
 from ..utils.patch import own_forward, swap_forward
 from ..utils.precision import wide_dtype
-from ..utils.system import is_out_of_memory
+from ..utils.system import is_machine_fault
 from ..utils.twins import Watch, unwatched
 from .knowledge import EXTRA_TERMS, Knowledge
 from .watchers import targets_of_token_mean
@@ -158,7 +158,7 @@ class Guard:
                     result = function()
         except Exception as error:  # if it is the objective's own, the repeat raises it again
             was_unpadded = calls != sum(unpad.calls for unpad in unpadders)
-            if isinstance(error, Fallback) or is_out_of_memory(error) or not was_unpadded:
+            if isinstance(error, Fallback) or is_machine_fault(error) or not was_unpadded:
                 raise
             reason = f"the objective needs the backbone's own outputs ({type(error).__name__})"
             return None, Fallback((Switch.UNPAD,), reason)

@@ -19,6 +19,7 @@ from ..packing.mixers import Arguments, DevicePlan, Forward, accepted_by, bounda
 from ..utils import compat
 from ..utils.patch import own_forward, swap_forwards
 from ..utils.precision import narrowest_dtype, rounds_like_half
+from ..utils.system import is_machine_fault
 from .compare import compare
 
 _TREE = (9, 8, 7, 4), (0, 5, 3, 0)  # lengths, and what each shares with the one before
@@ -53,9 +54,9 @@ def probing_mixers(mixers: list[nn.Module], ways: dict[type, MixerWay], may_stop
 def _passes(check: Callable[[], bool]) -> bool:
     try:
         return check()
-    except torch.OutOfMemoryError:
-        raise
-    except Exception:  # a mixer refuses what it does not support in any way it likes
+    except Exception as error:  # a mixer refuses what it does not support in any way it likes
+        if is_machine_fault(error):
+            raise
         return False
 
 

@@ -26,11 +26,11 @@ from ..packing.mixers import attention_classes
 from ..packing.sequences import PACKING_KEYS, LeftPadding, TokenSequence, packed, padded
 from ..utils.distributed import all_agree, sharding_of
 from ..utils.model import input_vocab, text_config, without_peft
-from ..utils.pages import UnreadableWeights
 from ..utils.patch import is_offloaded, swap
 from ..utils.precision import narrowest_dtype
 from ..utils.probing import Traces, difference, switch_off_dropout, tolerances, trial, trial_ids
 from ..utils.state import borrowed_randomness
+from ..utils.system import is_machine_fault
 from ..utils.transfer import upload
 from ..utils.walk import all_modules
 from . import prefill
@@ -134,9 +134,9 @@ class Probe:
                 stack.enter_context(context)
             try:
                 return self.call(**upload(inputs, self.device))
-            except (torch.OutOfMemoryError, UnreadableWeights):
-                raise
             except Exception as error:  # a model refuses what it does not support in any way it likes
+                if is_machine_fault(error):
+                    raise
                 self.failure = f"{type(error).__name__}: {error}"
                 return None
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ..utils.system import on_device_of
+from ..utils.system import is_machine_fault, on_device_of
 from .cross_entropy import RowResult, RowSpec, torch_row_step
 from .gate import Activation, Gate
 from .rope import Rotate, Rotation, rope, torch_rotate
@@ -51,9 +51,9 @@ def _checked(what: str, place: str, try_triton: Callable[[], Kernel]) -> Kernel 
     try:
         with torch.no_grad():
             return try_triton()
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:  # compilers and drivers fail with every kind of exception
+        if is_machine_fault(error):
+            raise
         warnings.warn(
             f"The Triton kernel for the {what} cannot be used on {place} ({type(error).__name__}: {error}). "
             "It runs in plain torch instead: the same result, more slowly. Check that triton matches torch.",

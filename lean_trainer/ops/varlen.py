@@ -19,6 +19,7 @@ from ..utils import compat
 from ..utils.autograd import Context
 from ..utils.fallback import Switch, first_order
 from ..utils.precision import autocast, is_ampere_or_later, rounds_like_half
+from ..utils.system import is_machine_fault
 from .attention import dense_attention, has_flash
 
 _CAUSAL_FROM_BOTTOM_RIGHT = 2
@@ -194,9 +195,9 @@ def _first_use_problem(
     try:
         with torch.enable_grad(), keep, autocast(device, None):
             error = _error(kernel, device, dtype, heads, width, drops)
-    except torch.OutOfMemoryError:
-        raise
     except (RuntimeError, TypeError, ValueError) as failure:
+        if is_machine_fault(failure):
+            raise
         return f"the {kernel.name} kernel failed ({str(failure).strip().splitlines()[0]})"
     agrees = error <= (0.03 if rounds_like_half(dtype, device) else 1e-4)
     return None if agrees else f"the {kernel.name} kernel was {error:.1%} away from SDPA on this card"

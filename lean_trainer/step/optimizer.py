@@ -17,6 +17,7 @@ from ..plan import Decision
 from ..utils.model import find_head, input_embeddings
 from ..utils.patch import swap
 from ..utils.state import borrowed_randomness
+from ..utils.system import is_machine_fault
 from ..utils.walk import all_parameters
 
 FALLBACK = "adamw_torch"
@@ -55,9 +56,9 @@ def _usable_arguments(args: TrainingArguments, model: nn.Module, choose: Callabl
         return args
     try:
         _try_a_step(*choose(args, model), args.device)
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:  # missing libraries and missing kernels fail in many ways
+        if is_machine_fault(error):
+            raise
         trainable = [parameter for parameter in all_parameters(model) if parameter.requires_grad]
         warnings.warn(
             f"optim={name!r} cannot run here ({type(error).__name__}: {str(error).strip().partition(chr(10))[0]}). "

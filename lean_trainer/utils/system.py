@@ -13,6 +13,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from .pages import UnreadableWeights
+
 _CGROUP_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")
 _HEAP_SLACK = 96 << 20
 
@@ -62,6 +64,11 @@ def peak_bytes(device: torch.device) -> int:
 def is_out_of_memory(error: BaseException) -> bool:
     signs = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED", "std::bad_alloc")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
+
+
+def is_machine_fault(error: BaseException) -> bool:
+    """Such an error says nothing about the code that met it, so a check raises it instead of turning a saving off."""
+    return is_out_of_memory(error) or isinstance(error, UnreadableWeights)
 
 
 @functools.cache
