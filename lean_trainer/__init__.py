@@ -8,7 +8,7 @@ from .adapters.load.model import load_model
 from .adapters.prepare import prepare_for_training
 from .adapters.qalora import get_qalora_model
 from .config import LeanConfig
-from .labels import LabelCheckCallback, NoSupervisedTokensError
+from .labels.callback import LabelCheckCallback, NoSupervisedTokensError
 from .labels.chat import tokenize_chat
 from .labels.dataset import tokenize_dataset
 from .loss.functional import fused_linear_cross_entropy
@@ -18,13 +18,13 @@ from .trainer import LeanMixin, LeanTrainer
 from .trl import contracts as _contracts  # noqa: F401  defining them is what makes the mixin know these trainers
 
 if TYPE_CHECKING:
-    from .post_training import LeanDistillationTrainer as LeanDistillationTrainer
-    from .post_training import LeanDPOTrainer as LeanDPOTrainer
-    from .post_training import LeanGRPOTrainer as LeanGRPOTrainer
-    from .post_training import LeanKTOTrainer as LeanKTOTrainer
-    from .post_training import LeanRewardTrainer as LeanRewardTrainer
-    from .post_training import LeanRLOOTrainer as LeanRLOOTrainer
-    from .sft import LeanSFTTrainer as LeanSFTTrainer
+    from .trl.trainers import LeanDistillationTrainer as LeanDistillationTrainer
+    from .trl.trainers import LeanDPOTrainer as LeanDPOTrainer
+    from .trl.trainers import LeanGRPOTrainer as LeanGRPOTrainer
+    from .trl.trainers import LeanKTOTrainer as LeanKTOTrainer
+    from .trl.trainers import LeanRewardTrainer as LeanRewardTrainer
+    from .trl.trainers import LeanRLOOTrainer as LeanRLOOTrainer
+    from .trl.trainers import LeanSFTTrainer as LeanSFTTrainer
 
 __version__ = "0.3.0"
 
@@ -45,12 +45,10 @@ __all__ = [
     "tokenize_chat",
     "tokenize_dataset",
 ]
-_NEED_TRL = {"LeanSFTTrainer": ".sft"} | {
-    f"Lean{name}Trainer": ".post_training" for name in ("DPO", "KTO", "GRPO", "RLOO", "Reward", "Distillation")
-}
+_NEED_TRL = [f"Lean{name}Trainer" for name in ("SFT", "DPO", "KTO", "GRPO", "RLOO", "Reward", "Distillation")]
 
 
 def __getattr__(name: str) -> Any:
     if name in _NEED_TRL:
-        return getattr(importlib.import_module(_NEED_TRL[name], __name__), name)
+        return getattr(importlib.import_module(".trl.trainers", __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

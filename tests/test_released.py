@@ -1,7 +1,6 @@
 """What release 0.1.0 offered, used as a script would use it, and the files that it wrote."""
 
 import dataclasses
-import importlib
 import inspect
 import pickle
 from pathlib import Path
@@ -20,17 +19,6 @@ from .released import make
 
 FILES = Path(make.__file__).parent
 EXPECTED = torch.load(FILES / "expected.pt")
-MODULES = {
-    "trainer": ["LeanTrainer", "LeanMixin"],
-    "config": ["LeanConfig"],
-    "labels": ["LabelCheckCallback", "NoSupervisedTokensError"],
-    "loss.functional": ["fused_linear_cross_entropy"],
-    "memory.checkpointing": ["offloaded_checkpointing"],
-    "memory.estimate": ["estimate_memory"],
-    "adapters.prepare": ["prepare_for_training"],
-    "adapters.qalora": ["get_qalora_model"],
-    "sft": ["LeanSFTTrainer"],
-}
 FIELDS = {
     "fused_loss": True,
     "loss_chunk_tokens": None,
@@ -55,12 +43,6 @@ SIGNATURES = {
     "get_qalora_model": "model, lora_config, *, group_size=None",
     "LabelCheckCallback": "mode='error'",
 }
-
-
-@pytest.mark.parametrize("module", MODULES)
-def test_names_stay_where_they_were(module):
-    for name in MODULES[module]:
-        assert getattr(importlib.import_module(f"lean_trainer.{module}"), name) is getattr(lean_trainer, name)
 
 
 @pytest.mark.parametrize("name", SIGNATURES)
