@@ -13,6 +13,7 @@ Scale last
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from torch.nn import functional as F
 
 from ..ops.cross_entropy import RowResult, RowSpec, block_rows
 from ..ops.kernel_choice import row_step
-from ..utils.autograd import Context
+from ..utils.autograd import Context, differentiated
 from ..utils.precision import autocast, wide_dtype
 from .projection import Projection, Weights
 
@@ -108,7 +109,8 @@ class _ChunkedLoss(torch.autograd.Function):
     def backward(ctx: Context, upstream: Tensor, *_: object) -> tuple[Tensor | None, ...]:
         inputs, operands, needs = ctx.inputs, ctx.saved_tensors, ctx.needs_input_grad[5:]
         if torch.is_grad_enabled():
-            return None, None, None, None, ctx.anchor_gradient, *_differentiable_gradients(inputs, operands, upstream)
+            parts = differentiated(partial(_dense_losses, inputs), operands, upstream.expand(len(inputs.rows)))
+            return None, None, None, None, ctx.anchor_gradient, *parts
         upstream = upstream * (inputs.spec.slope / inputs.gain)
         if ctx.ready is not None:
             gradients, factor = ctx.ready
@@ -140,20 +142,17 @@ def _within_one(inputs: LossInputs, per_row: Tensor | None) -> tuple[Tensor | No
     return per_row / largest, largest
 
 
-def _differentiable_gradients(inputs: LossInputs, operands: Any, upstream: Tensor) -> list[Tensor | None]:
-    """For `create_graph=True`: the same gradients by ordinary operations, which hold all the targets' logits."""
-    aliases, spec = [None if tensor is None else tensor.view_as(tensor) for tensor in operands], inputs.spec
-    logits = inputs.projection.dense(aliases[0][inputs.rows], aliases[1:])[:, inputs.columns]  # type: ignore[index]
+def _dense_losses(inputs: LossInputs, hidden: Tensor, *weights: Tensor | None) -> Tensor:
+    """For `create_graph=True`: the same losses by ordinary operations, which hold all the targets' logits."""
+    spec = inputs.spec
+    logits = inputs.projection.dense(hidden[inputs.rows], weights)[:, inputs.columns]
     logits = logits.to(wide_dtype(logits.dtype)) * spec.scale
     logits = logits if spec.cap is None else logits.tanh() * spec.cap
     losses = F.cross_entropy(
         logits, inputs.targets, spec.class_weight, reduction="none", label_smoothing=spec.smoothing
     )
-    weights = _own_weights(inputs, slice(None), losses.detach())
-    wanted = [tensor for tensor in aliases if tensor is not None and tensor.requires_grad]
-    each = upstream.expand_as(losses) * (1 if weights is None else weights)
-    parts = iter(torch.autograd.grad(losses, wanted, each, create_graph=True, allow_unused=True))
-    return [next(parts) if tensor is not None and tensor.requires_grad else None for tensor in aliases]
+    own = _own_weights(inputs, slice(None), losses.detach())
+    return losses if own is None else losses * own
 
 
 def _scale_(tensor: Tensor, factor: Tensor | None) -> Tensor:

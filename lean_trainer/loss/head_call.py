@@ -64,11 +64,12 @@ class HeadCall:
     options: LossOptions
     zero: Tensor
     living: list[Any] = field(default_factory=list)  # weak references to the lazy logits made from this call
+    has_fused_loss: bool = False  # whose gradient goes around the logits
+    wants_dense_gradient: bool = False  # so it has to go through them after all
 
     def zero_like(self, view: LogitsView) -> Tensor:
         return self.zero.view(view.dtype)[0].expand(view.shape)
 
-    @torch.no_grad()
     def dense(self, chain: Sequence[Callable[[Tensor], Tensor]]) -> Tensor:
         logits = self.projection.dense(self.hidden, self.weights)
         for operation in chain:

@@ -1,11 +1,11 @@
 """What lazy logits and the tensors derived from them have in common: a shape, no storage, and real values on demand.
 
 No strides
-    A library asks for `stride(-1)` to learn whether its own kernel can read a tensor, as TRL does. A lazy tensor
-    answers 0, so that the library takes its torch path, which stays lazy. A caller that then reads the memory anyway
-    would use that wrong stride, so the step is repeated with real logits.
+    TRL asks for `stride(-1)` to learn whether its own kernel can read a tensor. A lazy tensor answers 0, so that TRL
+    takes its torch path, which stays lazy. Any other caller may be about to read the memory, and gets real logits.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -22,7 +22,10 @@ _METADATA = compat.TENSOR_METADATA | (
     | {"requires_grad", "grad_fn", "is_leaf", "output_nr", "__hash__", "get_device"}
 )
 LONGEST_CHAIN = 48  # of lazy tensors that each refer to the one before
-_RAW_MEMORY = ("data_ptr", "untyped_storage", "storage", "as_strided", "__cuda_array_interface__", "__dlpack__")
+_OWN_GRADIENT = ("register_hook", "retain_grad", "retains_grad", "grad")  # a tensor's methods and attributes
+PASSED_BY = Fallback(
+    (Switch.FUSED_LOSS,), "the loss asks for the gradient of a tensor that the fused loss has passed by"
+)
 # Their hooks and autograd nodes pass a gradient on unchanged.
 _WRAPPERS = ("torch.distributed.", "torch.nn.parallel.", "deepspeed.", "lean_trainer.loss.lazy")
 
@@ -37,8 +40,6 @@ def materialize(tree: object) -> Any:
 
 
 class LazyTensor(Tensor):
-    denied_memory = False
-
     @classmethod
     def empty_like(cls, like: Any) -> Self:
         return compat.storageless(cls, like.shape, dtype=like.dtype, device=like.device)
@@ -57,6 +58,10 @@ class LazyTensor(Tensor):
     def detached(self) -> "LazyTensor":
         raise NotImplementedError
 
+    def as_place(self) -> Tensor:
+        """The tensor at which this one's gradient arrives, for someone who hooks that gradient or asks for it."""
+        raise NotImplementedError
+
     def as_node(self) -> Any:
         """This tensor as part of a row-wise expression, or None if it cannot be one."""
         raise NotImplementedError
@@ -72,12 +77,13 @@ class LazyTensor(Tensor):
         if name in _METADATA or (name == "register_hook" and is_wrapper(getattr(args[1], "func", args[1]))):
             with compat.without_subclasses():
                 return func(*args, **kwargs)
+        if func is torch.autograd.grad:
+            return _at_places(func, (materialize(args[0]), args[1]), materialize(kwargs))
+        if name in _OWN_GRADIENT:
+            return _at_places(func, args, kwargs)
+        if name == "stride" and args[1:] == (-1,) and not args[0].is_built() and _is_called_by_trl():
+            return 0  # see "No strides"
         lazies = [each for each in compat.tree_leaves((args, kwargs)) if isinstance(each, LazyTensor)]
-        if name == "stride" and args[1:] == (-1,) and not args[0].is_built():
-            args[0].denied_memory = True  # see "No strides"
-            return 0
-        if name in _RAW_MEMORY and any(each.denied_memory for each in lazies):
-            raise Fallback((Switch.FUSED_LOSS,), "the loss reads the memory of the logits")
         if args and lazies and not any(each.is_built() for each in lazies):
             result = lazies[0].lazily(func, name, args, kwargs)
             if result is not None:
@@ -98,6 +104,19 @@ class LazyTensor(Tensor):
             return args[0].detached()
         args, kwargs = compat.tree_map_only(LazyTensor, lambda lazy: lazy.built(f"`{func}`"), (args, kwargs or {}))
         return func(*args, **kwargs)
+
+
+def _at_places(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    args = compat.tree_map_only(LazyTensor, lambda lazy: lazy.as_place(), args)
+    with compat.without_subclasses():
+        return func(*args, **kwargs)
+
+
+def _is_called_by_trl() -> bool:
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(("torch.", "lean_trainer.")):
+        frame = frame.f_back
+    return frame is not None and frame.f_globals.get("__name__", "").startswith("trl.")
 
 
 class Reveal(torch.autograd.Function):

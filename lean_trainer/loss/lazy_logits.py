@@ -12,10 +12,15 @@ Lazy logits are real autograd outputs
 Built once, and all together
     Real logits are made under `enable_grad` and kept, or an argmax under `no_grad` would cost the loss its gradient.
     Every living lazy tensor of one head call is built at the same moment, so that they alias as real ones would.
+
+The gradient of the logits
+    A fused loss never makes it. If someone asks for it afterwards, by `autograd.grad`, a hook or `retain_grad`, that
+    loss's backward computes the real logits, and sends their whole gradient down the chain.
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,10 +28,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..utils import compat
-from ..utils.autograd import Context
-from ..utils.fallback import Switch, first_order
-from .head_call import CrossEntropy, HeadCall, LossOptions, Terms
-from .lazy import LONGEST_CHAIN, LazyTensor, Reveal, is_wrapper
+from ..utils.autograd import Context, differentiated
+from .head_call import TOKEN_MEAN, CrossEntropy, HeadCall, LossOptions, Terms, mark_token_mean
+from .lazy import LONGEST_CHAIN, PASSED_BY, LazyTensor, Reveal, is_wrapper
 from .lazy_rows import derive
 from .projection import Projection, Weights
 from .rowwise import Logits
@@ -52,7 +56,7 @@ class LazyLogits(LazyTensor):
     parent: "LazyLogits | None"
     chain: tuple[Operation, ...]
     value: Tensor | None = None
-    anchored = is_operand = False
+    anchored = is_operand = is_asked_for = False
 
     @staticmethod
     def __new__(cls, view: LogitsView) -> "LazyLogits":
@@ -114,7 +118,16 @@ class LazyLogits(LazyTensor):
     ) -> Tensor | None:
         terms = Terms(weight, ignore_index, reduction, label_smoothing)
         result = self.fused_cross_entropy(target, terms) if size_average is None and reduce is None else None
-        return None if result is None else result.loss
+        if result is None:
+            return None
+        if not result.loss.requires_grad or self.call.options.repeats is not None:
+            return result.loss
+        options = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": label_smoothing}
+        loss = _Fork.apply(result.loss, self, partial(F.cross_entropy, target=target, weight=weight, **options))
+        fused_node: Any = result.loss.grad_fn
+        if TOKEN_MEAN in fused_node.metadata:
+            mark_token_mean(loss, fused_node.metadata[TOKEN_MEAN])
+        return loss
 
     def fused_cross_entropy(self, target: Tensor, terms: Terms) -> CrossEntropy | None:
         """The chunked loss, or None for a form of it that needs real logits."""
@@ -132,7 +145,18 @@ class LazyLogits(LazyTensor):
 
     def anchor(self) -> tuple[Tensor, Tensor | None] | None:
         """These logits, and the gradient that a fused loss sends them; None if they take no gradient."""
+        self.call.has_fused_loss |= self.requires_grad
         return (self, self.claim()) if self.requires_grad else None
+
+    def as_place(self) -> Tensor:
+        """See "The gradient of the logits"."""
+        if not self.call.has_fused_loss:
+            return self.built("their gradient")
+        if self.is_built() and self.chain and not self.is_asked_for:
+            raise PASSED_BY
+        self.call.options.note_dense("their gradient needs the full logits")
+        self.call.wants_dense_gradient = self.is_asked_for = True
+        return self
 
     def claim(self) -> Tensor | None:
         """The stride-0 zero, for the first consumer alone: autograd would add two of them into a dense tensor."""
@@ -157,7 +181,7 @@ class LazyLogits(LazyTensor):
             return Reveal.apply(self, lambda: self.call.dense(()))
         parent, operation = self.parent.value, self.chain[-1]
         assert parent is not None
-        if self.requires_grad and (self.is_foreign() or not parent.requires_grad):
+        if self.requires_grad and (self.is_foreign() or self.is_asked_for or not parent.requires_grad):
             return Reveal.apply(self, lambda: operation(parent).clone())
         if not self.requires_grad:
             return operation(parent.detach())
@@ -181,10 +205,9 @@ class _Borrow(torch.autograd.Function):
     ) -> Any:
         ctx.set_materialize_grads(False)
         hidden, *weights = operands
-        kept = [hidden.detach(), *(None if w is None else w.data.clone() if copy else w.data for w in weights)]
+        lent = [hidden.detach(), *(None if w is None else w.data.clone() if copy else w.data for w in weights)]
         ctx.projection, ctx.zero = projection, zero
-        ctx.save_for_backward(*kept)
-        lent = [None if tensor is None else tensor.detach() for tensor in kept]
+        ctx.save_for_backward(*lent)
         frozen = [x for x, need in zip(lent, ctx.needs_input_grad[4:], strict=True) if x is not None and not need]
         ctx.mark_non_differentiable(*frozen)
         return LazyLogits(view), *lent
@@ -198,9 +221,11 @@ class _Borrow(torch.autograd.Function):
         return None, None, None, None, *gradients
 
 
-@first_order(Switch.FUSED_LOSS)
 def _dense_backward(ctx: Context, gradient: Tensor) -> list[Tensor | None]:
-    return ctx.projection.dense_backward(gradient, ctx.saved_tensors, ctx.needs_input_grad[4:])
+    projection = ctx.projection
+    if torch.is_grad_enabled():
+        return differentiated(lambda hidden, *weights: projection.dense(hidden, weights), ctx.saved_tensors, gradient)
+    return projection.dense_backward(gradient, ctx.saved_tensors, ctx.needs_input_grad[4:])
 
 
 class _Record(torch.autograd.Function):
@@ -217,14 +242,27 @@ class _Record(torch.autograd.Function):
     def backward(ctx: Context, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         if _is_zero(gradient, ctx.call.zero):
             return ctx.zero, None, None, None, None
-        return _replayed_backward(ctx, gradient), None, None, None, None
+        return _through_real_logits(ctx.call, ctx.chain[:-1], ctx.chain[-1], gradient), None, None, None, None
 
 
-@first_order(Switch.FUSED_LOSS)
-def _replayed_backward(ctx: Context, gradient: Tensor) -> Tensor:
-    before = ctx.call.dense(ctx.chain[:-1]).requires_grad_()
-    with torch.enable_grad():
-        return torch.autograd.grad(ctx.chain[-1](before), before, gradient)[0]
+def _through_real_logits(call: HeadCall, chain: Sequence[Operation], function: Operation, gradient: Any) -> Any:
+    """The gradient of the logits that `chain` makes, given that of `function` of them."""
+    return differentiated(function, [call.dense(chain).requires_grad_()], gradient)[0]
+
+
+class _Fork(torch.autograd.Function):
+    """Sends a loss's gradient the fused way, or else through the logits: see "The gradient of the logits"."""
+
+    @staticmethod
+    def forward(ctx: Context, loss: Tensor, logits: LazyLogits, stock: Operation) -> Tensor:
+        ctx.call, ctx.chain, ctx.stock = logits.call, logits.chain, stock
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if not ctx.call.wants_dense_gradient:
+            return gradient, None, None
+        return None, _through_real_logits(ctx.call, ctx.chain, ctx.stock, gradient), None
 
 
 class _Touch(torch.autograd.Function):

@@ -17,7 +17,7 @@ from ..utils.autograd import Context
 from ..utils.fallback import Switch, first_order
 from ..utils.precision import autocast_dtype
 from .head_call import mark_token_mean
-from .lazy import LONGEST_CHAIN, LazyTensor, Reveal
+from .lazy import LONGEST_CHAIN, PASSED_BY, LazyTensor, Reveal
 from .rowwise import Apply, Node, Operand, Select, Sweep, evaluate, first_call, inputs_of
 from .view import LogitsView
 
@@ -44,6 +44,11 @@ class LazyRows(LazyTensor):
 
     def as_node(self) -> Node | None:
         return None if self.is_built() or self.is_foreign() else self.node
+
+    def as_place(self) -> Tensor:
+        if self.node.has_readers:
+            raise PASSED_BY
+        return self.built("its gradient")
 
     def is_built(self) -> bool:
         return self.own_value is not None or (self.viewed is not None and self.viewed[0].is_built())

@@ -6,6 +6,7 @@ on each chunk and asks autograd. Both sum the head's gradients in fp32.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -107,12 +108,14 @@ class ReplayPass:
         return self.output.detach().clone(memory_format=torch.contiguous_format)  # the head may have saved its output
 
     def backward(self, gradient: Tensor, row_weights: Tensor | None, want_hidden: bool) -> Tensor | None:
-        trained = [(w, s) for w, s in zip(self.weights, self.sums, strict=True) if w is not None and s is not None]
+        trained = [index for index, weight in enumerate(self.weights) if weight is not None and weight.requires_grad]
         if row_weights is not None:
             gradient.mul_(row_weights)
-        inputs = [self.hidden, *(weight for weight, _ in trained)]
-        hidden, *parts = torch.autograd.grad(self.output, inputs, gradient, allow_unused=True, materialize_grads=True)
+        inputs: list[Any] = [self.hidden, *(self.weights[index] for index in trained)]
+        hidden, *parts = torch.autograd.grad(self.output, inputs, gradient, allow_unused=True)
         del self.output
-        for (_, total), part in zip(trained, parts, strict=True):
-            total += part
+        for index, part in zip(trained, parts, strict=True):
+            total = self.sums[index]
+            # A weight that the head does not use gets no gradient. With zeros, an optimizer would still move it.
+            self.sums[index] = None if total is None or part is None else total.add_(part)
         return hidden if want_hidden else None

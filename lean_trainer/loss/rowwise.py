@@ -15,8 +15,7 @@ from torch import Tensor
 
 from ..ops.matmul import linear
 from ..utils import compat
-from ..utils.autograd import Context
-from ..utils.fallback import Switch, first_order
+from ..utils.autograd import Context, differentiated
 from ..utils.precision import autocast, wide_dtype
 from ..utils.twins import Watch, unwatched
 from .chunked import MIN_CHUNK_TOKENS, default_chunk_tokens
@@ -62,6 +61,14 @@ class _Chunk:
         return self.values[id(root), id(rows)][0]
 
 
+class _Whole(_Chunk):
+    """Hands the tree whole tensors that are in the graph, real logits among them."""
+
+    def take(self, original: Tensor, rows: Tensor | None, dtype: torch.dtype | None = None) -> Tensor:
+        tensor = self.tensors[id(original)]
+        return tensor if rows is None else tensor.reshape(-1, tensor.shape[-1])[rows.to(tensor.device)]
+
+
 Needs = list[tuple["Node", Tensor]]  # the children, and the rows of each
 Moved = Tensor | bool
 _serials = itertools.count()
@@ -73,6 +80,7 @@ class Node:
     def __init__(self, children: Sequence["Node"] = (), tracks_gradient: bool = True) -> None:
         self.children = children
         self.serial = next(_serials)
+        self.has_readers = False  # which take their gradients around the tensor that it stands for
         self.inputs: dict[int, Tensor] = {}  # real tensors, by their ids
         self.heads: dict[int, Any] = {}  # lazy logits
         self.tracked: set[int] = set()  # the ids of those of both that a gradient can reach
@@ -83,6 +91,7 @@ class Node:
             self.routes |= child.routes
             if tracks_gradient:
                 self.tracked |= child.tracked
+                child.has_readers = True
 
     def needs(self, rows: Tensor) -> Needs:
         return [(child, rows) for child in self.children]
@@ -108,6 +117,8 @@ class Logits(Node):
             self.tracked = {*self.inputs, id(lazy)}
 
     def compute(self, chunk: _Chunk, rows: Tensor, given: list[Tensor]) -> Tensor:
+        if isinstance(chunk, _Whole):
+            return chunk.take(self.lazy, rows)
         call, view = self.lazy.call, self.lazy.logits_view
         with torch.set_grad_enabled(torch.is_grad_enabled() and self.lazy.requires_grad):
             dtype = call.projection.dtype
@@ -268,6 +279,21 @@ class Sweep:
                     sums[key].view(-1, part.shape[1]).index_add_(0, own_rows.to(part.device), part.to(sums[key].dtype))
         return [sums.get(key) for key in self.ids]
 
+    def dense_backward(self, gradient: Tensor, tensors: Sequence[Tensor]) -> list[Tensor | None]:
+        """The gradients of the logits that take one, and then of the tensors, by way of the real logits."""
+        heads = self.node.heads
+        real = [head.call.dense(head.chain) for head in heads.values()]
+        tracks = [key in self.node.tracked for key in heads]
+        real = [each.requires_grad_() if tracked else each.detach() for each, tracked in zip(real, tracks, strict=True)]
+
+        def value(*operands: Tensor) -> Tensor:
+            whole = _Whole(dict(zip((*heads, *self.ids), operands, strict=True)), {})
+            with autocast(gradient.device, None):
+                return whole.value(self.node, torch.arange(len(gradient), device=gradient.device))
+
+        parts = differentiated(value, [*real, *tensors], gradient)
+        return [*itertools.compress(parts, tracks), *parts[len(heads) :]]
+
 
 class _Rowwise(torch.autograd.Function):
     """Takes the lazy logits too, and sends them their zeros: see "Lazy logits are real autograd outputs"."""
@@ -282,6 +308,8 @@ class _Rowwise(torch.autograd.Function):
         return result
 
     @staticmethod
-    @first_order(Switch.FUSED_LOSS)
     def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        heads = ctx.sweep.node.heads.values()
+        if torch.is_grad_enabled() or any(head.call.wants_dense_gradient for head in heads):
+            return None, None, None, *ctx.sweep.dense_backward(gradient, ctx.saved_tensors)
         return None, None, None, *ctx.zeros, *ctx.sweep.backward(gradient, ctx.saved_tensors)

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from lean_trainer.loss.head import LazyHead
 from lean_trainer.loss.head_call import LossOptions
 from lean_trainer.loss.lazy_logits import LazyLogits
-from lean_trainer.utils.fallback import Fallback
 
 from ..helpers import assert_same, gradients
 
@@ -195,10 +194,67 @@ def test_a_wrong_count_from_the_host_is_loud():
         ce(head(torch.randn(2, 5, 8)))
 
 
-def test_a_caller_that_was_told_a_stride_of_zero_never_gets_the_memory():
-    head = torch.nn.Linear(8, 20)
+def test_only_trl_is_told_that_lazy_logits_have_no_strides():
+    from trl.trainer.utils import selective_log_softmax
+
+    head = torch.nn.Linear(8, V)
     with LazyHead(head).installed(LossOptions()):
-        logits = head(torch.ones(2, 3, 8))
-    assert logits.stride(-1) == 0 and not logits.is_built()
-    with pytest.raises(Fallback, match="reads the memory"):
-        logits.data_ptr()
+        logits = head(torch.ones(2, 5, 8))
+    selective_log_softmax(logits, LABELS.clamp(min=0))
+    assert not logits.is_built()
+    assert logits.stride(-1) == 1 and logits.data_ptr()
+
+
+def slope_first(z):
+    z = z * 2
+    (slope,) = torch.autograd.grad(z.sin().sum(), z, retain_graph=True)
+    return ce(z) * slope.norm()
+
+
+def slope_of(loss, create_graph=False):
+    def weighted(z):
+        value = loss(z)
+        (slope,) = torch.autograd.grad(value, z, retain_graph=True, create_graph=create_graph)
+        return value + value * (slope * CLASSES).square().sum()
+
+    return weighted
+
+
+def hook_afterwards(z):
+    value = ce(z[:, 1:], LABELS[:, 1:])
+    z.register_hook(lambda gradient: gradient * CLASSES)
+    return value
+
+
+def retained(z):
+    value = ce(z)
+    z.retain_grad()
+    value.backward(retain_graph=True)
+    return value * z.grad.norm()
+
+
+GRADIENTS_OF_THE_LOGITS = {
+    "of an unknown operation": slope_first,
+    "of the cross-entropy": slope_of(ce),
+    "of a row-wise loss": slope_of(ROWWISE["entropy"]),
+    "of the cross-entropy, with a graph": slope_of(ce, create_graph=True),
+    "of a row-wise loss, with a graph": slope_of(ROWWISE["z-loss"], create_graph=True),
+    "hooked after the loss": hook_afterwards,
+    "retained after the loss": retained,
+}
+
+
+@pytest.mark.parametrize("name", GRADIENTS_OF_THE_LOGITS)
+def test_a_loss_that_asks_for_the_gradient_of_the_logits_gets_it(name):
+    loss = GRADIENTS_OF_THE_LOGITS[name]
+    assert_same(run(loss)[0], run(loss, lazy=False)[0])
+
+
+class HalfUnused(torch.nn.Linear):
+    def forward(self, x):
+        return F.linear(x, self.weight)
+
+
+def test_a_weight_that_the_head_does_not_use_gets_no_gradient():
+    got, reasons = run(ce, HalfUnused)
+    assert "1.weight" in got and "1.bias" not in got and not reasons
