@@ -35,8 +35,8 @@ class RunContext:
     compiled: bool = False
     noisy_embeddings: bool = False
     average_across_ranks: bool = True
-    may_repeat_step: bool = True
-    may_repeat_together: bool = True  # once the step has ended on every rank
+    may_discard_gradients: bool = True  # no engine or optimizer has used them by the time that a step ends
+    steps_in_backward: bool = False
     wants_offload: bool = False
     accumulates: bool = False  # a global batch has several micro-batches
     trainer_passes_count: bool = False  # Trainer would give the model `num_items_in_batch`
@@ -233,6 +233,7 @@ class MicroBatch(Pack):
     reads_padding: bool = False  # so the padded positions have to be computed
     needs_logits: bool = False  # an evaluation's metrics will read all of them
     may_share: bool = True
+    has_stock_layers: bool = False  # the objective has yet to show whether it needs their second derivative
     is_reported: bool = True  # what the other models do with it counts in the plan, as it does not in evaluation
     on_host: tuple[tuple[Tensor, np.ndarray], ...] = ()  # inputs whose values have been read already
 

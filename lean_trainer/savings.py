@@ -22,6 +22,7 @@ from .packing.savings import Regroup, SharePrefixes
 from .packing.unpad import Unpad
 from .plan import Decision
 from .utils import compat
+from .utils.fallback import FUSED_IN_LAYERS
 from .utils.model import without_peft
 from .utils.patch import swap
 from .utils.quantised import keep_4bit_trainable
@@ -48,6 +49,7 @@ class ModelSavings:
     ) -> None:
         self.model = model
         self.record = Record()  # of all the packs that have trained
+        self.is_applied = False
         self.fused_loss = FusedLoss()
         self.fused_lora = FusedLora()
         self.fused_layers = FusedLayers()
@@ -97,8 +99,11 @@ class ModelSavings:
         """The stock way is an empty `chosen`."""
         if isinstance(pack, MicroBatch) and self.share_prefixes not in chosen:
             pack = replace(pack, may_share=False)
+        if isinstance(pack, MicroBatch) and pack.has_stock_layers:
+            chosen = [saving for saving in chosen if saving.name not in FUSED_IN_LAYERS]
         base = without_peft(self.model)
         with ExitStack() as stack:
+            stack.enter_context(swap(self, "is_applied", True))
             if getattr(base, "use_kernels", False):  # or `eval()` in an objective would reset forwards in mid-step
                 stack.enter_context(swap(base, compat.KERNELS_SWITCH, False))
             for saving in self.all:

@@ -64,7 +64,8 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         self._lean_run: Run | None = None
         self._lean_step: Step | None = None
         self._lean_evaluation: Evaluation | None = None
-        self._lean_batches: list[Any] = []
+        self._lean_batches: list[Any] = []  # that the next step is expected to have
+        self._lean_is_looping = False
         self._lean_meter = Meter()
         self._lean_embedding_rate = Decision(False, "the optimizer has not been made yet")
         with contract_of(self).constructing(args, kwargs):
@@ -103,7 +104,7 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         """Each run, and each batch size that `auto_find_batch_size` tries, starts afresh."""
         self._lean_run = self._lean_step = None
         self._lean_place(self.model)
-        with staying_in_place(self.model):
+        with staying_in_place(self.model), swap(self, "_lean_is_looping", True):
             return super()._inner_training_loop(*args, **kwargs)
 
     def verify(self) -> Verification:
@@ -129,9 +130,11 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
 
     def get_batch_samples(self, *args: object, **kwargs: object) -> Any:
         batches, count = super().get_batch_samples(*args, **kwargs)
-        if self._lean_run is not None and not self._lean_run.known.steps:  # it may date from before the wrapping
-            self._lean_run = None
-        self._lean_batches, self._lean_step = list(batches), None
+        if not self._lean_is_looping:
+            self._lean_step = None
+        if self._lean_run is not None and not self._lean_run.known.steps and self._lean_step is None:
+            self._lean_run = None  # it may date from before the wrapping
+        self._lean_batches = list(batches) if isinstance(batches, list) else []
         return batches, count
 
     def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: object = None) -> Tensor:
@@ -141,21 +144,20 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
             model.train()
         if not run.known.steps:
             run.contract.begin_training()
-        place = Place(run, self, model, super().training_step, History(self, run.context, run.known.watcher.settings))
-        if self._lean_step is None and self._lean_batches:
-            self._lean_step = Step(place, self._lean_batches)
+        step, self._lean_step = self._lean_step, None
+        if step is None:
+            place = Place(run, self, model, super().training_step, History(run.contract))
+            step = Step(place, self._lean_batches, inputs)
             self._lean_batches = []
-        step = self._lean_step
-        if step is None or not step.expects(inputs):
-            step = Step(place, [inputs], is_global_batch=False)
-        loss = step.take(inputs, num_items_in_batch)
-        if step.is_complete and not run.context.is_trial:
+        is_last = self.accelerator.sync_gradients if self._lean_is_looping else step.would_end_with(inputs)
+        loss = step.take(inputs, num_items_in_batch, is_last)
+        if not is_last:
+            self._lean_step = step
+        elif not run.context.is_trial:
             self._lean_report(step)
         return loss
 
     def _lean_report(self, step: Step) -> None:
-        if step is self._lean_step:
-            self._lean_step = None
         self._lean_meter.tokens += step.tally.targets
         if step.tally.has_gap:
             self._lean_label_check.notice_gap(step.number, whole_step=not step.tally.targets)
@@ -164,9 +166,9 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
 
     def compute_loss(self, model: nn.Module, inputs: Batch, *args: object, **kwargs: object) -> Any:
         """Inside a step the savings are on already. A direct call gets the fused loss."""
-        if "compute_loss" in vars(self):
-            return super().compute_loss(model, inputs, *args, **kwargs)
         policy = self._lean_current_run().savings.policy
+        if policy.is_applied:
+            return super().compute_loss(model, inputs, *args, **kwargs)
         chosen = [each for each in policy.for_inference() if each.name == policy.fused_loss.name]
         with policy.apply(MicroBatch(inputs=inputs, shape=batch_shape(inputs)), chosen):
             return super().compute_loss(model, inputs, *args, **kwargs)
@@ -230,7 +232,7 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         self._lean_place(self.model)
         run = start_run(self, read_context(self))
         run.evidence.probe()
-        guard = Guard(run.known)
+        guard = Guard(run.known, training=False)
         pack = MicroBatch(inputs=None, shape=batch_shape(None), reads_padding=not guard.trusts_objective)
         with guard.generating(pack):
             return super()._precompute_ref_logps(*args, **kwargs)

@@ -8,11 +8,25 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lean_trainer import LeanDPOTrainer, LeanTrainer, NoSupervisedTokensError, save_merged
+from lean_trainer import LeanDPOTrainer, LeanMixin, LeanTrainer, NoSupervisedTokensError, save_merged
+from lean_trainer.memory.budget import Budget
 
 from .evidence.test_evidence import TERMS, EveryStep, with_term
-from .helpers import arguments, collate, llama, losses, make_rows, make_trainer, shared_rows, with_lora
+from .helpers import (
+    arguments,
+    assert_same,
+    collate,
+    llama,
+    losses,
+    make_rows,
+    make_trainer,
+    shared_rows,
+    weights,
+    with_lora,
+)
 from .packing.test_count import masked
+from .packing.test_unpad import trainer_for
+from .step.test_objectives import changed, penalty_without_a_value, two_adapters, with_the_other_adapter
 from .zoo import tiny_model
 
 # Batches of two go to the ranks in turn: in the second window, rank 1 has no labels at all.
@@ -130,6 +144,27 @@ def dense_loss(model, inputs):
     return model(input_ids=inputs["input_ids"]).logits.logsumexp(-1).mean()
 
 
+def penalised(trainer, model, inputs):
+    return model(**inputs).loss + penalty_without_a_value(model, inputs)
+
+
+def like_stock(mode, folder, build, loss):
+    """Train with a loss of the user's, and compare with `Trainer` on the same ranks. Returns the plan's switches."""
+    from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+    ends = []
+    for kind in (type("Ours", (LeanMixin, trainer_for(loss)), {}), trainer_for(loss)):
+        unset_hf_deepspeed_config()
+        model = build()
+        start = weights(model)
+        trainer = make_trainer(model, make_rows() * 3, kind, fresh_arguments(mode, folder))
+        trainer.train()
+        end = dict(trainer.model.named_parameters())
+        ends.append(({name: whole(end[name]) - start[name] for name in start}, getattr(trainer, "plan", None)))
+    assert_same(ends[0][0], ends[1][0], 1e-3)
+    return {name: decision.enabled for name, decision in ends[0][1].items()}
+
+
 def main(mode, folder):
     results = {}
     for index, (name, model) in enumerate(MODELS.items()):
@@ -151,6 +186,12 @@ def main(mode, folder):
     trainer.train()
     results["custom"] = outcome(trainer, mode)
 
+    results["penalty"] = like_stock(mode, folder, llama, penalised)
+    if mode == "fsdp":
+        with pytest.MonkeyPatch.context() as patch:  # the planner checkpoints every layer by itself
+            patch.setattr(Budget, "choose", lambda budget, shape, room=None: budget.leanest(shape))
+            results["switched"] = like_stock(mode, folder, two_adapters, changed(with_the_other_adapter))
+
     trainer = fresh(mode, folder, MODELS["lora"], shared_rows() * 3, checkpointing={})
     trainer.train()
     results["shared"] = outcome(trainer, mode) | {"verified": trainer.verify().ok}
@@ -165,11 +206,10 @@ def main(mode, folder):
     if mode == "ddp":
         results["averagings"] = averagings(fresh(mode, folder, llama, ROWS[:8], max_steps=1))
         results["verified first"] = fresh(mode, folder, llama).verify().gradient_error
-        with pytest.warns(UserWarning, match="Step 2 could not be repeated"):
-            late = with_term(TERMS["halved"], 1)
-            trainer = fresh(mode, folder, late, lean={"audit": False})
-            trainer.add_callback(EveryStep())
-            trainer.train()
+        trainer = fresh(mode, folder, with_term(TERMS["halved"], 1), make_rows([12] * 24), lean={"audit": False})
+        trainer.add_callback(EveryStep())
+        trainer.train()
+        results["late term"] = outcome(trainer, mode)
         trainer = fresh(mode, folder, llama, ROWS[:8], average_tokens_across_devices=False, max_steps=1)
         trainer.train()
         results["unaveraged"] = trainer.kept.gradients

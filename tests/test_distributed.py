@@ -109,6 +109,7 @@ def test_two_ranks_reach_the_weights_of_one_stock_process(mode, tmp_path):
             results["dpo"], ranks.dpo_trainer(DPOTrainer, partial(arguments, 8, 1, **ranks.TRAINING))
         )
         assert all(results["dpo"]["plan"][name] for name in ("unpad", "share_prefixes"))
+    assert not results["penalty"]["unpad"] and (mode != "fsdp" or results["switched"]["checkpointing"])
     if mode == "ddp":
         check_what_needs_only_one_mode(results)
 
@@ -118,6 +119,10 @@ def check_what_needs_only_one_mode(results):
 
     assert results["averagings"][0] == 1 < results["averagings"][1] and results["verified first"] < 1e-5
     assert_same(results["static graph"]["weights"], results["untied"]["weights"], 1e-6)
+    late = ranks.with_term(ranks.TERMS["halved"], 1)()
+    stock = make_trainer(late, make_rows([12] * 24), Trainer, arguments(2, 4, **ranks.TRAINING))
+    stock.add_callback(ranks.EveryStep())
+    assert_like_one_process(results["late term"], stock)
     halves = [reference(llama(), collate([ranks.ROWS[at + 2 * rank] for at in (0, 1, 4, 5)]))[1] for rank in (0, 1)]
     assert_same(results["unaveraged"], {name: (halves[0][name] + halves[1][name]) / 2 for name in halves[0]})
     stock = ranks.sft_trainer(SFTTrainer, arguments(8, 1, SFTConfig, bf16=False, **ranks.TRAINING))

@@ -6,7 +6,7 @@ kernels there. A mismatch switches off the savings at fault, and no others.
 """
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ..core import Counted, CountedMicroBatch, MemoryPolicy, Saving, Shape
 from ..packing.sequences import Batch, TokenSequence, padded
 from ..utils.distributed import all_agree, gather
-from ..utils.fallback import Fallback
+from ..utils.fallback import EXTRA_TERMS, Fallback
 from ..utils.model import find_backbone
 from ..utils.patch import swap
 from ..utils.precision import autocast, rounds_like_half
@@ -28,7 +28,7 @@ from ..utils.transfer import upload
 from ..utils.walk import all_parameters
 from .compare import NOISE_MARGIN, compare, dithered, precision_of
 from .guard import Guard
-from .knowledge import EXTRA_TERMS, Knowledge
+from .knowledge import Knowledge
 from .nodes import LARGEST_COMPARED, Nodes, sample_error
 from .sample import SHARED, audit_sequences
 
@@ -200,10 +200,11 @@ class _Audit:
     def _run(self, chosen: Collection[Saving]) -> _Result | Fallback:
         """The loss or the hidden states, and the sampled gradients, with exactly these savings on."""
         pack = self._pack(chosen)
+        guard = Guard(self.known) if chosen else None
         collecting = swap(pack.record, "samples", {})
         with self._without_trace() as sampled, collecting, self.savings.apply(pack, chosen):
             try:
-                value, total = self._loss(pack, bool(chosen)) if self.is_token_mean else self._hidden_states(pack)
+                value, total = self._loss(pack, guard) if self.is_token_mean else self._hidden_states(pack, guard)
                 parts: Sequence[Tensor] = ()
                 if sampled and total.requires_grad:
                     parts = torch.autograd.grad(total, sampled, allow_unused=True, materialize_grads=True)
@@ -215,6 +216,8 @@ class _Audit:
                 if is_machine_fault(failure):
                     raise
                 return Fallback((), f"in the audit it raised {type(failure).__name__}: {failure}")
+        if guard is not None and (finding := guard.first_finding()):
+            return finding
         if error > self.bounds.node:
             return Fallback((), self._reason(error))
         return _Result(value.detach(), {str(index): part for index, part in enumerate(parts)})
@@ -262,23 +265,21 @@ class _Audit:
         policy = MemoryPolicy(self.layers, offload=True, tile=_TILE)
         return replace(pack, exact_targets=is_exact, policy=policy)
 
-    def _loss(self, pack: Counted, is_lean: bool) -> tuple[Tensor, Tensor]:
+    def _loss(self, pack: Counted, guard: Guard | None) -> tuple[Tensor, Tensor]:
         """The mean, which is compared, and the sum, whose gradient does not vanish in fp16."""
-        subject, guard = self.known.subject, Guard(self.known)
-        if is_lean:
+        subject = self.known.subject
+        if guard is not None:
             loss = guard.token_mean(subject.call, pack, is_watched=True)[0]
         else:
             loss = subject.objective(subject.call, dict(pack.inputs), pack)[0]
-        if guard.problems:
-            raise guard.problems[0]
         return loss, loss * pack.targets
 
-    def _hidden_states(self, pack: Counted) -> tuple[Tensor, Tensor]:
+    def _hidden_states(self, pack: Counted, guard: Guard | None) -> tuple[Tensor, Tensor]:
         """The backbone's output at the real positions, and a fixed projection of it."""
         assert self.backbone is not None
         outputs: list[Tensor] = []
         hook = self.backbone.register_forward_hook(lambda module, args, output: outputs.append(output[0]))
-        with hook, Guard(self.known).unpadding():
+        with hook, nullcontext() if guard is None else guard.unpadding():
             self.known.subject.call(**pack.inputs)
         hidden = outputs[0][:, -pack.shape.longest :]
         hidden = hidden[pack.inputs["attention_mask"].to(hidden.device) != 0].float()

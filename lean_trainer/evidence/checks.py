@@ -9,6 +9,7 @@ from torch import nn
 from ..core import CountedMicroBatch, Pack, Shape, switched_off
 from ..ops.matmul import passing_shapes
 from ..packing.sequences import Batch, TokenSequence, batch_shape
+from ..packing.unpad import Opening
 from ..plan import Decision, counted
 from ..utils.distributed import gather
 from ..utils.probing import trial_ids
@@ -70,7 +71,7 @@ class Evidence:
         else:
             inputs = {"input_ids": torch.from_numpy(ids)[None].to(self.context.device)}
             pack = CountedMicroBatch(inputs=inputs, shape=Shape.of(1, count), targets=0)
-        with policy.apply(pack, policy.for_inference()), policy.unpad.opened():
+        with policy.apply(pack, policy.for_inference()), policy.unpad.opened(Opening()):
             known.subject.call(**{key: value for key, value in pack.inputs.items() if key != "labels"})
 
     def status(self) -> dict[str, Decision]:

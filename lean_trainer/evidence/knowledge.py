@@ -16,14 +16,12 @@ from ..packing.sequences import has_token_labels
 from ..plan import Notices
 from ..savings import ModelSavings, Savings
 from ..utils.distributed import all_agree, gather, reshard, sharding_of, world_size
-from ..utils.fallback import Fallback, Switch
+from ..utils.fallback import EXTRA_TERMS, Fallback, Switch
 from ..utils.precision import autocast
 from .experts import why_experts_differ
 from .loss_probe import LossProbe
 from .origin import read_origin
 from .watchers import ModelWatcher
-
-EXTRA_TERMS = Fallback((Switch.REGROUP,), "the model's loss is more than a mean over tokens")
 
 
 @dataclass(frozen=True)
@@ -44,6 +42,15 @@ class Subject:
         return outputs
 
 
+@dataclass
+class Trust:
+    """What the watch has seen of the user's objective."""
+
+    has_run: bool = False
+    ignores_padding: bool = False  # in a call that had some
+    reads_padding: bool = False
+
+
 class Knowledge:
     def __init__(self, subject: Subject, savings: Savings, planner: Planner, notices: Notices) -> None:
         self.subject, self.savings, self.planner, self.notices = subject, savings, planner, notices
@@ -51,6 +58,7 @@ class Knowledge:
         self.watcher = ModelWatcher(subject.model)
         self.capabilities = Capabilities(users_objective=self.context.users_objective)
         self.steps = 0  # that have trained
+        self.trust_in_training, self.trust_in_evaluation = Trust(), Trust()
         self._probe: LossProbe | None = None
         self._extra_terms: str | None = None  # found during the run, so no later probe takes it back
         self._stateful: str | None = None  # and so is this
@@ -58,6 +66,13 @@ class Knowledge:
     def counts_targets(self, batches: Sequence[object]) -> bool:
         """Whether the loss on these batches is a mean over tokens, which this package normalises."""
         return not self.capabilities.users_objective and all(map(has_token_labels, batches))
+
+    def has_repeatable_model(self, is_token_mean: bool) -> bool:
+        """Whether a forward may run again. Under the user's objective, a loss in the user's model is part of that."""
+        origin = self.watcher.origin
+        if self.capabilities.stateful or origin.needs_stock_batches:
+            return False
+        return is_token_mean or not origin.owns_loss
 
     def batcher(self) -> Batcher:
         assert self._probe is not None and not self.capabilities.users_objective
@@ -89,7 +104,7 @@ class Knowledge:
         watcher = self.watcher
         differs = watcher.has_changed()
         # A new hook is taken to only look until it is seen to act, unless a step could not be repeated then.
-        changed = differs and (watcher.origin != self.capabilities.origin or not self.context.may_repeat_step)
+        changed = differs and (watcher.origin != self.capabilities.origin or not self.context.may_discard_gradients)
         foreign = bool(watcher.origin.foreign) and self.context.config.audit
         changed, foreign = map(any, gather([changed, foreign], self.context.device))
         if changed or foreign:
@@ -175,21 +190,14 @@ class Knowledge:
             self._stateful = reason
             self._spread(self.capabilities)
 
-    def fall_back(self, fallback: Fallback, affected_step: int = 0) -> None:
+    def fall_back(self, fallback: Fallback) -> None:
         """Switch savings off for the rest of the run, with one warning."""
         if fallback is EXTRA_TERMS:
             self._extra_terms = fallback.reason
         else:
             for savings in self.savings.each_model():
                 savings.switch_off(fallback.savings, fallback.reason)
-        names = " and ".join(fallback.savings)
-        if affected_step:
-            self.notices.warn(
-                names,
-                f"{names} fell back to the stock way: {fallback.reason}. Step {affected_step} could not be repeated, "
-                "so its gradient was not exact. Later steps are.",
-            )
-        self.warn_of(names, fallback.reason)
+        self.warn_of(" and ".join(fallback.savings), fallback.reason)
         self.notices.told.update(fallback.savings)
         self._spread(self.capabilities)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..config import format_bytes
 from ..core import MemoryPolicy
 from ..loss.targets import IGNORE
-from ..memory.experts import dense_copies
+from ..memory.planner import STOCK_LAYERS_FACTOR
 from ..packing.sequences import Batch, batch_shape, has_token_labels
 from ..plan import html_table
 from ..utils import system
@@ -83,12 +83,7 @@ Trial = Callable[[list[Batch]], Result]  # runs one step, and leaves no trace of
 def verify(known: Knowledge, lean: Trial, stock: Trial, batches: list[Batch]) -> Verification:
     """Where PEFT's dense copies of the experts do not fit, both ways run the fused experts, which a probe checks."""
     policy, planner = known.savings.policy, known.planner
-    layers = policy.remedies.checkpointing.layers.all
-    copies = list(map(dense_copies, layers))
-    held = sum(size for index, size in enumerate(copies) if index not in planner.stock_layers) + 3 * max(
-        copies, default=0
-    )
-    fits = all_agree(2 * held <= planner.budget.room or not held, known.context.device)
+    fits = all_agree(planner.has_room_for_dense_experts(), known.context.device)
     if fits or not policy.fused_experts.is_on:
         return _verify(known, lean, stock, batches, [])
 
@@ -141,8 +136,8 @@ def _positions(batches: list[Batch]) -> int:
 def _run_if_it_fits(known: Knowledge, stock: Trial, batches: list[Batch]) -> Result | None:
     """A host that runs out of memory kills the process, so the cost is estimated first."""
     budget, shape = known.planner.budget, max(map(batch_shape, batches))
-    # The measured cost is with the fused layers, which about halve it.
-    fits = 2 * budget.cost.peak(shape, MemoryPolicy(known.planner.stock_layers)) <= budget.room or shape.tokens <= 16
+    peak = STOCK_LAYERS_FACTOR * budget.cost.peak(shape, MemoryPolicy(known.planner.stock_layers))
+    fits = peak <= budget.room or shape.tokens <= 16
     if not all_agree(fits, known.context.device):
         return None
     try:

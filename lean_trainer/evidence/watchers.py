@@ -13,7 +13,6 @@ from ..loss.head_call import TOKEN_MEAN
 from ..loss.lazy import is_wrapper
 from ..utils import compat
 from ..utils.outline import Outline
-from ..utils.settings import Settings
 from ..utils.walk import all_modules
 from .origin import foreign_hooks, read_origin
 
@@ -44,7 +43,6 @@ class ModelWatcher:
     def __init__(self, model: nn.Module) -> None:
         self.model, self.origin, self.hooks_act = model, Origin(), False
         self.outline: Outline | None = None
-        self._settings: Settings | None = None
         self.count = 0  # of the model's own modules in the outline
         self.embeddings: list[nn.Module] = []
         self.facts: list[object] = []
@@ -55,7 +53,6 @@ class ModelWatcher:
             return False
         modules = all_modules(self.model)
         kernels = [wrapper for module in modules for wrapper in compat.kernel_functions(module).values()]
-        self._settings = None
         self.count = len(modules)
         self.outline = Outline([*modules, *kernels])
         self.embeddings = [module for module in modules if "num_embeddings" in vars(module)]
@@ -68,12 +65,6 @@ class ModelWatcher:
         if self.outline is None or self.outline.has_changed():
             return False
         return all(map(itemgetter("training"), self.outline.attributes[: self.count]))
-
-    def settings(self) -> Settings:
-        """Of the modules that the model had when it was last looked at."""
-        if self._settings is None:
-            self._settings = Settings(self.model)
-        return self._settings
 
     def _facts(self) -> list[object]:
         return [self.hooks_act, *(module.num_embeddings for module in self.embeddings)]

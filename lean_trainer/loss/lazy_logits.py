@@ -122,7 +122,11 @@ class LazyLogits(LazyTensor):
             return None
         if not result.loss.requires_grad or self.call.options.repeats is not None:
             return result.loss
-        options = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": label_smoothing}
+        options: dict[str, Any] = {
+            "ignore_index": ignore_index,
+            "reduction": reduction,
+            "label_smoothing": label_smoothing,
+        }
         loss = _Fork.apply(result.loss, self, partial(F.cross_entropy, target=target, weight=weight, **options))
         fused_node: Any = result.loss.grad_fn
         if TOKEN_MEAN in fused_node.metadata:

@@ -14,6 +14,7 @@ from ..config import format_bytes, parse_bytes
 from ..core import Counted, MemoryPolicy, MicroBatch, Pack, PackLimits, Record, Regrouped, RunContext, Shape
 from ..loss.chunked import default_chunk_tokens
 from ..packing.attention import running
+from ..packing.prefill import CACHE_NAMES
 from ..plan import Decision, Notices
 from ..utils import system
 from ..utils.distributed import gather
@@ -24,7 +25,7 @@ from .budget import Budget, Choices
 from .checkpointing import Checkpointing
 from .cost import Cost
 from .costing import Costing, run_footprint
-from .experts import pack_allowance
+from .experts import dense_copies, pack_allowance
 from .offload.saving import Offload
 from .pack_size import MOST_TOKENS, pack_tokens
 from .tiling import Tiling, tile_tokens
@@ -32,6 +33,7 @@ from .weights.tiers import MOVED, Tiers
 
 AnyPack = TypeVar("AnyPack", bound=Pack)
 
+STOCK_LAYERS_FACTOR = 2  # the measured cost is with the fused layers, which about halve it
 _SHARE_FOR_LAYERS = 0.8  # of the room that a step leaves free
 
 
@@ -125,6 +127,17 @@ class Planner:
     def stock_layers(self) -> tuple[int, ...]:
         """Those that are checkpointed when `verify` runs the stock way."""
         return self.asked if self.tiers.streamer is None else tuple(range(len(self.checkpointing.layers.all)))
+
+    def has_room_for_dense_experts(self) -> bool:
+        """For the copies that PEFT makes of the experts' weights when they are not fused."""
+        copies = list(map(dense_copies, self.checkpointing.layers.all))
+        kept = sum(size for index, size in enumerate(copies) if index not in self.stock_layers)
+        held = kept + 3 * max(copies, default=0)
+        return not held or 2 * held <= self.budget.room
+
+    def has_room_for_stock_layers(self, shape: Shape) -> bool:
+        fits = self.budget.fits(shape, self.budget.leanest(shape), self.budget.room / STOCK_LAYERS_FACTOR)
+        return fits and self.has_room_for_dense_experts()
 
     def may_checkpoint(self, micro_batch: Shape) -> bool:
         """Whether a step of such micro-batches could checkpoint a layer."""
@@ -245,20 +258,35 @@ class Planner:
     def _priced_forward(
         self, stock: Callable[..., object], pack: Pack, held: list[float], /, *args: object, **kwargs: object
     ) -> object:
-        """`held` has what each of the objective's earlier forwards keeps until backward."""
+        """`held` has what each of the objective's earlier forwards keeps until backward.
+
+        A forward that runs out of memory runs again with a tighter plan, and the objective sees one call.
+        """
         shape = _shape_of_call(args, kwargs, self.context.device)
         if shape is None or not torch.is_grad_enabled():
             return stock(*args, **kwargs)
         shape = shape._replace(logits=pack.shape.tokens)
         self.require_room([shape], together=False)
-        room = self.budget.room - self.tiers.kept_bytes
-        room = min(room - sum(held), room / self.forwards)
-        (policy,) = self._agreed([self.budget.choose(shape, room)])
+        has_cache = any(kwargs.get(name) is not None for name in CACHE_NAMES)
+        while True:
+            room = self.budget.room - self.tiers.kept_bytes
+            if isinstance(pack, MicroBatch) and pack.has_stock_layers:
+                room /= STOCK_LAYERS_FACTOR
+            (policy,) = self._agreed([self.budget.choose(shape, min(room - sum(held), room / self.forwards))])
+            self.attempt = Attempt(shape, policy, is_divisible=False)
+            try:
+                with self.checkpointing.scope.following(policy, pack.record):
+                    outputs = stock(*args, **kwargs)
+                break
+            except (RuntimeError, MemoryError) as error:
+                may_repeat = system.is_out_of_memory(error) and not has_cache and not self.context.sharding
+                if not (may_repeat and self.budget.tighten(*self.attempt)):
+                    raise
+            self._warn_of_tightening(shape)
+            system.release(self.context.device)
         held.append(self.budget.cost.parts(shape, policy)[0])
-        self.attempt = Attempt(shape, policy, is_divisible=False)
         self.forwards = max(self.forwards, len(held))
-        with self.checkpointing.scope.following(policy, pack.record):
-            return stock(*args, **kwargs)
+        return outputs
 
     def require_room(self, shapes: Sequence[Shape], together: bool = True) -> None:
         """A budget that the user set is an error before the first step. Later, stopping would lose more."""
@@ -285,9 +313,12 @@ class Planner:
                 f"{what} of {shape.tokens:,} tokens ran out of memory. Every allowed saving was on. "
                 f"To make it fit, {self.budget.remedies(shape)}."
             ) from error
+        self._warn_of_tightening(shape)
+
+    def _warn_of_tightening(self, shape: Shape) -> None:
         self.notices.warn(
             "out of memory",
-            f"A pack of {shape.tokens:,} tokens ran out of memory. The step runs again with a tighter plan, which the "
+            f"A pack of {shape.tokens:,} tokens ran out of memory. It runs again with a tighter plan, which the "
             "rest of the run keeps; no sequence is lost. Set memory_budget to plan for less from the start.",
         )
 

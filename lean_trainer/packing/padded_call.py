@@ -52,24 +52,32 @@ class PaddedCall:
         self.may_be_several = context.sharding is None  # sharded ranks must gather their weights equally often
         self.rows = np.zeros(self.shape, np.int64)
         self.parts: list[Part] = []
-        self.computed = shared = 0
+        self.computed = self.shared = 0
         if found.no_packing or found.first_position or self.keeps_left or (probe.attention.is_native and self.masks):
             record.note("no sharing", found.no_packing or "this model cannot be packed with its own positions")
             self._group()
         else:
             self._pack(pack.may_share)
-            shared = int(self.real.sum()) - self.computed
+            self.shared = int(self.real.sum()) - self.computed
         needs_layout = self.parts[0].layout is not None and probe.attention.needs_layout(self.shape[1], self.device)
         if self.computed == self.real.size and not needs_layout:
             raise PassThrough("the batches have no padding and share nothing")
         if self.parts[0].layout and self._is_cheaper_padded():
             raise PassThrough("the batches have too little padding to repay packing this model")
-        self.shares = shared > 0
         moved = upload({"places": self.rows.ravel(), "padding": ~self.real.ravel()}, self.device)
         self.places, self.is_padding, self.has_padding = moved["places"], moved["padding"].bool(), not self.real.all()
-        record.counts.update(dict.fromkeys(["stock positions", "padded positions"], self.real.size))
-        record.counts.update(dict.fromkeys(["computed positions", "unpadded positions"], self.computed))
-        record.counts.update({"unpadded calls": 1, "real positions": int(self.real.sum()), "shared positions": shared})
+
+    @property
+    def keeps_shape(self) -> bool:
+        """Whether it is one sequence, which is taken apart only so that attention runs in blocks."""
+        return self.shape[0] == 1 and not self.has_padding
+
+    def count(self) -> None:
+        """The parts have run in place of the call."""
+        counts = self.record.counts
+        counts.update(dict.fromkeys(["stock positions", "padded positions"], self.real.size))
+        counts.update(dict.fromkeys(["computed positions", "unpadded positions"], self.computed))
+        counts.update({"unpadded calls": 1, "real positions": int(self.real.sum()), "shared positions": self.shared})
 
     def _is_cheaper_padded(self) -> bool:
         further_calls = binning.tokens_for_a_call(self.device) * (len(self.parts) - 1)

@@ -3,7 +3,6 @@
 import torch
 from torch import nn
 from transformers import PreTrainedModel, Trainer
-from transformers.trainer_pt_utils import LabelSmoother
 
 from ..core import RunContext
 from ..utils import compat
@@ -24,7 +23,6 @@ def read_context(trainer: Trainer) -> RunContext:
     zero = getattr(accelerator.state.deepspeed_plugin, "zero_stage", 0) if trainer.is_deepspeed_enabled else 0
     sharding = sharding_of(trainer.model)
     options = getattr(args, f"{compat.checkpointing_flag(args)}_kwargs") or {}
-    may_repeat = contract.has_repeatable_step() and not (trainer.is_deepspeed_enabled or sharding or steps_in_backward)
     return RunContext(
         config=trainer.lean,
         device=args.device,
@@ -40,8 +38,8 @@ def read_context(trainer: Trainer) -> RunContext:
         compiled=args.torch_compile or any(map(compat.is_compiled, all_modules(trainer.model))),
         noisy_embeddings=trainer.neftune_noise_alpha is not None,
         average_across_ranks=args.average_tokens_across_devices,
-        may_repeat_step=may_repeat and args.world_size == 1,
-        may_repeat_together=may_repeat,
+        may_discard_gradients=not (trainer.is_deepspeed_enabled or steps_in_backward),
+        steps_in_backward=steps_in_backward,
         wants_offload=bool(options.get("offload")) or contract.wants_offload(),
         accumulates=args.gradient_accumulation_steps * args.world_size > 1,
         trainer_passes_count=trainer.model_accepts_loss_kwargs,
@@ -92,7 +90,7 @@ def _users_objective(contract: Contract, steps_in_backward: bool) -> str | None:
     trainer = contract.trainer
     if name := next((name for name in compat.OBJECTIVE_METHODS if contract.overrides(name)), None):
         return f"`{name}` is overridden, so the batches and the scaling stay as they are"
-    if trainer.compute_loss_func is not None or type(trainer.label_smoother) not in (LabelSmoother, type(None)):
+    if contract.has_custom_loss():
         return "a custom loss is given, so the batches and the scaling stay as they are"
     if steps_in_backward:
         return "this optimizer steps during backward"

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
 from transformers import Trainer
+from transformers.trainer_pt_utils import LabelSmoother
 
 from ..core import Objective, Saving
 from ..utils import compat
@@ -39,8 +40,17 @@ class Contract:
         """Whether the method has a version that this package does not stand in for, above the mixin or below it."""
         return bool(self.owners(method))
 
-    def has_repeatable_step(self) -> bool:
-        return not self.overrides("training_step")
+    def is_declared(self) -> bool:
+        """Whether its step runs none of the user's code, and changes only what `recording` takes back."""
+        return not any(map(self.overrides, compat.LOSS_METHODS)) and not self.has_custom_loss()
+
+    def has_custom_loss(self) -> bool:
+        trainer = self.trainer
+        return trainer.compute_loss_func is not None or type(trainer.label_smoother) not in (LabelSmoother, type(None))
+
+    def recording(self, undoers: list[Callable[[], object]]) -> AbstractContextManager[None]:
+        """Around one call of a declared step. It adds the functions that take back what the call has logged."""
+        return nullcontext()
 
     def masks_padding(self) -> bool:
         """Whether its loss is a known one, which reads no padded position and leaves the model as it is."""

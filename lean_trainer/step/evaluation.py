@@ -16,12 +16,11 @@ from ..evidence.guard import Guard
 from ..loss.lazy import materialize
 from ..loss.targets import IGNORE
 from ..packing.sequences import Batch, batch_shape, real_tokens, to_host
-from ..utils.distributed import gather, world_size
-from ..utils.fallback import Fallback
+from ..utils.distributed import gather
 from ..utils.patch import swap
 from .history import History
 from .objectives import lazy_smoothing
-from .retry import Responses, retrying
+from .retry import Retry
 from .run import Run
 
 Prediction = tuple[Any, Any, Any]  # loss, logits, labels
@@ -34,7 +33,6 @@ class Evaluation:
     def __init__(self, trainer: Trainer, preprocess: Callable[[Any, Any], Any] | None = None) -> None:
         self.trainer, self.preprocess = trainer, preprocess
         self.sums: list[tuple[Tensor, int]] = []  # each batch's summed loss, and its targets
-        self.reads_padding = False  # the objective has done so here, though in training it may not
 
     def mean_loss(self) -> float | None:
         """Over all targets on all ranks; None if the objective was not ours."""
@@ -48,43 +46,49 @@ class Evaluation:
         trainer, done = self.trainer, len(self.sums)
         if vars(self).get("run") is not run:  # the first batch, when Trainer has wrapped the model
             self.run = run
-            run.evidence.probe()
-        is_plain = not run.contract.overrides("prediction_step") and trainer.label_names == ["labels"]
-        history = History(trainer, run.context, run.known.watcher.settings)
-        responses = Responses(self._fall_back, run.evidence.probe, run.planner.tighten, may_repeat=False)
-        for attempt in retrying(history, responses):
-            with attempt, lazy_smoothing(trainer, run.savings.policy.fused_loss):
-                del self.sums[done:]
-                guard = Guard(run.known)
-                if not (is_plain and run.known.counts_targets([batch])):
-                    result = self._users(guard, history, stock, batch, loss_only)
+            self._start()
+        is_overridden = run.contract.overrides("prediction_step")
+
+        def is_token_mean() -> bool:
+            return not is_overridden and trainer.label_names == ["labels"] and run.known.counts_targets([batch])
+
+        def may_repeat() -> bool:
+            is_known = is_token_mean() or (run.contract.is_declared() and self._has_declared_prediction())
+            return is_known and run.known.has_repeatable_model(is_token_mean())
+
+        def attempt() -> Prediction:
+            del self.sums[done:]
+            guard = self.guard
+            guard.may_repeat = may_repeat()
+            with history.recording(), lazy_smoothing(trainer, run.savings.policy.fused_loss):
+                if not is_token_mean():
+                    result = self._users(guard, stock, batch, loss_only)
                 elif loss_only:
-                    with history.recording():
-                        result = self._regrouped(guard, stock, self._without_repeats(batch)), None, None
+                    result = self._regrouped(guard, stock, self._without_repeats(batch)), None, None
                 else:
-                    with history.recording():
-                        result = self._with_logits(guard, stock, batch)
-                if world_size() == 1:
-                    guard.require_same_hooks()
-        return result
+                    result = self._with_logits(guard, stock, batch)
+            guard.review()
+            return result
 
-    def _fall_back(self, fallback: Fallback) -> None:
-        if fallback.savings == (self.run.savings.policy.unpad.name,) and not self.reads_padding:
-            self.reads_padding = True
-        else:
-            self.run.known.fall_back(fallback)
+        history = History(run.contract)
+        return Retry(run, history, may_repeat, lambda problem: self.guard.fall_back(problem), self._start)(attempt)
 
-    def _users(self, guard: Guard, history: History, stock: StockStep, batch: Batch, loss_only: bool) -> Prediction:
+    def _start(self) -> None:
+        self.run.evidence.probe()
+        self.guard = Guard(self.run.known, training=False)
+
+    def _has_declared_prediction(self) -> bool:
+        return self.run.context.masks_padding or not self.run.contract.overrides("prediction_step")
+
+    def _users(self, guard: Guard, stock: StockStep, batch: Batch, loss_only: bool) -> Prediction:
         """The user's objective. Predictions include padded positions, so only a loss alone is unpadded."""
-        with history.recording() if guard.trusts_objective else history.recording_everything(batch) as call:
-            reads_padding = self.reads_padding or not loss_only or bool(call.iterator)
-            pack = MicroBatch(
-                inputs=copy.copy(batch), shape=batch_shape(batch), reads_padding=reads_padding, is_reported=False
-            )
-            if not loss_only:
-                return self._predict(guard, stock, pack)
-            with guard.applying(pack, training=False):
-                return materialize(guard.users_loss(partial(stock, pack.inputs), call.journal))
+        pack = MicroBatch(
+            inputs=copy.copy(batch), shape=batch_shape(batch), reads_padding=not loss_only, is_reported=False
+        )
+        if not loss_only:
+            return self._predict(guard, stock, pack)
+        with guard.applying(pack):
+            return materialize(guard.users_objective(partial(stock, pack.inputs)))
 
     def _regrouped(self, guard: Guard, stock: StockStep, batch: Batch) -> Tensor:
         run, objective = self.run, self.run.known.subject.objective
@@ -95,8 +99,8 @@ class Evaluation:
         for pack in global_batch.packs:
             pack = replace(pack, loss_weight=pack.targets)
             if isinstance(pack, CountedMicroBatch):
-                pack = replace(pack, reads_padding=pack.reads_padding or self.reads_padding, is_reported=False)
-            with guard.applying(pack, training=False), self._as_the_loss(guard, pack):
+                pack = replace(pack, is_reported=False)
+            with guard.applying(pack), self._as_the_loss(guard, pack):
                 total = total + stock(pack.inputs)[0].to(total.device)
         objective.finish(global_batch.real_tokens, training=False)
         targets = sum(pack.targets for pack in global_batch.packs)
@@ -132,7 +136,7 @@ class Evaluation:
             yield
 
     def _predict(self, guard: Guard, stock: StockStep, pack: MicroBatch) -> Prediction:
-        with guard.applying(replace(pack, needs_logits=self.preprocess is None), training=False):
+        with guard.applying(replace(pack, needs_logits=self.preprocess is None)):
             loss, logits, labels = stock(pack.inputs)
             if logits is not None and self.preprocess is not None:
                 logits = self.preprocess(logits, labels)  # here, because the loop's padding would need real logits

@@ -24,22 +24,23 @@ class Overflow(Exception):
 
 @dataclass
 class LossScale:
-    """The loss scale during the attempts at one step of `micro_batches`."""
+    """The loss scale during the attempts at one step."""
 
     scaler: torch.amp.GradScaler | None
     model: nn.Module
     context: RunContext
-    micro_batches: int
     lowered_by: float = 1.0
 
-    def check(self, records: Sequence[Record]) -> None:
+    def check(self, records: Sequence[Record], micro_batches: int) -> None:
         """Raise `Overflow` if the step that made these records is worth repeating. All ranks call this together."""
         scaler, context = self.scaler, self.context
-        if scaler is None or not scaler.is_enabled() or context.is_trial or not context.may_repeat_together:
+        if scaler is None or not scaler.is_enabled() or context.is_trial:
+            return
+        if context.sharding or not context.may_discard_gradients:
             return
         terms = max([1, *(count for record in records for count in record.noted("summed sequences"))])
         if any(record.counts["packs"] for record in records):
-            terms *= self.micro_batches
+            terms *= micro_batches
         overflows, counts = gather([terms > 1 and self._has_overflowed(), terms], context.device)
         if not any(overflows):
             return

@@ -1,83 +1,83 @@
-"""The one retry loop, for training and evaluation.
+"""What happens when work is lost, in training or evaluation: it is repeated if it may be, and otherwise the run stops.
 
-    for attempt in retrying(history, responses):
-        with attempt:
-            ...
-
-An attempt is lost when a saving falls back, a hook begins to act, fp16 overflows or memory runs out. It is then undone,
-the cause is dealt with, and the body runs again.
+Work is lost when a saving turns out to be wrong for it, a hook begins to act, fp16 overflows or memory runs out.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from types import TracebackType
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NoReturn, TypeVar
 
-from ..evidence.guard import HookActs
-from ..utils import system
+from ..evidence.guard import Doubt
+from ..utils import compat, system
 from ..utils.distributed import world_size
-from ..utils.fallback import Fallback
+from ..utils.fallback import ACTING_HOOK, Fallback
 from .history import History
 from .loss_scale import Overflow
+from .run import Run
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Responses:
+class Retry:
+    run: Run
+    history: History
+    may_repeat: Callable[[], bool]  # whether the objective may be called again
     fall_back: Callable[[Fallback], None]
-    check_again: Callable[[], None]
-    tighten: Callable[[BaseException], None]  # it raises if there is no way to need less memory
-    may_repeat: bool  # whatever has happened; without it, only an attempt that has spoilt nothing is repeated
+    start_again: Callable[[], None]  # called before a repeat, on all ranks that make it
 
-    def without_planner(self) -> "Responses":
-        """For work whose memory is not planned. One error may have come from fragmentation, so it gets one repeat."""
-        errors: list[str] = []
+    def __call__(self, attempt: Callable[[], Result]) -> Result:
+        """The result of the first attempt that succeeds."""
+        cured: list[tuple[str, ...]] = []
+        while True:
+            try:
+                return attempt()
+            except (Doubt, Overflow, RuntimeError, MemoryError) as error:
+                problem = error.problem if isinstance(error, Doubt) else error
+                is_again = isinstance(problem, Fallback) and problem.savings in cured
+                if is_again or not self._may_cure(error):
+                    self._give_up(error)
+                if system.is_out_of_memory(error):
+                    self.run.planner.tighten(error)
+                fallback = problem.with_traceback(None) if isinstance(problem, Fallback) else None
+                del problem  # its traceback holds the attempt's activations
+            self.history.undo()
+            system.release(self.run.context.device)
+            if fallback is not None:
+                cured.append(fallback.savings)
+            if fallback is not None and fallback is not ACTING_HOOK:
+                self.fall_back(fallback)
+            self.start_again()
 
-        def allow_one(error: BaseException) -> None:
-            if errors:
-                raise error
-            errors.append(str(error))
-
-        return replace(self, tighten=allow_one)
-
-
-class Attempt:
-    def __init__(self, history: History, responses: Responses, earlier: list[BaseException]) -> None:
-        self.history, self.responses, self.earlier = history, responses, earlier
-        self.problem: BaseException | None = None
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
-        if error is None or not self._is_curable(error) or not self.history.can_be_undone():
+    def _may_cure(self, error: BaseException) -> bool:
+        """Only what all ranks agree on can be repeated once they have exchanged gradients."""
+        context, has_gradients = self.run.context, self.history.has_gradients
+        if not self.may_repeat() or (has_gradients and not context.may_discard_gradients):
             return False
-        if system.is_out_of_memory(error):
-            self.responses.tighten(error)
-        self.problem = error.with_traceback(None)  # which holds the attempt's activations
-        return True
-
-    def _is_curable(self, error: BaseException) -> bool:
-        history = self.history
-        if isinstance(error, Fallback):
-            is_again = any(isinstance(each, Fallback) and each.savings == error.savings for each in self.earlier)
-            spoils_others = history.has_gradients and (history.kept > 0 or world_size() > 1)
-            return not is_again and (self.responses.may_repeat or not spoils_others)
-        if isinstance(error, HookActs | Overflow):
+        if isinstance(error, Doubt | Overflow):
             return True
-        return self.responses.may_repeat and system.is_out_of_memory(error)
+        if isinstance(error, Fallback):
+            return world_size() == 1 or not has_gradients
+        return system.is_out_of_memory(error) and world_size() == 1 and not context.sharding
 
-
-def retrying(history: History, responses: Responses) -> Iterator[Attempt]:
-    problems: list[BaseException] = []
-    while True:
-        attempt = Attempt(history, responses, problems)
-        yield attempt
-        problem = attempt.problem
-        if problem is None:
-            return
-        problems.append(problem)
-        history.undo()
-        system.release(history.context.device)
-        if isinstance(problem, Fallback):
-            responses.fall_back(problem)
-        elif not isinstance(problem, Overflow):
-            responses.check_again()
+    def _give_up(self, error: BaseException) -> NoReturn:
+        """Save the last good step, if all ranks are here to do so, and name the setting that avoids the problem."""
+        problem = error.problem if isinstance(error, Doubt) else error
+        if not isinstance(problem, Fallback):
+            raise error
+        trainer = self.run.contract.trainer
+        message = (
+            f"The run stopped after step {trainer.state.global_step}, because {problem.reason}. That showed too late "
+            "for the stock way to take over, and no step has been taken on the doubtful result. "
+        )
+        if self.history.has_gradients:
+            trainer.model.zero_grad()
+        has_trained = trainer.is_in_train and self.run.known.steps and not self.run.context.is_trial
+        if not has_trained or not (isinstance(error, Doubt) or world_size() == 1):
+            raise RuntimeError(f"{message}Pass lean={problem.remedy}.") from None
+        if self.history.starts:
+            self.history.starts[0].restore()
+        folder = compat.save_checkpoint(trainer)
+        raise RuntimeError(
+            f"{message}Pass lean={problem.remedy}, and go on with train(resume_from_checkpoint={folder!r})."
+        ) from None

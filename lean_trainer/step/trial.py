@@ -2,6 +2,7 @@
 
 import copy
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -23,9 +24,9 @@ from ..utils.distributed import gather, reshard, sharding_of, world_size
 from ..utils.model import input_embeddings
 from ..utils.patch import swap
 from ..utils.probing import detached_twins, switch_off_dropout, trial
+from ..utils.state import borrowed_randomness
 from ..utils.streamed import streamer_of
 from .context import other_models, read_context
-from .history import TrainerState
 from .run import Run, start_run
 
 if TYPE_CHECKING:
@@ -47,23 +48,43 @@ def verify_trainer(trainer: Trainer) -> Verification:
         batches = first_batches(loader, trainer.args.gradient_accumulation_steps, trainer.lean.label_check != "off")
     if not batches:
         raise ValueError("The training dataset is empty, so there is nothing to verify.")
-    state = TrainerState(trainer)
+    with ExitStack() as stack:
+        stack.enter_context(_scratch(trainer))
+        for each in (model, *other_models(trainer).values()):
+            stack.enter_context(trial(each, device, each is model or each.training))
+            switch_off_dropout(each)
+        model.train()  # transformers then puts its kernels for training in place of those for inference
+        layers = Layers(model)
+        if (streamer := streamer_of(model)) is not None:
+            streamer.keep(0)  # the stock way needs the room
+            stack.enter_context(layers.checkpointed(range(len(layers.all))))
+        elif getattr(trainer.args, compat.checkpointing_flag(trainer.args)) and not layers.obstacle:
+            stack.enter_context(layers.checkpointed(layers.enabled() or range(len(layers.all))))
+        stack.enter_context(torch.enable_grad())
+        return _compare(trainer, batches)
+
+
+@contextmanager
+def _scratch(trainer: Trainer) -> Iterator[None]:
+    """Give the trainer copies of its attributes and of their containers, and drop them afterwards."""
+    own, data = vars(trainer), {id(trainer.train_dataset), id(trainer.eval_dataset)}
+    trainer.__dict__ = {name: value if id(value) in data else _copied(value, 3) for name, value in own.items()}
+    trainer.state = copy.copy(trainer.state)
+    trainer._lean_is_looping, trainer._lean_step = False, None
     try:
-        with ExitStack() as stack:
-            for each in (model, *other_models(trainer).values()):
-                stack.enter_context(trial(each, device, each is model or each.training))
-                switch_off_dropout(each)
-            model.train()  # transformers then puts its kernels for training in place of those for inference
-            layers = Layers(model)
-            if (streamer := streamer_of(model)) is not None:
-                streamer.keep(0)  # the stock way needs the room
-                stack.enter_context(layers.checkpointed(range(len(layers.all))))
-            elif getattr(trainer.args, compat.checkpointing_flag(trainer.args)) and not layers.obstacle:
-                stack.enter_context(layers.checkpointed(layers.enabled() or range(len(layers.all))))
-            stack.enter_context(torch.enable_grad())
-            return _compare(trainer, batches)
+        with borrowed_randomness(trainer.args.device):
+            yield
     finally:
-        state.restore()
+        trainer.__dict__ = own
+
+
+def _copied(value: object, depth: int) -> object:
+    if not depth or not isinstance(value, dict | list | set | deque):
+        return value
+    own = copy.copy(value)
+    if isinstance(own, dict):
+        own.update({key: _copied(item, depth - 1) for key, item in own.items()})
+    return own
 
 
 def _compare(trainer: Trainer, batches: list[Batch]) -> Verification:
@@ -73,7 +94,7 @@ def _compare(trainer: Trainer, batches: list[Batch]) -> Verification:
     batches = [getattr(trainer, compat.PREPARE_INPUTS)(batch) for batch in batches]  # GRPO generates here, once
     lean.evidence.update(batches)
     quiet = LeanConfig(regroup=False, offload="off", audit=False)  # so that it neither checks nor warns
-    context = replace(context, config=quiet, wants_offload=False, may_repeat_step=False)
+    context = replace(context, config=quiet, wants_offload=False, may_discard_gradients=False)
     if not lean.known.capabilities.unlike_trainer:
         context = replace(context, unsupported=_STOCK, users_objective=_STOCK)
     stock = start_run(trainer, context, why_no_savings=_STOCK)
@@ -91,7 +112,7 @@ def _step(trainer: Trainer, run: Run, batches: list[Batch]) -> Result:
             (loss * scale).backward()
 
     with ExitStack() as stack:
-        stack.callback(TrainerState(trainer).restore)
+        stack.enter_context(_scratch(trainer))
         batches, count = trainer.get_batch_samples(map(copy.copy, batches), len(batches), device)
         trainer._lean_run = run
         setattr(trainer, compat.PREPARE_INPUTS, lambda inputs: inputs)

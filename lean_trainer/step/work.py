@@ -17,13 +17,13 @@ from torch import Tensor, nn
 from transformers import Trainer
 
 from ..core import Counted, MicroBatch, Pack, Record
-from ..evidence.guard import Guard
+from ..evidence.guard import Guard, Unwatched
 from ..loss.targets import IGNORE
 from ..packing.sequences import Batch, batch_shape, has_token_labels, to_host
 from ..utils import compat
 from ..utils.patch import swap
 from ..utils.walk import all_parameters
-from .history import Call, History
+from .history import History
 from .objectives import lazy_smoothing
 from .run import Run
 
@@ -35,6 +35,13 @@ class Tally(NamedTuple):
 
     targets: int = 0
     has_gap: bool = False  # some micro-batch has no labels
+
+
+class Given(NamedTuple):
+    """One call of `training_step`, after any generation."""
+
+    batch: Batch
+    num_items_in_batch: object
 
 
 @dataclass(frozen=True)
@@ -57,7 +64,7 @@ class TokenMeanWork:
         self.micro_batches = len(batches)
         self.run.known.subject.objective.begin()
 
-    def forward_and_backward(self, pack: Pack) -> Tensor:
+    def forward_and_backward(self, pack: Pack, index: int) -> Tensor:
         assert isinstance(pack, Counted)
         trainer, contract = self.place.trainer, self.run.contract
         with self.place.history.recording(), _applied(self.place, self.guard, pack), contract.around_pack():
@@ -72,9 +79,6 @@ class TokenMeanWork:
 
     def records(self) -> list[Record]:
         return [self.global_batch.record, *(pack.record for pack in self.packs)]
-
-    def new_loss(self, losses: Sequence[Tensor]) -> Tensor:
-        return sum(losses[1:], losses[0])
 
     def finish(self) -> Tally:
         trainer = self.place.trainer
@@ -98,71 +102,56 @@ class TokenMeanWork:
 
 
 class UsersWork:
-    """`batches` are those so far, of which Trainer has the losses of the first `reported`. `count` is Trainer's."""
+    """`given` are the step's micro-batches so far, of which the first `done` have run."""
 
-    def __init__(self, place: Place, guard: Guard, batches: Sequence[Batch], reported: int, count: object) -> None:
-        self.place, self.guard, self.batches, self.count = place, guard, batches, count
-        due = batches[place.history.kept :]  # the latest, and after a lost backward the earlier ones again
-        self.packs: Sequence[Pack] = [MicroBatch(inputs=batch, shape=batch_shape(batch)) for batch in due]
-        self.unreported = len(batches) - reported
+    def __init__(self, place: Place, guard: Guard, given: Sequence[Given], done: int) -> None:
+        self.place, self.guard, self.given, self.due = place, guard, given, given[done:]
+        self.packs: Sequence[Pack] = [MicroBatch(inputs=batch, shape=batch_shape(batch)) for batch, _ in self.due]
 
-    def forward_and_backward(self, pack: Pack) -> Tensor:
+    def forward_and_backward(self, pack: Pack, index: int) -> Tensor:
         assert isinstance(pack, MicroBatch)
-        place, history = self.place, self.place.history
-        is_known = self.guard.trusts_objective or place.run.context.unsupported
-        with history.recording() if is_known else history.recording_everything(pack.inputs) as call:
-            if call.iterator:  # so nothing may rest on a repeat
-                pack.record.note(
-                    "passed through", f"the trainer holds an iterator ({call.iterator}), so no step can be repeated"
-                )
-                pack = replace(pack, reads_padding=True)
-            with _applied(place, self.guard, pack), self._inside_stock_step(call):
-                return place.stock_step(place.model, copy.copy(pack.inputs), self.count)
+        place, guard = self.place, self.guard
+        if guard.is_first_look and place.run.planner.has_room_for_stock_layers(pack.shape):
+            pack = replace(pack, has_stock_layers=True)
+        step = partial(place.stock_step, place.model, copy.copy(pack.inputs), self.due[index].num_items_in_batch)
+        with place.history.recording(), _applied(place, guard, pack), self._inside_stock_step():
+            return guard.users_objective(step)
 
     @contextmanager
-    def _inside_stock_step(self, call: Call) -> Iterator[None]:
-        """Put the guard around the user's `compute_loss`, and notice when backward begins."""
+    def _inside_stock_step(self) -> Iterator[None]:
+        """Keep the watch out of the preparation and the backward pass, and notice when that begins."""
         trainer, run = self.place.trainer, self.place.run
-        compute_loss, backward = trainer.compute_loss, trainer.accelerator.backward
-
-        def guarded(*args: object, **kwargs: object) -> object:
-            return self.guard.users_loss(partial(compute_loss, *args, **kwargs), call.journal)
+        backward = Unwatched(trainer.accelerator.backward)
 
         def noted_backward(*args: object, **kwargs: object) -> object:
             self.place.history.has_gradients = True
             return backward(*args, **kwargs)
 
-        with ExitStack() as stack:
-            stack.enter_context(swap(trainer, "compute_loss", guarded))
-            stack.enter_context(swap(trainer.accelerator, "backward", noted_backward))
-            stack.enter_context(lazy_smoothing(trainer, run.savings.policy.fused_loss))
-            if run.contract.generates:  # which it has done already
-                stack.enter_context(swap(trainer, compat.PREPARE_INPUTS, lambda inputs: inputs))
+        prepare = Unwatched(getattr(trainer, compat.PREPARE_INPUTS))
+        with (
+            swap(trainer.accelerator, "backward", noted_backward),
+            swap(trainer, compat.PREPARE_INPUTS, (lambda inputs: inputs) if run.contract.generates else prepare),
+            lazy_smoothing(trainer, run.savings.policy.fused_loss),
+        ):
             yield
 
     def records(self) -> list[Record]:
         return [pack.record for pack in self.packs]
 
-    def new_loss(self, losses: Sequence[Tensor]) -> Tensor:
-        first, *others = losses[-self.unreported :]
-        return sum(others, first)
-
     def finish(self) -> Tally:
         """Trainer's count of the targets if it has one, and otherwise about that."""
-        if not all(map(has_token_labels, self.batches)):
+        batches, count = [each.batch for each in self.given], self.given[-1].num_items_in_batch
+        if not all(map(has_token_labels, batches)):
             return Tally()
-        count = self.count
-        if count is None:
-            count = (
-                sum((batch["labels"] != IGNORE).sum() for batch in self.batches) * self.place.trainer.args.world_size
-            )
+        if count is None or self.place.run.contract.overrides("get_batch_samples"):
+            count = sum((batch["labels"] != IGNORE).sum() for batch in batches) * self.place.trainer.args.world_size
         targets = int(torch.as_tensor(count).sum())
         return Tally(targets, has_gap=not targets)
 
 
 @contextmanager
 def _applied(place: Place, guard: Guard, pack: Pack) -> Iterator[None]:
-    with place.run.planner.pricing(pack), guard.applying(pack, training=True):
+    with place.run.planner.pricing(pack), guard.applying(pack):
         yield
 
 
@@ -179,4 +168,20 @@ def accumulating(place: Place, more_follow: bool) -> Iterator[None]:
             compat.set_sync_gradients(state, False)
             if not place.trainer.is_deepspeed_enabled and not always_averages:
                 stack.enter_context(accelerator.no_sync(place.model))
+        yield
+
+
+@contextmanager
+def guarding_optimizer(trainer: Trainer, guard: Guard) -> Iterator[None]:
+    """DeepSpeed steps inside the last backward, and so may a user's `training_step`. The guard has its say first."""
+
+    def checked(step: Callable[..., object], *args: object, **kwargs: object) -> object:
+        guard.require_no_doubt()
+        return step(*args, **kwargs)
+
+    stepper = trainer.model_wrapped if trainer.is_deepspeed_enabled else trainer.optimizer
+    if not hasattr(stepper, "step"):
+        yield
+        return
+    with swap(stepper, "step", Unwatched(partial(checked, stepper.step))):
         yield

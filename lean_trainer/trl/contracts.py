@@ -3,14 +3,16 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 from transformers import Trainer
 
 from ..core import Objective, Saving
 from ..step.contract import Contract
-from ..utils import compat
+from ..utils import compat, system
 from ..utils.patch import swap
+from ..utils.state import RandomState
 from . import data, traps
 from .head import TrlHead
 from .sft import SFTLoss, resume_token_count
@@ -28,6 +30,22 @@ class AnyTrlTrainer(Contract):
 
     def own_savings(self) -> list[Saving]:
         return [TrlHead()]
+
+    @contextmanager
+    def recording(self, undoers: list[Callable[[], object]]) -> Iterator[None]:
+        attributes = vars(self.trainer)
+        before = {name: attributes[name] for name in compat.TRL_STEP_STATE if name in attributes}
+        lengths = {id(values): len(values) for values in self._logged()}
+        try:
+            yield
+        finally:
+            changed = {name: value for name, value in before.items() if attributes[name] is not value}
+            undoers.append(partial(attributes.update, changed))
+            for values in self._logged():
+                undoers.append(partial(values.__delitem__, slice(lengths.get(id(values), 0), len(values))))
+
+    def _logged(self) -> list[list[object]]:
+        return [values for table in compat.trl_metrics(self.trainer).values() for values in table.values()]
 
     @contextmanager
     def constructing(self, args: Sequence[object], kwargs: dict[str, Any]) -> Iterator[None]:
@@ -94,12 +112,12 @@ class Scoring(AnyTrlTrainer):
             traps.report_long_rows(args[0], prepared, args[2], str(args[3]))
         return prepared
 
-    def has_repeatable_step(self) -> bool:
-        return all(map(self.covers, self.owners("training_step")))
+    def is_declared(self) -> bool:
+        return self.masks_padding()
 
     def masks_padding(self) -> bool:
         """Only while none of the trainer's methods is replaced."""
-        if any(owner is not self.kind for method in compat.OBJECTIVE_METHODS for owner in self.owners(method)):
+        if any(owner is not self.kind for method in compat.LOSS_METHODS for owner in self.owners(method)):
             return False
         bases = type(self.trainer).__mro__
         users = [each for each in bases[: bases.index(self.kind)] if not each.__module__.startswith("lean_trainer.")]
@@ -114,11 +132,32 @@ class Generating(Scoring):
 
     def __init__(self, trainer: Trainer) -> None:
         super().__init__(trainer)
-        self.generates = self.has_repeatable_step()  # or else the user's `training_step` expects the prompts
+        self.generates = all(map(self.covers, self.owners("training_step")))  # a user's expects the prompts
 
     def prepare(self, batch: object) -> Any:
         began = time.perf_counter()
-        prepared = super().prepare(batch)
+        with self._sampling_twice_if_need_be():
+            prepared = super().prepare(batch)
         vars(self.trainer)[compat.TRL_STEP_SECONDS] += time.perf_counter() - began  # its log includes generation
         traps.report_masked_completions(self.trainer)
         return prepared
+
+    def _sampling_twice_if_need_be(self) -> AbstractContextManager[None]:
+        """Running out of memory once may come from fragmentation. The user's rewards and tools are never repeated."""
+        trainer = self.trainer
+        if trainer.args.world_size > 1 or self.owners(compat.TRL_SAMPLING) != [self.kind]:
+            return nullcontext()
+        stock = getattr(trainer, compat.TRL_SAMPLING)
+
+        def sample(*args: object, **kwargs: object) -> object:
+            randomness = RandomState(trainer.args.device)
+            try:
+                return stock(*args, **kwargs)
+            except (RuntimeError, MemoryError) as error:
+                if not system.is_out_of_memory(error):
+                    raise
+            randomness.restore()
+            system.release(trainer.args.device)
+            return stock(*args, **kwargs)
+
+        return swap(trainer, compat.TRL_SAMPLING, sample)

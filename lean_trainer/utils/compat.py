@@ -5,6 +5,7 @@ that names it. Overriding a library's method, as the mixin does, happens where t
 """
 
 import inspect
+import os
 import sys
 from collections.abc import Callable, Collection, Iterator, MutableMapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -215,9 +216,17 @@ def counts_shifted_labels(trainer: Any) -> bool:
     return trainer._loss_shifts_labels
 
 
-# Overriding any of these can change the loss or its count.
-OBJECTIVE_METHODS = ("compute_loss", "training_step", "_prepare_inputs", "_get_num_items_in_batch")
+# Overriding any of these can change the loss, or else the batches and their count.
+LOSS_METHODS = ("compute_loss", "training_step", "_prepare_inputs")
+OBJECTIVE_METHODS = (*LOSS_METHODS, "get_batch_samples", "_get_num_items_in_batch")
 PREPARE_INPUTS = "_prepare_inputs"
+
+
+def save_checkpoint(trainer: Any) -> str:
+    """As Trainer's loop saves one. Gives its folder."""
+    trainer._save_checkpoint(trainer.model_wrapped, trainer._trial)
+    return os.path.join(trainer._get_output_dir(trainer._trial), f"checkpoint-{trainer.state.global_step}")
+
 
 # transformers' hub kernels, which the `kernels` library installs
 
@@ -254,9 +263,17 @@ def set_sync_gradients(gradient_state: Any, value: bool) -> None:
 
 # TRL, PEFT, bitsandbytes and datasets
 
-trl_metrics: Callable[[Any], dict[str, Any]] = attrgetter("_metrics")
+
+def trl_metrics(trainer: object) -> dict[str, Any]:
+    """For each mode, the values that each metric has had since the last log. Some experimental trainers have none."""
+    return getattr(trainer, "_metrics", {})
+
+
 TRL_STEP_SECONDS = "_current_train_step_time"
 TRL_TOKEN_COUNT = "_total_train_tokens"
+# All that a step of one of TRL's trainers changes on it, apart from its metrics.
+TRL_STEP_STATE = "_step", TRL_TOKEN_COUNT, "_entropy_window_stats", "_last_world_entropy", "entropy_coef"
+TRL_SAMPLING = "_generate_single_turn"
 
 
 def trl_head_settings(forward: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""How code deep inside a step says that a saving cannot be used, so that the step is run again without it."""
+"""How code deep inside a step says that a saving cannot be used."""
 
 import functools
 from collections.abc import Callable
@@ -27,12 +27,24 @@ class Switch(StrEnum):
 
 
 class Fallback(RuntimeError):
-    """The named savings would give a wrong result here. The step switches them off and repeats the work."""
+    """The named savings would give a wrong result here. The step is repeated without them, or else the run stops."""
 
     def __init__(self, savings: tuple[str, ...], reason: str) -> None:
-        remedy = ", ".join("offload='off'" if name == Switch.OFFLOAD else f"{name}=False" for name in savings)
-        super().__init__(f"This step cannot use {' or '.join(savings)}, because {reason}. Use LeanConfig({remedy}).")
-        self.savings, self.reason = savings, reason
+        settings = ", ".join("offload='off'" if name == Switch.OFFLOAD else f"{name}=False" for name in savings)
+        self.savings, self.reason, self.remedy = savings, reason, f"LeanConfig({settings})"
+        super().__init__(f"This step cannot use {' or '.join(savings)}, because {reason}. Use {self.remedy}.")
+
+
+EXTRA_TERMS = Fallback((Switch.REGROUP,), "the model's loss is more than a mean over tokens")
+ACTING_HOOK = Fallback((Switch.REGROUP, Switch.UNPAD), "a forward hook has begun to change tensors")
+READS_PADDING = Fallback((Switch.UNPAD,), "the objective reads padded positions")
+READS_INSIDE = Fallback((Switch.UNPAD,), "the objective uses the layers' own tensors or their key-value cache")
+ODD_OUTPUT = Fallback((Switch.UNPAD,), "an output of the backbone does not have one row for each position")
+SHARES_RANDOMNESS = Fallback((Switch.SHARE_PREFIXES,), "the model draws random numbers, which each sequence needs anew")
+FUSED_IN_LAYERS = Switch.FUSED_LORA, Switch.FUSED_LAYERS, Switch.FUSED_EXPERTS
+SECOND_ORDER = Fallback((*FUSED_IN_LAYERS, Switch.UNPAD), "the loss differentiates a gradient (create_graph=True)")
+# A step's checks report only these, so that ranks can tell each other which they have found.
+FINDINGS = EXTRA_TERMS, ACTING_HOOK, READS_PADDING, READS_INSIDE, ODD_OUTPUT, SHARES_RANDOMNESS, SECOND_ORDER
 
 
 def first_order(*savings: Switch) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -42,7 +54,7 @@ def first_order(*savings: Switch) -> Callable[[Callable[..., Any]], Callable[...
         @functools.wraps(backward)
         def checked(ctx: Context, *gradients: Tensor) -> Any:
             if torch.is_grad_enabled():
-                raise Fallback(savings, "the loss differentiates a gradient (create_graph=True)")
+                raise Fallback(savings, SECOND_ORDER.reason)
             return backward(ctx, *gradients)
 
         return checked

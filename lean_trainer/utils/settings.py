@@ -1,7 +1,7 @@
 """Remembering how modules are set up at one moment: their attributes, hooks, adapters and trainable parameters.
 
-An objective may change these between two calls of the model, as `set_adapter` does. A layer that is recomputed later,
-or a step that is repeated, has to find them as they were.
+An objective may change these between two calls of the model, as `set_adapter` does. A layer that is recomputed later
+has to find them as they were.
 """
 
 from collections.abc import Iterator

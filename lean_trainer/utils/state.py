@@ -1,19 +1,17 @@
-"""Remembering random state and Python state, so that a check or an abandoned attempt leaves no trace."""
+"""Remembering random state and the contents of containers, so that a check leaves no trace."""
 
 import random
 from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from operator import is_
 from typing import Any
 
 import numpy as np
 import torch
 
 _CONTAINERS = (dict, list, set, deque)
-_ABSENT = object()
 _HOST = torch.device("cpu")
-LONGEST_COPIED = 10_000  # a longer container holds data rather than state, and only its growth is undone
+_LONGEST_COPIED = 10_000  # a longer container holds data rather than state, and only its growth is undone
 
 
 class RandomState:
@@ -61,7 +59,7 @@ class Snapshot:
 
     def add(self, container: Any, depth: int, skip: Collection[int] = ()) -> "Snapshot":
         """Remember a container, and those inside it down to `depth`, except the ones whose ids are in `skip`."""
-        if len(container) > LONGEST_COPIED:
+        if len(container) > _LONGEST_COPIED:
             self.lengths += [(container, len(container))] if isinstance(container, list) else []
             return self
         is_mapping = isinstance(container, dict)
@@ -74,24 +72,6 @@ class Snapshot:
                 else:
                     self.empty.append(value)
         return self
-
-    def changes(self) -> "Changes":
-        """What has changed since the snapshot, so that it can be undone without undoing later changes by others."""
-        changes = Changes()
-        changes.others.empty = list(filter(None, self.empty))
-        changes.others.lengths = [(each, length) for each, length in self.lengths if len(each) != length]
-        for container, contents in zip(self.containers, self.contents, strict=True):
-            if isinstance(container, dict):
-                keys = [
-                    key
-                    for key in {*container, *contents}
-                    if container.get(key, _ABSENT) is not contents.get(key, _ABSENT)
-                ]
-                changes.items += [(container, key, contents.get(key, _ABSENT)) for key in keys]
-            elif len(container) != len(contents) or not all(map(is_, container, contents)):
-                changes.others.containers.append(container)
-                changes.others.contents.append(contents)
-        return changes
 
     def restore(self) -> None:
         for container in filter(None, self.empty):
@@ -108,17 +88,3 @@ class Snapshot:
                 (container.update if isinstance(container, set) else container.extend)(contents)
         for container, length in self.lengths:
             del container[length:]
-
-
-class Changes:
-    def __init__(self) -> None:
-        self.items: list[tuple[dict[Any, Any], object, object]] = []  # a dict, a key, and its value before
-        self.others = Snapshot()
-
-    def undo(self) -> None:
-        self.others.restore()
-        for mapping, key, before in self.items:
-            if before is _ABSENT:
-                mapping.pop(key, None)
-            else:
-                mapping[key] = before

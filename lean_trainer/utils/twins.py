@@ -17,10 +17,11 @@ from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
 from . import compat
-from .journal import Journal
 from .patch import swap
 from .state import borrowed_randomness
+from .system import is_machine_fault
 
+_BACKWARDS = torch.autograd.grad, torch.autograd.backward, Tensor.backward
 _current: ContextVar["Watch | None"] = ContextVar("watch", default=None)
 
 
@@ -42,18 +43,20 @@ class _Twin(NamedTuple):
 
 
 class Watch(compat.DispatchMode):
-    """It also tells the `journal` of every tensor that the watched code makes, or is about to change in place."""
+    """Follows placeholders through one call of an objective. `listeners` hear of each storage before it is written."""
 
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.journal = journal
+        self.listeners: list[Callable[[UntypedStorage], None]] = []
         self.twins: weakref.WeakKeyDictionary[UntypedStorage, _Twin] = weakref.WeakKeyDictionary()
         self.private: weakref.WeakSet[Any] = weakref.WeakSet()  # storages that the watched code may not read at all
-        self.off_path: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()  # copies that the model's gradient avoids
-        self.survivors: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
+        self.off_path: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()  # it may read these, but not hook or write
         self.suspects: list[Tensor] = []  # flags on the device, read together at the end
-        self.gradients: list[Tensor] = []  # whether each backward has sent one to a placeholder
-        self.has_escaped = self.is_paused = self.is_collecting = False
+        self.scalars: list[Tensor] = []  # whether each single number that was computed differs from its twin
+        self.has_escaped = False  # a placeholder is known to matter
+        self.reads_inside = False  # the rule of `private` or of `off_path` has been broken
+        self.differentiates_twice = False
+        self.is_paused = self.is_collecting = False
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -79,6 +82,12 @@ class Watch(compat.DispatchMode):
             twin = twin if twin.stride() == tensor.stride() else torch.empty_like(tensor).copy_(twin)
             self.twins[tensor.untyped_storage()] = _Twin(twin.untyped_storage(), tensor.dtype)
 
+    def set_twin_within(self, tensor: Tensor, twin: Tensor) -> None:
+        """`tensor` may be any view of its storage."""
+        storage = tensor.untyped_storage()
+        self.twins.setdefault(storage, _Twin(storage.clone(), tensor.dtype))
+        self.twin(tensor).copy_(twin)
+
     def moved(self, tensor: Tensor) -> Tensor:
         """True where a tensor differs from its twin."""
         return _differs(tensor.detach(), self.twin(tensor))
@@ -87,39 +96,41 @@ class Watch(compat.DispatchMode):
         """These values leave the watch, so they must equal their twins."""
         with swap(self, "is_paused", True):
             for value in filter(_is_plain, compat.tree_leaves(values)):
-                self.has_escaped |= value.untyped_storage() in self.private
+                self.reads_inside |= value.untyped_storage() in self.private
                 if value.untyped_storage() in self.twins:
                     self.suspects.append(self.moved(value).any())
 
-    def found_dependence(self) -> bool:
-        """Whether anything that left the watch depended on the placeholders. This waits for the device."""
-        for storage, twin in list(self.twins.items()):
-            whole = torch.empty(0, dtype=twin.dtype, device=storage.device).set_(storage)
-            self.survivors[storage] = self.moved(whole).any()
-        self.twins.clear()
-        return self.has_escaped or _any(self.suspects)
+    def has_leaked(self) -> bool:
+        """Whether a placeholder has taken a gradient, or changed anything that has left the watch."""
+        with swap(self, "is_paused", True):
+            return self.has_escaped or _any(self.suspects)
 
-    def found_later(self) -> bool:
-        """After backward: whether a placeholder took a gradient, or a tensor that depends on one has been kept."""
-        if not _any([*self.gradients, *self.survivors.values()]):
+    def has_moved_a_number(self) -> bool:
+        """Whether some single number depends on a placeholder, such as a term of the loss whose weight is still 0."""
+        return _any(self.scalars)
+
+    def is_outlived(self) -> bool:
+        """After backward: whether a tensor that depends on a placeholder has been kept."""
+        if not self._has_moved_tensors():
             return False
         gc.collect()
-        return _any([*self.gradients, *self.survivors.values()])
+        return self._has_moved_tensors()
+
+    def _has_moved_tensors(self) -> bool:
+        kept = [(storage, twin.dtype) for storage, twin in list(self.twins.items())]
+        wholes = [torch.empty(0, dtype=dtype, device=storage.device).set_(storage) for storage, dtype in kept]
+        return _any([self.moved(whole).any() for whole in wholes])
 
     def __torch_dispatch__(
         self, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if self.is_paused or func.is_view:
-            return self._run(func, types, args, kwargs)
-        written = list(filter(_is_plain, compat.tree_leaves(compat.written_arguments(func, args, kwargs))))
-        for tensor in written:
-            self.has_escaped |= tensor.untyped_storage() in self.off_path
-            self.journal.before_write(tensor)
-        result = self._run(func, types, args, kwargs)
-        if not written and type(result) is Tensor and _is_plain(result):
-            self.journal.note_new(result)
-        return result
+        if not (self.is_paused or func.is_view):
+            for tensor in filter(_is_plain, compat.tree_leaves(compat.written_arguments(func, args, kwargs))):
+                self.reads_inside |= tensor.untyped_storage() in self.off_path
+                for listener in self.listeners:
+                    listener(tensor.untyped_storage())
+        return self._run(func, types, args, kwargs)
 
     def _run(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if self.is_paused or func.is_view or not (self.twins or self.private):
@@ -128,8 +139,8 @@ class Watch(compat.DispatchMode):
                 self.private.update(each.untyped_storage() for each in compat.tree_leaves(result) if _is_plain(each))
             return result
         storages = [each.untyped_storage() for each in compat.tree_leaves((args, kwargs)) if _is_plain(each)]
-        self.has_escaped |= any(storage in self.private for storage in storages)
-        if not any(storage in self.twins for storage in storages):
+        self.reads_inside |= any(storage in self.private for storage in storages)
+        if self.has_escaped or not any(storage in self.twins for storage in storages):
             return func(*args, **kwargs)
         if func.namespace != "aten" or types:  # a collective or a tensor subclass, which must run only once
             self.require_equal((args, kwargs))
@@ -141,14 +152,22 @@ class Watch(compat.DispatchMode):
             if (storage := written.untyped_storage()) not in self.twins:
                 self.twins[storage] = _Twin(storage.clone(), written.dtype)
         other_args, other_kwargs = compat.tree_map_only(Tensor, self.twin, (args, kwargs))
-        with borrowed_randomness(device) if torch.Tag.nondeterministic_seeded in func.tags else nullcontext():
-            other = func(*other_args, **other_kwargs)
+        try:
+            with borrowed_randomness(device) if torch.Tag.nondeterministic_seeded in func.tags else nullcontext():
+                other = func(*other_args, **other_kwargs)
+        except (RuntimeError, IndexError) as error:  # the operator accepts only some values at the placeholders
+            if is_machine_fault(error):
+                raise
+            self.has_escaped = True
+            return func(*args, **kwargs)
         result = func(*args, **kwargs)
         for one, twin in zip(compat.tree_leaves(result), compat.tree_leaves(other), strict=True):
             if not isinstance(one, Tensor):
                 self.has_escaped |= one != twin and one == one
             elif _is_plain(one) and one.untyped_storage() not in self.twins:
                 self.set_twin(one, twin)
+                if not one.ndim and one.is_floating_point():
+                    self.scalars.append(_differs(one, twin))
         return result
 
 
@@ -166,19 +185,27 @@ class _Exports(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__) and not self.watch.is_paused:
-            self.watch.require_equal(args[0])
-        if self.watch.off_path and not self.watch.is_paused:
-            places = filter(_is_plain, compat.tree_leaves(_places_in_graph(func, args, kwargs or {})))
-            self.watch.has_escaped |= any(each.untyped_storage() in self.watch.off_path for each in places)
-        return func(*args, **(kwargs or {}))
+        watch, kwargs = self.watch, kwargs or {}
+        if watch.is_paused:
+            return func(*args, **kwargs)
+        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__):
+            watch.require_equal(args[0])
+        if watch.off_path:
+            places = filter(_is_plain, compat.tree_leaves(_places_in_graph(func, args, kwargs)))
+            watch.reads_inside |= any(each.untyped_storage() in watch.off_path for each in places)
+        if func not in _BACKWARDS:
+            return func(*args, **kwargs)
+        watch.require_equal(args[0])
+        watch.differentiates_twice |= bool(kwargs.get("create_graph"))
+        with unwatched():  # its gradients at the placeholders are checked instead
+            return func(*args, **kwargs)
 
 
 def _places_in_graph(func: object, args: Sequence[object], kwargs: dict[str, object]) -> object:
     """The tensors whose own gradient a call hooks or asks for."""
     if func in (Tensor.register_hook, Tensor.retain_grad):
         return args[0]
-    if func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
+    if func in _BACKWARDS:
         return args[1:2] if func is torch.autograd.grad else kwargs.get("inputs")
     return ()
 

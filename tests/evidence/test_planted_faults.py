@@ -13,8 +13,8 @@ from lean_trainer.loss import chunked
 from lean_trainer.memory import layer_scope, tiling
 from lean_trainer.memory.offload import hooks
 from lean_trainer.ops import attention, rope
+from lean_trainer.packing import outputs
 from lean_trainer.packing import savings as packing
-from lean_trainer.packing import unpad
 from lean_trainer.utils.fallback import Fallback
 from lean_trainer.utils.patch import swap_forward
 
@@ -73,7 +73,7 @@ FAULTS = {
     "no gradient through RoPE": ("fused_layers", in_backward(rope._Rope, lambda at, g: g * 0)),
     "no gradient for queries and keys": ("regroup", in_backward(attention._CpuAttention, lambda at, g: g * (at > 1))),
     "the scored tokens": ("share_prefixes", in_the_scoring),
-    "the scattered gradient": ("unpad", in_backward(unpad._Scatter, too_large)),
+    "the scattered gradient": ("unpad", in_backward(outputs._Scatter, too_large)),
     "the recompute": ("checkpointing", in_the_recompute),
     "the offload": ("offload", in_the_offload),
     "the slices' gradient": ("tile_mlp", in_backward(tiling._Keep, too_large)),

@@ -223,8 +223,18 @@ class Custom(Trainer):
         return model(**inputs).loss.square()
 
 
-@pytest.mark.parametrize("place", ["forward", "loss", "backward"])
-@pytest.mark.parametrize("base", [Trainer, Custom])
+@pytest.mark.parametrize("place", ["loss", "backward"])
+def test_a_users_objective_that_runs_out_of_memory_outside_the_backbone_raises_as_under_trainer(place, monkeypatch):
+    trainer, fault = make_trainer(llama(), kind=type("Ours", (LeanMixin, Custom), {})), Fault({2})
+    inject(place, fault, trainer, monkeypatch)
+    with pytest.raises(torch.OutOfMemoryError, match="CUDA out of memory"):
+        trainer.train()
+    assert fault.count == 2
+
+
+@pytest.mark.parametrize(
+    ("base", "place"), [(Trainer, "forward"), (Trainer, "loss"), (Trainer, "backward"), (Custom, "forward")]
+)
 def test_out_of_memory_ends_in_the_weights_of_an_undisturbed_run(place, base, monkeypatch):
     def build():
         args = arguments(2, 2, max_steps=2, include_num_input_tokens_seen="all")
@@ -256,7 +266,7 @@ def test_with_nothing_left_to_tighten_the_error_names_the_row(monkeypatch):
 
 def test_a_repeated_step_draws_the_dropout_masks_of_an_undisturbed_one(monkeypatch):
     def run(fault):
-        trainer = make_trainer(llama(attention_dropout=0.5), kind=type("Ours", (LeanMixin, Custom), {}))
+        trainer = make_trainer(llama(attention_dropout=0.5), lean={"max_tokens_per_forward": 1})
         inject("backward", fault, trainer, monkeypatch)
         trainer.train()
         return trainer.kept.gradients

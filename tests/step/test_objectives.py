@@ -1,8 +1,12 @@
 """Ordinary objectives of a user's own that a careless saving would get wrong. Each must match Trainer at every step."""
 
+import collections
 import itertools
+import queue
 import random
+import re
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
@@ -11,12 +15,11 @@ import torch.nn.functional as F
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig
+from transformers import Trainer
 
-from lean_trainer import LeanMixin
+from lean_trainer import LeanConfig, LeanMixin, LeanTrainer
 from lean_trainer.loss import rowwise
 from lean_trainer.memory.budget import Budget
-from lean_trainer.utils import journal
-from lean_trainer.utils.fallback import Fallback
 
 from ..evidence.test_evidence import mixing, same_as_trainer
 from ..helpers import (
@@ -25,11 +28,13 @@ from ..helpers import (
     assert_same,
     assert_step_matches,
     llama,
+    losses,
     make_rows,
     make_trainer,
     shared_rows,
     train,
     wake_adapters,
+    weights,
     with_lora,
 )
 from ..memory.test_planner import Fault
@@ -191,7 +196,7 @@ def test_a_recompute_finds_the_layer_as_it_was_in_its_own_pass(change, short_of_
     assert matches(two_adapters, changed(change)).plan["checkpointing"].enabled
 
 
-# A repeat that would see the lost attempt
+# The objective runs once
 
 
 def reads_padding(model, inputs):
@@ -206,61 +211,82 @@ def zeroes_ignored_labels(trainer, model, inputs):
     return (each * used[:, 1:]).mean()
 
 
-def state_in(place):
-    """A function whose value changes with every call, through state that is kept in this place."""
-    closed = {"calls": 0, "tensor": torch.zeros(()), "generator": torch.Generator(), "random": random.Random(0)}
-    count = 0
+@dataclass(slots=True)
+class Slotted:
+    calls: int = 0
 
-    def advance(trainer):
+
+def counter_in(place):
+    """A function that returns 1, 2, 3 and so on, through state that is kept in this place."""
+    count, slotted, kind = 0, Slotted(), type("Holder", (), {"calls": 0})
+    table, tensor, iterator = dict.fromkeys(range(10_001), 0), torch.zeros(()), itertools.count(1)
+    library, generator = queue.SimpleQueue(), random.Random(0)
+
+    def increased(owner):
+        owner.calls = getattr(owner, "calls", 0) + 1
+        return owner.calls
+
+    def closed(trainer):
         nonlocal count
-        own = vars(trainer).setdefault("own", SimpleNamespace(calls=0, tensor=torch.zeros(())))
         count += 1
-        own.calls += 1
-        closed["calls"] += 1
-        return {
-            "an object": own.calls,
-            "a tensor": float(own.tensor.add_(1) + closed["tensor"].add_(1)),
-            "a closure": count + closed["calls"],
-            "a generator": float(torch.rand((), generator=closed["generator"])) + closed["random"].random(),
-        }[place]
+        return count
 
-    return advance
+    def in_the_table(trainer):
+        table[10_000] += 1
+        return table[10_000]
+
+    return {
+        "a closure": closed,
+        "a class": lambda trainer: increased(kind),
+        "slots": lambda trainer: increased(slotted),
+        "the arguments": lambda trainer: increased(trainer.args),
+        "an object": lambda trainer: increased(vars(trainer).setdefault("own", SimpleNamespace())),
+        "a library's class": lambda trainer: library.put(0) or library.qsize(),
+        "a large table": in_the_table,
+        "a tensor": lambda trainer: float(tensor.add_(1)),
+        "an iterator": lambda trainer: next(iterator),
+        "a generator": lambda trainer: 1 + generator.random(),
+    }[place]
 
 
-def compare_with_fresh_state(make_loss, prepare=lambda trainer: None, **options):
-    trainers = []
-    for kind in (lean(make_loss()), trainer_for(make_loss())):
-        trainers.append(make_trainer(llama(), None, kind, arguments(2, 4, max_steps=2, **options)))
+PLACES = ["a closure", "a class", "slots", "the arguments", "an object", "a library's class", "a large table"]
+PLACES += ["a tensor", "an iterator", "a generator"]
+
+
+def compare_with_fresh_state(make_loss, prepare=lambda trainer: None, build=llama, rows=None, **options):
+    """Both trainers get a loss of their own, and must call it equally often."""
+    trainers, calls = [], collections.Counter()
+
+    def counting(loss):
+        return lambda trainer, model, inputs: calls.update([id(trainer)]) or loss(trainer, model, inputs)
+
+    for kind in (lean(counting(make_loss())), trainer_for(counting(make_loss()))):
+        trainers.append(make_trainer(build(), rows, kind, arguments(2, 4, max_steps=2, **options)))
         if len(trainers) == 1:
             prepare(trainers[0])
         trainers[-1].train()
     assert_same(*(each.kept.gradients for each in trainers), 1e-4)
+    assert list(calls.values()) == [8, 8]
     return trainers[0]
 
 
 @pytest.mark.falls_back
-def test_a_repeat_gets_the_labels_as_they_were():
+def test_a_loss_that_edits_its_labels_and_reads_padding():
     trainer = matches(llama, lambda t, m, x: zeroes_ignored_labels(t, m, x) + reads_padding(m, x))
     assert not trainer.plan["unpad"].enabled
 
 
 @pytest.mark.falls_back
-@pytest.mark.parametrize("place", ["an object", "a tensor", "a closure", "a generator"])
-def test_a_repeat_gets_the_objectives_own_state_as_it_was(place):
-    """A fallback in the first forward, and then an error in a later backward, which loses earlier micro-batches."""
-
+@pytest.mark.parametrize("place", PLACES)
+def test_a_loss_with_state_that_reads_padding_is_called_once(place):
     def make_loss():
-        advance = state_in(place)
-        return lambda trainer, model, inputs: advance(trainer) * reads_padding(model, inputs)
+        advance = counter_in(place)
+        return lambda trainer, model, inputs: model(**inputs).loss + advance(trainer) * reads_padding(model, inputs)
 
-    def inject(trainer):
-        trainer.model.lm_head.weight.register_hook(Fault({7}))
-
-    with pytest.warns(UserWarning, match="ran out of memory"):
-        compare_with_fresh_state(make_loss, inject)
+    assert "padded positions" in compare_with_fresh_state(make_loss).plan["unpad"].reason
 
 
-def test_an_error_that_interrupts_the_objective_leaves_no_hook_behind():
+def test_a_forward_that_runs_out_of_memory_is_repeated_inside_the_objectives_one_call():
     def inject(trainer):
         fault = Fault({2})
         trainer.model.model.norm.register_forward_hook(lambda *args: fault() if trainer.state.global_step else None)
@@ -270,18 +296,84 @@ def test_an_error_that_interrupts_the_objective_leaves_no_hook_behind():
     assert not trainer.model.model.layers[0].mlp._forward_hooks
 
 
-def test_an_objective_with_an_iterator_is_never_repeated():
-    def make_loss():
-        weights = itertools.count(1)
-        return lambda trainer, model, inputs: next(weights) * reads_padding(model, inputs)
+def test_what_the_trainer_holds_is_never_read():
+    class Untouchable(list):
+        def __iter__(self):
+            raise AssertionError("The list was read.")
 
-    assert "iterator" in compare_with_fresh_state(make_loss).plan["unpad"].reason
+        __copy__ = __deepcopy__ = __reduce_ex__ = copy = __getitem__ = __iter__
+
+    def hold_rows(trainer):
+        trainer.rows = Untouchable(range(10_000))
+
+    compare_with_fresh_state(lambda: one_pass, hold_rows)
 
 
-def test_a_repeat_that_cannot_be_exact_is_refused_with_the_remedy(monkeypatch):
-    monkeypatch.setattr(journal, "_MOST_BYTES", 0)
-    with pytest.raises(Fallback, match=r"LeanConfig\(unpad=False\)"):
-        train(llama(), kind=lean(lambda t, m, x: zeroes_ignored_labels(t, m, x) + reads_padding(m, x)))
+def penalty_without_a_value(model, inputs):
+    penalty = reads_padding(model, inputs)
+    return penalty - penalty.detach()
+
+
+@pytest.mark.falls_back
+def test_a_penalty_that_shows_only_in_backward_under_a_step_of_the_users():
+    class Own(Trainer):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            loss = model(**inputs).loss + penalty_without_a_value(model, inputs)
+            self.accelerator.backward(loss)
+            return loss.detach()
+
+    assert not same_as_trainer(llama, base=Own).plan["unpad"].enabled
+
+
+def test_a_loss_that_begins_to_read_padding_later_stops_with_a_checkpoint_that_resumes():
+    def loss(trainer, model, inputs):
+        return model(**inputs).loss + (reads_padding(model, inputs) if trainer.state.global_step >= 2 else 0)
+
+    def run(kind, **options):
+        return make_trainer(llama(), None, kind, arguments(4, 2, max_steps=4, optim="adamw_torch"), **options)
+
+    stock, stopped, resumed = run(trainer_for(loss)), run(lean(loss)), run(lean(loss), lean={"unpad": False})
+    stock.train()
+    with pytest.raises(RuntimeError, match=r"stopped after step 2, .*LeanConfig\(unpad=False\)") as raised:
+        stopped.train()
+    assert all(parameter.grad is None for parameter in stopped.model.parameters())
+    resumed.train(resume_from_checkpoint=re.search("checkpoint='(.*)'", str(raised.value))[1])
+    assert_same(weights(resumed.model), weights(stock.model), 1e-3)
+    assert losses(resumed) == pytest.approx(losses(stock), rel=1e-4)
+
+
+# The global batch is what the loop iterates over
+
+
+def editing_the_global_batch(edit):
+    class Editing(Trainer):
+        def get_batch_samples(self, *args, **kwargs):
+            return edit(*super().get_batch_samples(*args, **kwargs))
+
+    return Editing
+
+
+EDITS = {
+    "drops one": lambda batches, count: (batches[:-1], count),
+    "adds one": lambda batches, count: ([*batches, batches[0]], count),
+    "sorts": lambda batches, count: (sorted(batches, key=lambda batch: batch["labels"].numel()), count),
+    "copies": lambda batches, count: ([dict(batch) for batch in batches], count),
+    "counts": lambda batches, count: (batches, count * 9),
+    "has no count": lambda batches, count: (batches, None),
+}
+
+
+@pytest.mark.parametrize("name", EDITS)
+@pytest.mark.parametrize("is_above_the_mixin", [True, False])
+def test_a_subclass_that_edits_the_global_batch(name, is_above_the_mixin):
+    editing = editing_the_global_batch(EDITS[name])
+    bases = (editing, LeanTrainer) if is_above_the_mixin else (LeanMixin, editing)
+    ours, stock = (
+        train(llama(), make_rows() * 4, kind, arguments(2, 4, max_steps=2))
+        for kind in (type("Ours", bases, {}), editing)
+    )
+    assert_same(ours.kept.gradients, stock.kept.gradients, 1e-4)
+    assert losses(ours) == pytest.approx(losses(stock), rel=1e-5) and ours.plan["unpad"].enabled
 
 
 # Cost
@@ -358,19 +450,33 @@ TERMS = [
 @given(
     terms=st.lists(st.sampled_from(TERMS), min_size=2, max_size=3),
     teacher=st.booleans(),
-    start=st.sampled_from([0, 1, 3]),
+    start=st.sampled_from([0, 0, 1, 5]),
     rows=st.sampled_from([make_rows, shared_rows]),
     recomputes=st.booleans(),
+    place=st.sampled_from(PLACES),
 )
-def test_any_sum_of_such_terms(terms, teacher, start, rows, recomputes):
-    def loss(trainer, model, inputs):
-        trainer.calls = vars(trainer).get("calls", 0) + 1
-        total = changed(with_averaged_weights)(trainer, model, inputs) if teacher else 0
-        for term in terms if trainer.calls > start else terms[:1]:
-            total = total + term(trainer, model, inputs | {"labels": inputs["labels"].clone()}) / trainer.calls
-        return total
+def test_any_sum_of_such_terms(terms, teacher, start, rows, recomputes, place):
+    """Terms that join after the first call may stop the run. The setting that it names then makes it match."""
+
+    def make_loss():
+        advance, calls = counter_in(place), itertools.count(1)
+
+        def loss(trainer, model, inputs):
+            total, divisor = changed(with_averaged_weights)(trainer, model, inputs) if teacher else 0, advance(trainer)
+            for term in terms if next(calls) > start else terms[:1]:
+                total = total + term(trainer, model, inputs | {"labels": inputs["labels"].clone()}) / divisor
+            return total
+
+        return loss
+
+    def without_unpadding(trainer):
+        trainer.lean = LeanConfig(unpad=False)
 
     with pytest.MonkeyPatch.context() as patch:
         if recomputes:
             patch.setattr(Budget, "choose", lambda budget, shape, room=None: budget.leanest(shape))
-        matches(two_adapters, loss, rows())
+        try:
+            compare_with_fresh_state(make_loss, build=two_adapters, rows=rows())
+        except RuntimeError as error:
+            assert start and "LeanConfig(unpad=False)" in str(error)
+            compare_with_fresh_state(make_loss, without_unpadding, two_adapters, rows())

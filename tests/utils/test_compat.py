@@ -47,12 +47,13 @@ HOMES = {
     "transformers.core_model_loading": "_weight_conversions",
     "transformers.utils.generic": "_global_mapping",
     "transformers.trainer": "_loss_shifts_labels _prepare_inputs _get_num_items_in_batch _inner_training_loop "
-    "_load_optimizer_and_scheduler",
+    "_load_optimizer_and_scheduler _save_checkpoint _trial _get_output_dir",
     "accelerate.hooks": "_hf_hook _old_forward",
     "accelerate.accelerator": "_dataloaders",
     "accelerate.state": "_set_sync_gradients",
     "trl.trainer.sft_trainer": "_metrics _total_train_tokens _prepare_dataset",
-    "trl.trainer.grpo_trainer": "_current_train_step_time",
+    "trl.trainer.grpo_trainer": "_current_train_step_time _step _entropy_window_stats _last_world_entropy "
+    "_generate_single_turn",
     "trl.trainer.utils": "_fused_forward",
     "trl.trainer.dpo_trainer": "_precompute_ref_logps",
     "peft.tuners.lora.config": "_register_custom_module",
