@@ -10,6 +10,7 @@ from .patch import swap
 from .walk import all_modules
 
 ATTRIBUTE = "lean_trainer_weights"  # of each decoder layer
+ENDS = "lean_trainer_ends"  # of each module whose call may read streamed embeddings or a streamed head
 
 
 def streamer_of(model: nn.Module) -> Any:
@@ -33,3 +34,9 @@ def staying_in_place(model: nn.Module) -> Iterator[None]:
     """Trainer and accelerate move a model to their device whenever they prepare it."""
     with nullcontext() if streamer_of(model) is None else swap(model, "to", lambda *args, **kwargs: model):
         yield
+
+
+def ends_in_slices(model: nn.Module) -> AbstractContextManager[None]:
+    """For code that reads a streamed head's weight without calling the model."""
+    ends = vars(model).get(ENDS)
+    return nullcontext() if ends is None else ends.sliced()

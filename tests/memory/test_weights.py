@@ -287,3 +287,26 @@ def test_freed_pages_are_returned_between_layers_also_outside_a_step(monkeypatch
     streamer.keep(0)
     trainer.model(IDS)
     assert len(trims) >= len(streamer.layers) - 1
+
+
+def test_outside_a_step_the_streamed_embeddings_are_the_ordinary_parameter_that_they_were():
+    class Unfreeze(TrainerCallback):
+        def on_step_end(self, args, state, control, model, **kwargs):
+            weight = model.get_input_embeddings().weight
+            assert type(weight) is torch.nn.Parameter and weight is self.before
+            if state.global_step == 1:
+                self.backup = weight.to("cpu", copy=True)
+                weight.requires_grad_(True)
+
+    def run(share):
+        model, callback = with_lora(load_model(folder), r=1), Unfreeze()
+        callback.before, before = model.get_input_embeddings().weight, list(model.parameters())
+        options = {"optimizers": (torch.optim.SGD(before, 0.1), None), "callbacks": [callback]}
+        streamed(model, share, args={"max_steps": 3}, **options).train()
+        assert all(one is other for one, other in zip(before, model.parameters(), strict=True))
+        return model, callback.before.detach() - callback.backup
+
+    folder = saved(MODELS["dense"]())
+    (model, update), (_, expected) = run(0.5), run(9)
+    assert streamer_of(model) is not None
+    assert_same({"": update}, {"": expected}, 1e-4)

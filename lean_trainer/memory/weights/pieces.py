@@ -60,7 +60,8 @@ def attributes_of(module: nn.Module, name: str, device: torch.device) -> list[tu
     """Those that hold this weight's data. Its small parts go to the device for good."""
     weight = compat.own_parameters(module)[name]
     if isinstance(weight, NF4Stack):
-        weight = compat.own_parameters(module)[name] = nn.Parameter(weight.shown_on(device), False)
+        if weight.device != device:
+            torch.utils.swap_tensors(weight, nn.Parameter(weight.shown_on(device), False))
         return [(weight, "codes"), (weight, "scales")]
     if not is_4bit(module):
         return [(weight, "data")]

@@ -23,7 +23,6 @@ from ..offload.hooks import SHARE_OF_HOST
 from ..offload.host import Streams
 from .homes import Homes
 from .pieces import Piece, attributes_of, streamable
-from .sliced import SlicedWeight
 from .streamer import Streamer
 
 NAME = "stream_weights"
@@ -140,26 +139,15 @@ def slice_ends(model: nn.Module, streamer: Streamer, largest_head: float) -> boo
     chosen = [head] if head is not None and local_bytes(head) > largest_head else []
     chosen += [] if embeddings is head else [embeddings]
     chosen = [each for each in chosen if type(each) is nn.Parameter and not each.requires_grad and each.ndim == 2]
+    chosen = [each for each in chosen if not streamer.ends.holds(each)]
     for weight in chosen:
-        home = streamer.homes.where_it_is(weight.data.contiguous())
-        sliced: Any = nn.Parameter(SlicedWeight(home.tensor, home, streamer.device), False)
-        for module in all_modules(model):
-            for name in [name for name, each in compat.own_parameters(module).items() if each is weight]:
-                compat.own_parameters(module)[name] = sliced
-                module.register_state_dict_post_hook(_save_from_the_host)
-        streamer.ends.append(sliced)
-        home.drop()
+        streamer.ends.add(model, weight, streamer.homes.where_it_is(weight.data.contiguous()))
     return bool(chosen)
 
 
-def _save_from_the_host(module: nn.Module, tensors: dict[str, Any], prefix: str, metadata: object) -> None:
-    for name in (prefix + name for name in compat.own_parameters(module)):
-        if isinstance(tensors.get(name), SlicedWeight) and not isinstance(tensors[name], nn.Parameter):
-            tensors[name] = tensors[name].on_host()
-
-
 def _move_the_rest(model: nn.Module, streamer: Streamer, device: torch.device) -> None:
-    streamed = {id(piece.owner) for layer in streamer.layers for piece in layer.pieces} | set(map(id, streamer.ends))
+    streamed = {id(piece.owner) for layer in streamer.layers for piece in layer.pieces}
+    streamed |= {id(end.piece.owner) for end in streamer.ends.all}
     for module in all_modules(model):
         parameters = compat.own_parameters(module)
         others = {name: weight for name, weight in parameters.items() if id(weight) not in streamed}

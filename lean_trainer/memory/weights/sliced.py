@@ -123,8 +123,10 @@ class SlicedWeight(Tensor):
                 return weight._rows(args[1])
             if func is compat.to_copy and kwargs.get("device", weight.device) != weight.device:
                 return func(weight.on_host(), **kwargs)
+            if func is compat.to_copy and kwargs.get("dtype", weight.dtype) != weight.dtype:
+                return weight._like(weight.source, kwargs["dtype"])
             if func is compat.to_copy:
-                return weight._like(weight.source, kwargs.get("dtype", weight.dtype))
+                return weight._read().clone()
         read_args, read_kwargs = compat.tree_map_only(cls, cls._read, (args, kwargs))
         if not any(each is weight for each in compat.written_arguments(func, args, kwargs)) or not isinstance(
             weight, cls

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from ...utils import compat
 from ...utils.streamed import ATTRIBUTE
+from .ends import Ends
 from .homes import Homes, Tier
 from .movers import Arrivals, Copier, Mapper
 from .pieces import Piece, release_from_graph
-from .sliced import SlicedWeight
 
 _GOLDEN_RATIO = 0.6180339887
 
@@ -27,7 +27,7 @@ class Streamer:
         self.homes, self.device = homes, device
         self.mover: Mapper | Copier = Mapper() if homes.streams is None else Copier(homes.streams, homes)
         self.layers = [StreamedLayer(self, index, module) for index, module in enumerate(layers)]
-        self.ends: list[SlicedWeight] = []  # the embeddings and the head, where they are streamed too
+        self.ends = Ends(device)
         self.bytes_moved = 0
         self.room = 0.0  # that the budget leaves for a step, and for layers that stay
         for layer in self.layers:
@@ -53,8 +53,8 @@ class Streamer:
         """Those that someone has read outside the layers' calls."""
         for layer in self.layers:
             layer.drop_pages()
-        for weight in self.ends:
-            weight.home.drop()
+        for end in self.ends.all:
+            end.piece.home.drop()
 
     def keep(self, size: float) -> None:
         """Let layers of this many bytes stay on the device, spread evenly so that the others' copies hide best."""
@@ -88,18 +88,22 @@ class Streamer:
         return sum(layer.size for layer in self.layers if layer.stays)
 
     @property
+    def bytes_of_the_ends(self) -> int:
+        return sum(end.sliced.source.nbytes for end in self.ends.all)
+
+    @property
     def own_bytes(self) -> int:
         """Of all the weights that it has charge of."""
-        return sum(layer.size for layer in self.layers) + sum(each.home.tensor.nbytes for each in self.ends)
+        return sum(layer.size for layer in self.layers) + self.bytes_of_the_ends
 
     @property
     def bytes_in_flight(self) -> int:
-        slices = max((each.slice_bytes for each in self.ends), default=0)
+        slices = max((end.sliced.slice_bytes for end in self.ends.all), default=0)
         return self.mover.layers_in_flight * max(layer.size for layer in self.layers) + 2 * slices
 
     @property
     def all_bytes_moved(self) -> int:
-        return self.bytes_moved + sum(each.meter[0] for each in self.ends)
+        return self.bytes_moved + sum(end.sliced.meter[0] for end in self.ends.all)
 
 
 class StreamedLayer:

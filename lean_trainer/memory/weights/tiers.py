@@ -68,7 +68,7 @@ class Tiers:
                 sizes[place] += piece.home.tensor.nbytes
         shown = ["on the device", Tier.PINNED, *[Tier.HOST] * bool(sizes[Tier.HOST]), Tier.FILE]
         text = ", ".join(f"{counted(layers[place], 'layer')} ({format_bytes(sizes[place])}) {place}" for place in shown)
-        if ends := sum(each.home.tensor.nbytes for each in self.streamer.ends):
+        if ends := self.streamer.bytes_of_the_ends:
             text += f"; {format_bytes(ends)} of the embeddings and head are read in parts"
         if steps:
             text += f"; a step moves {format_bytes(record.counts[MOVED] / steps)}"
