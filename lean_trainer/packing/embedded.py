@@ -1,25 +1,29 @@
 """Telling which embedded positions are the same token, when a multimodal wrapper calls its language model.
 
 Equal values are not enough, as a shared token sends its whole gradient to one of its copies. That is right only if the
-copies are one function of the parameters. So it takes the wrapper's own code, called with token ids.
+copies are one function of the parameters. So it takes the wrapper's own code, called with token ids, and features
+that tell the images apart, which those behind a projector of zeros do not.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..utils import compat
+from ..utils.model import placeholder_tokens
 from ..utils.walk import all_modules
 
 
 @dataclass(frozen=True)
 class OuterCall:
     ids: Tensor
-    has_media: bool  # such as pixels, whose features stand at some positions
+    media: list[Tensor]  # such as pixels, with one row for each image or patch
+    placeholders: set[int]  # the ids at which their features stand
 
 
 class Wrapper:
@@ -29,6 +33,7 @@ class Wrapper:
         models = [each for each in all_modules(model) if isinstance(each, PreTrainedModel) and each is not backbone]
         holders = [each for each in models if any(inner is backbone for inner in each.modules())]
         self.module = holders[-1] if holders and getattr(holders[-1].config, "sub_configs", None) else None
+        self.placeholders = set() if self.module is None else placeholder_tokens(self.module)
         self.call: OuterCall | None = None  # while it runs
 
     @contextmanager
@@ -44,18 +49,28 @@ class Wrapper:
         ids = args[0] if args else kwargs.get("input_ids")
         tensors = [each for each in compat.tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
         is_plain = kwargs.get("inputs_embeds") is None and not any(each.requires_grad for each in tensors)
-        has_media = any(each.is_floating_point() or each.dtype == torch.uint8 for each in tensors)
-        self.call = OuterCall(ids, has_media) if is_plain and isinstance(ids, Tensor) else None
+        media = [each for each in tensors if (each.is_floating_point() or each.dtype == torch.uint8) and each.numel()]
+        self.call = OuterCall(ids, media, self.placeholders) if is_plain and isinstance(ids, Tensor) else None
 
     def _leave(self, *_: object) -> None:
         self.call = None
 
 
-def fingerprints(embeddings: Tensor) -> Tensor:
-    """A hash of the bits of each position's embedding. Takes (batch, positions, width)."""
-    bits = embeddings.detach().contiguous().view(torch.int16 if embeddings.itemsize == 2 else torch.int32)
+def fingerprints(values: Tensor) -> Tensor:
+    """A hash of the bits along the last dimension."""
+    bits = values.detach().contiguous().view({1: torch.uint8, 2: torch.int16}.get(values.itemsize, torch.int32))
     weights = torch.arange(bits.shape[-1], device=bits.device, dtype=torch.int32) * 1_640_531_526 + 1_013_904_223
-    hashes = (bits * weights).sum(-1)
-    # Features that do not differ from place to place, as behind a projection of zeros, say nothing of their image.
-    is_flat = (hashes == hashes.roll(-1, 1)) & (hashes == hashes.roll(-2, 1))
-    return hashes + is_flat * torch.arange(len(hashes), device=hashes.device)[:, None]
+    return (bits * weights).sum(-1)
+
+
+def told_apart(features: np.ndarray, is_placeholder: np.ndarray, media: Sequence[np.ndarray]) -> np.ndarray:
+    """The fingerprints of the embeddings, made to differ between rows where they repeat more than the media do."""
+    if not is_placeholder.any():  # so the features may stand anywhere
+        is_placeholder = np.ones_like(is_placeholder)
+    elif _distinct_share(features[is_placeholder]) >= max(map(_distinct_share, media)):
+        return features
+    return features + is_placeholder * np.arange(len(features))[:, None]
+
+
+def _distinct_share(hashes: np.ndarray) -> float:
+    return len(np.unique(hashes)) / hashes.size

@@ -13,7 +13,7 @@ from . import binning
 from .answers import Answers
 from .attention import padding_is_cheaper
 from .built_masks import BuiltMask, shareable_depth, spans_of
-from .embedded import OuterCall, fingerprints
+from .embedded import OuterCall, fingerprints, told_apart
 from .layout import flatten, lay_out, most_sharing, sharing_order, upload_with
 from .masks import LayoutMask
 
@@ -144,8 +144,10 @@ class PaddedCall:
         values["visual"] = self.inputs.get(_VISUAL_MASK)
         if self.outer is not None and self.outer.ids.shape == self.shape:
             values["outer ids"] = self.outer.ids
-            if self.outer.has_media:
+            if self.outer.media:
                 values["features"] = fingerprints(self.inputs["inputs_embeds"])
+            for index, each in enumerate(self.outer.media):
+                values[f"media {index}"] = fingerprints(torch.atleast_2d(each).flatten(1))
         return values
 
     def _may_restart(self) -> bool:
@@ -179,7 +181,11 @@ class PaddedCall:
             self.record.note("no sharing", reason)
         if reason or not may_share:
             return None
-        parts = [self.host[name] for name in ("ids", "outer ids", "features") if name in self.host]
+        parts = [self.host[name] for name in ("ids", "outer ids") if name in self.host]
+        if self.outer is not None and "features" in self.host:
+            is_placeholder = np.isin(self.host["outer ids"], list(self.outer.placeholders))
+            media = [self.host[f"media {index}"] for index in range(len(self.outer.media))]
+            parts.append(told_apart(self.host["features"], is_placeholder, media))
         own_rules = [each.reach for each in self.built.values() if not each.is_causal]
         keys = np.dstack([*parts, *self.positions.reshape(-1, *self.shape), *(x for reach in own_rules for x in reach)])
         tree = sharing_order([keys[row, self._columns(row)] for row in range(self.shape[0])])

@@ -107,3 +107,10 @@ def logits_of(outputs: ModelOutput, has_loss: bool) -> Tensor:
 
 def loss_of(outputs: ModelOutput) -> Tensor:
     return outputs["loss"] if isinstance(outputs, dict) else outputs[0]
+
+
+def placeholder_tokens(model: nn.Module) -> set[int]:
+    """The ids that stand for an image, a video or audio in a multimodal model's input."""
+    config = getattr(without_peft(model), "config", None)
+    names = (f"{kind}_token_{suffix}" for kind in ("image", "video", "audio") for suffix in ("id", "index"))
+    return {token for name in names if isinstance(token := getattr(config, name, None), int)}

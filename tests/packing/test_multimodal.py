@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from ..helpers import assert_step_matches, collate, distinct, llama, shared_rows, with_lora
+from ..helpers import arguments, assert_step_matches, collate, distinct, llama, shared_rows, with_lora
 from ..zoo import tiny_config, tiny_model
 from .test_unpad import IMAGE, TOWER, VLMS, compare, one_pass
 
@@ -34,7 +34,8 @@ def built(name):
 @pytest.mark.parametrize("name", ["gemma3", "gemma4", "mistral3", "qwen3-vl"])
 def test_text_alone_is_shared_as_on_llama(name):
     rows = shared_rows()
-    trainer = compare(lambda: with_lora(built(name)[0]), one_pass, rows, steps=1, options={"checkpointing": {}})
+    options = {"checkpointing": {}, "learning_rate": 0.0}
+    trainer = compare(lambda: with_lora(built(name)[0]), one_pass, rows, options=options)
     assert trainer.seen == distinct(rows[:4]) + distinct(rows[4:])
     plan = assert_step_matches(built(name)[0], rows, tolerance=1e-4).plan
     assert plan["share_prefixes"].reason.endswith(f"; {distinct(rows)} were computed")
@@ -68,7 +69,7 @@ def image_rows():
 @pytest.mark.parametrize("name", ["llava", "gemma3", "qwen3-vl"])
 def test_the_text_before_an_image_is_shared_and_so_is_the_same_image(name, pairs):
     collator = with_images(built(name)[1], pairs, collate)
-    trainer = compare(lambda: built(name)[0], image_loss, image_rows(), steps=1, collator=collator)
+    trainer = compare(lambda: built(name)[0], image_loss, image_rows(), collator=collator)
     answers = sum(len(row["input_ids"]) - 11 for row in image_rows()[:4])
     assert trainer.seen == 2 * (5 + 6 * (2 if pairs else 4) + answers)
 
@@ -79,11 +80,23 @@ def test_images_behind_a_projection_of_zeros_are_told_apart():
         model.model.multi_modal_projector.mm_input_projection_weight.data.zero_()
         return model
 
-    compare(build, image_loss, image_rows(), steps=1, collator=with_images(built("gemma3")[1], False, collate))
+    compare(build, image_loss, image_rows(), collator=with_images(built("gemma3")[1], False, collate))
 
 
 @pytest.mark.parametrize("build", [llama, lambda: built("gemma3")[0], lambda: tiny_model("lfm2")])
 def test_left_padding_does_not_keep_prefixes_apart(build):
     rows = [row | {"labels": [-100, *row["labels"][1:]]} for row in shared_rows()]
-    trainer = compare(build, one_pass, rows, steps=1, collator=partial(collate, side="left"))
+    trainer = compare(build, one_pass, rows, collator=partial(collate, side="left"))
     assert trainer.seen == distinct(rows[:4]) + distinct(rows[4:])
+
+
+@pytest.mark.parametrize("pairs", [True, False])
+def test_different_images_of_one_token_behind_a_projector_of_zeros_are_not_shared(pairs):
+    torch.manual_seed(0)
+    vision = TOWER | {"model_type": "clip_vision_model", "patch_size": 8}
+    config = transformers.LlavaConfig(vision_config=vision, text_config=llama().config, image_token_index=IMAGE)
+    model = transformers.LlavaForConditionalGeneration(config)
+    torch.nn.init.zeros_(model.model.multi_modal_projector.linear_2.weight)
+    rows = [{key: values[:6] + values[9:] for key, values in row.items()} for row in image_rows()]
+    collator = with_images(built("llava")[1], pairs, collate)
+    assert_step_matches(model, rows, collator, 1e-4, args=arguments(8, 1))
