@@ -1,7 +1,7 @@
 """The savings of one model, and those of a whole run: the policy's, and a reference, teacher or reward model's."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import TypeVar
 
@@ -18,6 +18,7 @@ from .memory.offload.saving import Offload
 from .memory.planner import Remedies
 from .memory.tiling import Tiling
 from .packing.answers import BackboneChecks
+from .packing.mixer_layers import MixerLayers
 from .packing.savings import Regroup, SharePrefixes
 from .packing.unpad import Unpad
 from .plan import Decision
@@ -26,6 +27,7 @@ from .utils.fallback import FUSED_IN_LAYERS
 from .utils.model import without_peft
 from .utils.patch import swap
 from .utils.quantised import keep_4bit_trainable
+from .utils.streamed import ends_in_slices
 
 Kind = TypeVar("Kind", bound=type[Saving])
 ADDED: list[type[Saving]] = []
@@ -59,6 +61,7 @@ class ModelSavings:
         self.regroup = Regroup()
         self.share_prefixes = SharePrefixes()
         self.unpad = Unpad(checks)
+        self.mixer_layers = MixerLayers()  # a repair, which the stock way gets too
         self.all: list[Saving] = [
             self.fused_loss,
             *others,
@@ -77,6 +80,8 @@ class ModelSavings:
     def setup(self, context: RunContext, capabilities: Capabilities) -> None:
         for saving in self.all:
             saving.setup(self.model, context, capabilities)
+        if context.is_trial or not context.unsupported:
+            self.mixer_layers.setup(self.model)
 
     def for_training(self) -> list[Saving]:
         return [saving for saving in self.all if saving.is_on]
@@ -85,9 +90,11 @@ class ModelSavings:
         """Those for a model whose backward, if it has one, is not the planner's to arrange."""
         return [saving for saving in self.for_training() if saving not in self.remedies]
 
-    def in_every_check(self) -> AbstractContextManager[None]:
-        """What even a check's stock side runs with, as the stock way would not fit. It has a check of its own."""
-        return installed(self.fused_experts.forwards if self.fused_experts.is_on else ())
+    @contextmanager
+    def in_every_check(self) -> Iterator[None]:
+        """What even a check's stock side runs with. The experts' stock way would not fit, and they have a probe."""
+        with installed(self.fused_experts.forwards if self.fused_experts.is_on else ()), self.mixer_layers.installed():
+            yield
 
     def switch_off(self, names: Collection[str], reason: str) -> None:
         for saving in self.all:
@@ -104,6 +111,8 @@ class ModelSavings:
         base = without_peft(self.model)
         with ExitStack() as stack:
             stack.enter_context(swap(self, "is_applied", True))
+            stack.enter_context(self.mixer_layers.installed())
+            stack.enter_context(ends_in_slices(self.model))
             if getattr(base, "use_kernels", False):  # or `eval()` in an objective would reset forwards in mid-step
                 stack.enter_context(swap(base, compat.KERNELS_SWITCH, False))
             for saving in self.all:

@@ -1,7 +1,8 @@
 """The probe of one mixer by itself: can it pass its state down a tree, and does it take sequence boundaries?
 
 Some mixers ignore the state or the boundaries that they are given, in silence, and in half precision rounding could
-hide that. So the probe also looks for gradients that must exist, and for ones that must be exactly zero.
+hide that. So the probe also looks for gradients that must exist, and for ones that must be exactly zero. It runs in
+train mode, where a GPU takes other kernels.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ from ..packing.mixers import Arguments, DevicePlan, Forward, accepted_by, bounda
 from ..utils import compat
 from ..utils.patch import own_forward, swap_forwards
 from ..utils.precision import narrowest_dtype, rounds_like_half
+from ..utils.probing import detached_twins, switch_off_dropout, trial
 from ..utils.system import is_machine_fault
 from .compare import compare
 
@@ -40,9 +42,12 @@ def probing_mixers(mixers: list[nn.Module], ways: dict[type, MixerWay], may_stop
 
     def forward(mixer: nn.Module, stock: Forward, /, *args: object, **kwargs: object) -> object:
         keep = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
-        with torch.enable_grad(), keep:
-            trial = _Trial(mixer, stock, named_arguments(mixer, args, kwargs))
-            ways[type(mixer)] = MixerWay(_passes(trial.carries_state), _passes(trial.takes_boundaries))
+        trained = [parameter for parameter in mixer.parameters() if parameter.requires_grad]
+        in_train_mode = trial(mixer, next(mixer.parameters()).device, training=True)
+        with torch.enable_grad(), keep, in_train_mode, detached_twins(mixer, trained) as twins:
+            switch_off_dropout(mixer)
+            probe = _MixerProbe(mixer, stock, named_arguments(mixer, args, kwargs), twins)
+            ways[type(mixer)] = MixerWay(_passes(probe.carries_state), _passes(probe.takes_boundaries))
         if may_stop and first_of_each.keys() <= ways.keys():
             raise _AllProbed
         return stock(*args, **kwargs)
@@ -60,9 +65,9 @@ def _passes(check: Callable[[], bool]) -> bool:
         return False
 
 
-class _Trial:
-    def __init__(self, mixer: nn.Module, forward: Forward, named: Arguments) -> None:
-        self.mixer, self.forward, self.named = mixer, forward, named
+class _MixerProbe:
+    def __init__(self, mixer: nn.Module, forward: Forward, named: Arguments, trained: list[nn.Parameter]) -> None:
+        self.mixer, self.forward, self.named, self.trained = mixer, forward, named, trained
         self.first = next(name for name, value in named.items() if isinstance(value, Tensor))
         hidden = named[self.first]
         self.shape, self.device = hidden.shape[:2], hidden.device
@@ -100,12 +105,15 @@ class _Trial:
         )
 
     def _agrees(self, named: Arguments, output: object, layout: Layout) -> bool:
-        """With every sequence run whole, in the output and in the input's gradient."""
-        results = []
+        """With every sequence run whole, in the output and in the gradients of the input and the parameters."""
+        flows, weights, inputs = [], [], [named[self.first], *self.trained]
         for each in (output, self._in_rows(named, layout, with_states=False)[0]):
-            slopes = torch.autograd.grad(_projected(each), named[self.first])
-            results.append({str(index): tensor for index, tensor in enumerate((*_tensors(each), *slopes))})
-        return compare(results[0], results[1], floor=0).worst <= self.bound
+            slope, *parts = torch.autograd.grad(_projected(each), inputs, materialize_grads=True)
+            flows.append({str(index): tensor for index, tensor in enumerate((*_tensors(each), slope))})
+            weights.append({str(index): tensor for index, tensor in enumerate(parts)})
+        if self.trained and compare(weights[0], weights[1], floor=0.1).worst > self.bound:
+            return False
+        return compare(flows[0], flows[1], floor=0).worst <= self.bound
 
 
 def _tensors(output: object) -> list[Tensor]:

@@ -30,7 +30,7 @@ class Run:
     def status(self) -> dict[str, Decision]:
         policy = self.savings.policy
         rows = self.savings.status() | self.planner.status(policy.record) | self.evidence.status()
-        if why := self.known.capabilities.unlike_trainer:
+        if why := self.known.why_trainer_differs():
             row = rows[policy.regroup.name]
             note = f"{self.context.stock_trainer}'s gradient differs from this one, as {why}"
             rows[policy.regroup.name] = replace(row, reason=f"{row.reason}. {note}")

@@ -20,7 +20,7 @@ FAULTS = {
 }
 CHECKS = {
     "model": (llama, probes, "upload"),
-    "mixer": (lambda: tiny_model("lfm2"), mixers._Trial, "carries_state"),
+    "mixer": (lambda: tiny_model("lfm2"), mixers._MixerProbe, "carries_state"),
     "experts": (lambda: tiny_model("mixtral"), experts, "_error"),
     "audit": (llama, audit, "sample_error"),
 }

@@ -86,7 +86,7 @@ def test_a_long_prompt_goes_through_the_mixers_once(model_type):
 @pytest.mark.parametrize("model_type", ["qwen3_5_text", "falcon_h1", "mamba"])
 def test_a_users_loss_with_checkpointing_and_offload(model_type, every_level):
     rows, options = shared_rows(), {"checkpointing": {}}
-    trainer = compare(lambda: tiny_model(model_type), one_pass, rows, 1, options=options, lean={"offload": "disk"})
+    trainer = compare(lambda: tiny_model(model_type), one_pass, rows, options=options, lean={"offload": "disk"})
     assert trainer.seen == distinct(rows[:4]) + distinct(rows[4:]) and trainer.plan["offload"].enabled
 
 

@@ -174,6 +174,17 @@ def _softmax_backward(gradient, output, dim, dtype):
         return on_host.to("cuda", dtype)
 
 
+def _on_the_host(operator):
+    """torch chooses a convolution's backend by the device, and this build has none for CUDA."""
+
+    def run(*args):
+        with one_kernel(operator.__name__):
+            result = operator(*(each.cpu() if torch.is_tensor(each) else each for each in args))
+            return torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.cuda, result)
+
+    return run
+
+
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, weight, eps):
@@ -225,12 +236,15 @@ aten.impl("_softmax_backward_data", _softmax_backward, "CUDA")
 aten.impl("bmm.dtype", _bmm, "CUDA")
 aten.impl("_grouped_mm", _grouped_mm, "CUDA")
 aten.impl("histc", _histc, "CUDA")
+aten.impl("convolution", _on_the_host(torch.ops.aten.convolution), "CUDA")
+aten.impl("convolution_backward", _on_the_host(torch.ops.aten.convolution_backward), "CUDA")
 aten.impl("rms_norm", lambda x, shape, weight=None, eps=None: _RmsNorm.apply(x, weight, eps), "AutogradCUDA")
 aten.impl("scaled_dot_product_attention", _sdpa, "AutogradCUDA")
 
 sys.path.append(str(pathlib.Path(__file__).with_name("site")))  # a stand-in for flash-attn
 
-from . import hub, varlen  # noqa: E402
+from . import hub, scans, varlen  # noqa: E402
 
 varlen.register(aten, SM, one_kernel, attention, workspaces)
 hub.register()
+scans.register()

@@ -58,7 +58,7 @@ def assert_matches(built, rows, dtype=torch.float32, tolerance=None, lora=False,
     """Load the model on the card, and compare its step with that of the untouched model on the host."""
     model, tolerance = loaded(built, **loading or {}), tolerance or TOLERANCE[dtype]
     if lora:
-        built, model = with_lora(built), with_lora(model)
+        built, model = (with_lora(each, **{} if lora is True else lora) for each in (built, model))
         model.load_state_dict(built.state_dict())
     loss, expected = reference(built, collate(rows))
     trainer = run(model, rows, dtype, **options)
