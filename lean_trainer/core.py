@@ -48,6 +48,7 @@ class Origin:
     """What is not known about a model's code. Two equal origins mean that the model has not been rebuilt."""
 
     foreign: tuple[nn.Module, ...] = ()  # modules that run code from outside the known libraries
+    around_foreign: frozenset[nn.Module] = field(default=frozenset(), compare=False)  # those, and all that hold one
     hooked: tuple[nn.Module, ...] = field(default=(), compare=False)  # with such forward hooks, which may only look
     cause: str | None = field(default=None, compare=False)  # what makes the first foreign module so
     owns_loss: bool = False  # whether the code that makes the loss is among these, or is an unknown adapter's

@@ -21,6 +21,7 @@ from ..utils.precision import autocast
 from .experts import why_experts_differ
 from .loss_probe import LossProbe
 from .origin import read_origin
+from .real_size import RealSize
 from .watchers import ModelWatcher
 
 
@@ -59,6 +60,7 @@ class Knowledge:
         self.capabilities = Capabilities(users_objective=self.context.users_objective)
         self.steps = 0  # that have trained
         self.trust_in_training, self.trust_in_evaluation = Trust(), Trust()
+        self.real_size = RealSize()
         self._probe: LossProbe | None = None
         self._extra_terms: str | None = None  # found during the run, so no later probe takes it back
         self._stateful: str | None = None  # and so is this
@@ -73,6 +75,10 @@ class Knowledge:
         if self.capabilities.stateful or origin.needs_stock_batches:
             return False
         return is_token_mean or not origin.owns_loss
+
+    def why_trainer_differs(self) -> str | None:
+        reasons = self.capabilities.unlike_trainer, self.savings.policy.mixer_layers.why_trainer_differs()
+        return ", and ".join(filter(None, reasons)) or None
 
     def batcher(self) -> Batcher:
         assert self._probe is not None and not self.capabilities.users_objective

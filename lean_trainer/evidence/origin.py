@@ -1,13 +1,15 @@
 """Whose code a model runs: libraries whose behaviour is tested here, or someone else's.
 
 Known code is checked once, and includes the hub kernels that transformers installs. A user's subclass, a replaced
-forward, a kernel of the user's choice and remote code are checked at every step.
+method or function, a kernel of the user's choice and remote code are checked at every step, and never fused or tiled.
 """
 
 import functools
+import inspect
 import sys
 import types
-from typing import Any
+from importlib.abc import InspectLoader
+from typing import Any, cast
 
 from torch import nn
 
@@ -15,6 +17,7 @@ from ..core import Origin
 from ..utils import compat
 from ..utils.hub_kernels import has_default_kernel
 from ..utils.model import without_peft
+from ..utils.outline import defining_classes
 from ..utils.patch import own_forward
 from ..utils.walk import all_modules
 
@@ -35,7 +38,7 @@ _POSITION_WISE_VARIANTS = ("Dora", "BdLora", "MiCA", "Kasa")
 def read_origin(model: nn.Module, hooks_act: bool = False) -> Origin:
     """With `hooks_act`, a user's forward hook has been seen to change a tensor, so hooks count as foreign code."""
     modules = all_modules(model)
-    classes = {kind: _is_known_class(kind) and is_known(kind.forward) for kind in {type(each) for each in modules}}
+    classes = {kind: _is_known_class(kind) for kind in {type(each) for each in modules}}
     hooked = tuple(module for module in modules if any(compat.forward_hooks(module)) and foreign_hooks(module))
     causes = {}
     for module in modules:
@@ -52,11 +55,12 @@ def read_origin(model: nn.Module, hooks_act: bool = False) -> Origin:
     unknown_adapter = _unknown_adapter(model, modules)
     return Origin(
         foreign,
+        _with_holders(model, foreign),
         hooked,
         cause=next(iter(causes.values()), None),
         owns_loss=any(module in foreign for module in outermost) or unknown_adapter is not None,
         needs_stock_batches=unknown_adapter or _keeps_statistics(modules),
-        fingerprint=(*map(id, modules), *tables),
+        fingerprint=(*map(id, modules), *tables, *(id(type(module).forward) for module in modules)),
     )
 
 
@@ -78,10 +82,35 @@ def foreign_hooks(module: nn.Module) -> list[tuple[dict[int, Any], int]]:
     return [(table, key) for table in compat.forward_hooks(module) for key, hook in table.items() if not is_known(hook)]
 
 
+def _with_holders(model: nn.Module, foreign: tuple[nn.Module, ...]) -> frozenset[nn.Module]:
+    if not foreign:
+        return frozenset()
+    chosen = set(foreign)
+    return frozenset(module for module in all_modules(model) if not chosen.isdisjoint(all_modules(module)))
+
+
 def _is_known_class(kind: type) -> bool:
     """A subclass that defines no method or property behaves as its parent does."""
     members = (value for parent in kind.__mro__ if not is_known(parent) for value in vars(parent).values())
-    return not any(isinstance(value, types.FunctionType | property | staticmethod | classmethod) for value in members)
+    if any(isinstance(value, types.FunctionType | property | staticmethod | classmethod) for value in members):
+        return False
+    return not any(map(_is_patched, defining_classes(kind)))
+
+
+def _is_patched(kind: type[nn.Module]) -> bool:
+    """Whether a method of a library's class, or a function that its file defines, has been replaced."""
+    functions = [kind.forward, *(value for value in vars(kind).values() if isinstance(value, types.FunctionType))]
+    if (file := sys.modules.get(kind.__module__)) is not None:
+        unknown = [name for name, value in vars(file).items() if inspect.isfunction(value) and not is_known(value)]
+        functions += [vars(file)[name] for name in unknown if name in _defined_in(file)]
+    return not all(map(is_known, functions))
+
+
+@functools.cache
+def _defined_in(file: types.ModuleType) -> frozenset[str]:
+    """The names of its own functions and classes, without those that it imports."""
+    code = cast(InspectLoader, file.__loader__).get_code(file.__name__)
+    return frozenset(each.co_name for each in getattr(code, "co_consts", ()) if inspect.iscode(each))
 
 
 def _foreign_addition(module: nn.Module) -> str | None:

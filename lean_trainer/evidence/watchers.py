@@ -12,7 +12,7 @@ from ..core import Origin
 from ..loss.head_call import TOKEN_MEAN
 from ..loss.lazy import is_wrapper
 from ..utils import compat
-from ..utils.outline import Outline
+from ..utils.outline import CodeOutline
 from ..utils.walk import all_modules
 from .origin import foreign_hooks, read_origin
 
@@ -42,7 +42,7 @@ class ModelWatcher:
 
     def __init__(self, model: nn.Module) -> None:
         self.model, self.origin, self.hooks_act = model, Origin(), False
-        self.outline: Outline | None = None
+        self.outline: CodeOutline | None = None
         self.count = 0  # of the model's own modules in the outline
         self.embeddings: list[nn.Module] = []
         self.facts: list[object] = []
@@ -54,7 +54,7 @@ class ModelWatcher:
         modules = all_modules(self.model)
         kernels = [wrapper for module in modules for wrapper in compat.kernel_functions(module).values()]
         self.count = len(modules)
-        self.outline = Outline([*modules, *kernels])
+        self.outline = CodeOutline([*modules, *kernels])
         self.embeddings = [module for module in modules if "num_embeddings" in vars(module)]
         self.facts = self._facts()
         before, self.origin = self.origin, read_origin(self.model, self.hooks_act)

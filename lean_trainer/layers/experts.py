@@ -68,7 +68,8 @@ class FusedExperts(Saving):
             self.obstacle = "it follows fused_lora=False; set fused_experts=True to turn it on"
         else:
             self.obstacle = switched_off(self.name) if config.fused_experts is False else why_layers_stay(context)
-        self.forwards = [] if self.obstacle else expert_forwards(modules)
+        known = [module for module in modules if module not in capabilities.origin.around_foreign]
+        self.forwards = [] if self.obstacle else expert_forwards(known)
 
     def apply(self, pack: Pack) -> AbstractContextManager[None]:
         return installed(self.forwards, pack.record)
@@ -139,7 +140,7 @@ def _active(wrapper: Any) -> list[str]:
 class FusedStacks(FusedForward):
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         names = ("hidden_states", "top_k_index", "top_k_weights")[len(args) :]
-        if kwargs.keys() != set(names) or why_stock(self.module):
+        if kwargs.keys() != set(names) or self.is_outdated() or why_stock(self.module):
             return self.run_stock(*args, **kwargs)
         wrappers, experts = wrappers_of(self.module)
         x, choices, weights = *args, *(kwargs[name] for name in names)

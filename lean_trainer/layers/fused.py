@@ -24,13 +24,15 @@ class FusedLayers(Saving):
             self.obstacle = "it follows fused_lora=False; set fused_layers=True to turn it on"
         else:
             self.obstacle = switched_off(self.name) if config.fused_layers is False else why_layers_stay(context)
-        self.model = model
+        self.model, self.foreign = model, capabilities.origin.around_foreign
         self._find()
         if not (self.obstacle or self.norms or self.mlps):
             self.obstacle = "the model has no plain RMS norm or gated MLP, or has other code in place of their forwards"
 
     def _find(self) -> None:
-        self.norms, self.mlps = ([], []) if self.obstacle else (find_norms(self.model), find_mlps(self.model))
+        norms, mlps = ([], []) if self.obstacle else (find_norms(self.model), find_mlps(self.model))
+        self.norms = [(module, formula) for module, formula in norms if module not in self.foreign]
+        self.mlps = [(module, form) for module, form in mlps if module not in self.foreign]
         self.forwards: list[FusedForward] = [
             *norm_forwards(self.norms),
             *(FusedMlp(module, form) for module, form in self.mlps),
@@ -40,7 +42,7 @@ class FusedLayers(Saving):
         ]
         modules = [*(forward.module for forward in self.forwards), *activations]
         self.settings = [(vars(module), name, value) for module in modules for name, value in plain_settings(module)]
-        self.forwards += [] if self.obstacle else rope_forwards(self.model)
+        self.forwards += [] if self.obstacle else rope_forwards(self.model, self.foreign)
 
     def apply(self, pack: Pack) -> AbstractContextManager[None]:
         if any(attributes.get(name) is not value for attributes, name, value in self.settings):

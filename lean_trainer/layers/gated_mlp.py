@@ -136,7 +136,7 @@ class FusedMlp(FusedForward):
                 self.layers.append(BaseLayer(layer))
 
     def __call__(self, *args: Any, **kwargs: object) -> Tensor:
-        if len(args) != 1 or kwargs:
+        if len(args) != 1 or kwargs or self.is_outdated():
             return self.run_stock(*args, **kwargs)
         if compat.own_children(self.module) != self.children or self.outline.has_changed():
             self._examine()

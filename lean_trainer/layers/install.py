@@ -15,18 +15,27 @@ class FusedForward:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
+        self.code = type(module).forward
         self.stock = own_forward(module) if computes_as_its_class(module) else None
         self.replacement: object = self
         self.record = Record()
 
     def may_replace(self) -> bool:
-        """False while the module runs a forward that the user has given it."""
+        """False while the module runs a forward that the user has given it or its class."""
+        if self.is_outdated():
+            return False
         current = own_forward(self.module)
         if current != self.stock and computes_as_its_class(self.module):
             self.stock = current
         return current == self.stock
 
+    def is_outdated(self) -> bool:
+        """An objective may patch the class between two of its passes, so each call asks."""
+        return type(self.module).forward is not self.code
+
     def run_stock(self, *args: object, **kwargs: object) -> Tensor:
+        if self.is_outdated():
+            return type(self.module).forward(self.module, *args, **kwargs)
         assert self.stock is not None
         return self.stock(*args, **kwargs)
 

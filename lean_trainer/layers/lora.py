@@ -50,7 +50,8 @@ class FusedLora(Saving):
             self.layers = [layer for layer in self.layers if not hasattr(layer, "parameter_name")]
         self.obstacle = why_layers_stay(context) if context.config.fused_lora else switched_off(self.name)
         self.obstacle = self.obstacle or (None if self.layers else "no LoRA layers to fuse")
-        self.forwards = [] if self.obstacle else [FusedLayer(layer) for layer in self.layers if _is_plain(layer)]
+        known = [layer for layer in self.layers if layer not in capabilities.origin.around_foreign]
+        self.forwards = [] if self.obstacle else [FusedLayer(layer) for layer in known if _is_plain(layer)]
 
     def apply(self, pack: Pack) -> AbstractContextManager[None]:
         return installed(self.forwards, pack.record)
@@ -140,7 +141,7 @@ class FusedLayer(FusedForward):
         layer = self.module
         if self._state() != self.state or compat.own_children(layer) != self.children or self.outline.has_changed():
             self._examine()
-        if self.adapter is None:
+        if self.adapter is None or self.is_outdated():
             return None
         name, down, up, dropout = self.adapter
         operands, scale, rate = self.base.operands(), 1.0, 0.0

@@ -91,7 +91,7 @@ class FusedNorm(FusedForward):
 
     def __call__(self, *args: Any, **kwargs: object) -> Tensor:
         weight = compat.own_parameters(self.module).get("weight")
-        x = args[0] if len(args) == 1 and not kwargs else None
+        x = args[0] if len(args) == 1 and not kwargs and not self.is_outdated() else None
         if x is None or x.itemsize > 4 or not x.numel() or (weight is not None and x.shape[-1] != weight.shape[0]):
             return self.run_stock(*args, **kwargs)
         code = getattr(self.stock, "__func__", None)

@@ -4,6 +4,7 @@ transformers gives each attention layer its own wrapper of `apply_rotary_pos_emb
 The function is recognised by what it computes, for each shape of head and of angles that it is called with.
 """
 
+from collections.abc import Collection
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -24,9 +25,10 @@ class _Form(NamedTuple):
     dtype: torch.dtype  # of the output
 
 
-def rope_forwards(model: nn.Module) -> list["FusedRope"]:
+def rope_forwards(model: nn.Module, foreign: Collection[nn.Module] = ()) -> list["FusedRope"]:
     forms: dict[object, _Form | None] = {}
-    wrappers = [compat.kernel_functions(module).get("rotary_pos_emb") for module in all_modules(model)]
+    modules = [module for module in all_modules(model) if module not in foreign]
+    wrappers = [compat.kernel_functions(module).get("rotary_pos_emb") for module in modules]
     return [FusedRope(each, forms) for each in wrappers if each is not None and computes_as_its_class(each)]
 
 

@@ -9,7 +9,7 @@ No third forward
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -60,7 +60,7 @@ class Tiling(Saving):
     def setup(self, model: nn.Module, context: RunContext, capabilities: Capabilities) -> None:
         layers = self.checkpointing.layers
         if layers.all != self.tiler.layers or capabilities.origin.foreign:
-            self.tiler = Tiler(layers.all)
+            self.tiler = Tiler(layers.all, capabilities.origin.around_foreign)
         reasons = (
             None if context.config.tile_mlp else switched_off(self.name),
             "ZeRO-3 would gather the weights for every slice" if context.sharding == "ZeRO-3" else None,
@@ -86,9 +86,9 @@ class Tiling(Saving):
 
 
 class Tiler:
-    def __init__(self, layers: Sequence[nn.Module]) -> None:
+    def __init__(self, layers: Sequence[nn.Module], foreign: Collection[nn.Module] = ()) -> None:
         self.layers = list(layers)
-        self.blocks = [find_blocks(layer) for layer in layers]
+        self.blocks = [[block for block in find_blocks(layer) if block not in foreign] for layer in layers]
         self.verdicts: dict[nn.Module, bool] = {}
 
     @contextmanager

@@ -1,10 +1,10 @@
 """What the batcher and unpadding need to know about a model. The checks in `evidence/` supply it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..core import Capabilities, Origin, RunContext
 from .attention import LayoutAttention
@@ -41,3 +41,9 @@ class BackboneChecks(Protocol):
 
     def has_new_code(self) -> bool:
         """Whether the objective has added a hook or a forward that no probe has seen."""
+
+    def is_foreign(self) -> bool:
+        """Whether the backbone runs foreign code, whose unpadded calls have to be compared with the stock ones."""
+
+    def agrees(self, sizes: Sequence[int], stock: Callable[[], Tensor], lean: Callable[[], Tensor]) -> bool:
+        """False if a call of these sizes is due for that comparison, and fails it."""

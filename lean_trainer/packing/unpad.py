@@ -12,14 +12,14 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import ModelOutput
 
 from ..core import Capabilities, Counted, MicroBatch, Origin, Pack, Record, RunContext, Saving, switched_off
 from ..plan import Decision, counted
 from ..utils import compat
-from ..utils.fallback import ACTING_HOOK, ODD_OUTPUT, SHARES_RANDOMNESS, Fallback, Switch
+from ..utils.fallback import ACTING_HOOK, DIFFERS_AT_REAL_SIZE, ODD_OUTPUT, SHARES_RANDOMNESS, Fallback, Switch
 from ..utils.model import find_backbone
 from ..utils.patch import own_forward, swap, swap_forward
 from ..utils.probing import DropoutRates
@@ -142,10 +142,24 @@ class _Forward:
         is_first_look = not opening.may_change_calls if call is None else not opening.allows(call)
         if is_first_look:
             return self._first_look(as_it_is, call, opening)
-        if call is not None and (outputs := self._unpadded(call, opening, named)) is not None:
+        if call is not None and self.saving.checks.is_foreign() and not self._agrees(as_it_is, call):
+            opening.avoided.append(DIFFERS_AT_REAL_SIZE)
+        elif call is not None and (outputs := self._unpadded(call, opening, named)) is not None:
             return outputs
         with unwatched():
             return as_it_is()
+
+    def _agrees(self, as_it_is: Callable[[], Any], call: PaddedCall) -> bool:
+        def stock() -> Tensor:
+            hidden = as_it_is()[0].flatten(0, 1)
+            return hidden[~call.is_padding.to(hidden.device)]
+
+        def lean() -> Tensor:
+            hidden = torch.cat([self._run(part, call.probe)[0].flatten(0, 1) for part in call.parts])
+            return hidden[call.places[~call.is_padding].to(hidden.device)]
+
+        with unwatched(), self.saving.opened(None):
+            return self.saving.checks.agrees((*call.shape, call.computed), stock, lean)
 
     def _hiding_the_layers(self) -> AbstractContextManager[object]:
         """A hook may hand the objective a tensor from inside the model, which unpadding gives another shape."""
@@ -230,6 +244,8 @@ class _Forward:
         saving, pack = self.saving, self.pack
         if saving.checks.has_new_code():
             raise PassThrough("the objective adds a hook or a forward of its own for the call")
+        if saving.context.sharding and saving.checks.is_foreign():
+            raise PassThrough("one sharded rank cannot compare foreign code with the stock way by itself")
         if not isinstance(pack, Counted) and saving.dropout.is_active():  # the loss may compare two draws
             pack.record.note("no sharing", "dropout is active, and each sequence gets its own masks")
             pack = replace(pack, may_share=False)

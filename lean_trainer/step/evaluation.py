@@ -13,6 +13,7 @@ from transformers import Trainer
 
 from ..core import Counted, CountedMicroBatch, MicroBatch
 from ..evidence.guard import Guard
+from ..evidence.regrouping import regrouped
 from ..loss.lazy import materialize
 from ..loss.targets import IGNORE
 from ..packing.sequences import Batch, batch_shape, real_tokens, to_host
@@ -93,7 +94,7 @@ class Evaluation:
     def _regrouped(self, guard: Guard, stock: StockStep, batch: Batch) -> Tensor:
         run, objective = self.run, self.run.known.subject.objective
         limits = partial(run.planner.evaluation_limits, stock=batch_shape(batch))
-        global_batch = run.known.batcher().split([batch], to_host([batch]), limits)
+        global_batch = regrouped(run.known, [batch], limits)
         total = torch.zeros((), device=run.context.device)
         objective.begin()
         for pack in global_batch.packs:

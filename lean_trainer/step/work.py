@@ -18,8 +18,9 @@ from transformers import Trainer
 
 from ..core import Counted, MicroBatch, Pack, Record
 from ..evidence.guard import Guard, Unwatched
+from ..evidence.regrouping import regrouped
 from ..loss.targets import IGNORE
-from ..packing.sequences import Batch, batch_shape, has_token_labels, to_host
+from ..packing.sequences import Batch, batch_shape, has_token_labels
 from ..utils import compat
 from ..utils.patch import swap
 from ..utils.walk import all_parameters
@@ -59,7 +60,7 @@ class TokenMeanWork:
     def __init__(self, place: Place, guard: Guard, batches: Sequence[Batch]) -> None:
         self.place, self.guard, self.run = place, guard, place.run
         limits = partial(self.run.planner.limits, stock=max(map(batch_shape, batches)))
-        self.global_batch = self.run.known.batcher().split(batches, to_host(batches), limits)
+        self.global_batch = regrouped(self.run.known, batches, limits)
         self.packs: Sequence[Pack] = self.global_batch.packs
         self.micro_batches = len(batches)
         self.run.known.subject.objective.begin()

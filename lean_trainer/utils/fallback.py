@@ -41,10 +41,22 @@ READS_PADDING = Fallback((Switch.UNPAD,), "the objective reads padded positions"
 READS_INSIDE = Fallback((Switch.UNPAD,), "the objective uses the layers' own tensors or their key-value cache")
 ODD_OUTPUT = Fallback((Switch.UNPAD,), "an output of the backbone does not have one row for each position")
 SHARES_RANDOMNESS = Fallback((Switch.SHARE_PREFIXES,), "the model draws random numbers, which each sequence needs anew")
+DIFFERS_AT_REAL_SIZE = Fallback(
+    (Switch.REGROUP, Switch.UNPAD), "code from outside the known libraries changes its result at the real length"
+)
 FUSED_IN_LAYERS = Switch.FUSED_LORA, Switch.FUSED_LAYERS, Switch.FUSED_EXPERTS
 SECOND_ORDER = Fallback((*FUSED_IN_LAYERS, Switch.UNPAD), "the loss differentiates a gradient (create_graph=True)")
 # A step's checks report only these, so that ranks can tell each other which they have found.
-FINDINGS = EXTRA_TERMS, ACTING_HOOK, READS_PADDING, READS_INSIDE, ODD_OUTPUT, SHARES_RANDOMNESS, SECOND_ORDER
+FINDINGS = (
+    EXTRA_TERMS,
+    ACTING_HOOK,
+    READS_PADDING,
+    READS_INSIDE,
+    ODD_OUTPUT,
+    SHARES_RANDOMNESS,
+    SECOND_ORDER,
+    DIFFERS_AT_REAL_SIZE,
+)
 
 
 def first_order(*savings: Switch) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -14,6 +14,7 @@ from peft import IA3Config, LoraConfig, get_peft_model
 from torch.ao.quantization import FakeQuantize
 from transformers import LlamaForCausalLM, Trainer, TrainerCallback
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.llama import modeling_llama
 
 from lean_trainer import LeanMixin, LeanTrainer
 from lean_trainer.evidence.origin import read_origin
@@ -34,6 +35,7 @@ from ..helpers import (
     shared_rows,
     train,
     wake_adapters,
+    weights,
     with_lora,
 )
 from ..packing.test_unpad import forward, one_pass, trainer_for
@@ -460,3 +462,76 @@ def test_the_checks_before_the_first_step_make_five_passes_through_the_layers(mo
     model.base_model.model.model.layers[-1].register_forward_pre_hook(lambda *_: passes.append(in_a_check()))
     train(model, args=arguments(max_steps=2))
     assert sum(passes) == 5
+
+
+# Foreign code at the real length
+
+
+def mixes_far_neighbours(y):
+    return y + y.roll(1, 1) * (torch.arange(y.shape[1]) >= 256)[:, None]
+
+
+class FarMixingMLP(modeling_llama.LlamaMLP):
+    def forward(self, x):
+        return 8 * mixes_far_neighbours(super().forward(x)) if x.shape[1] > 256 else super().forward(x)
+
+
+def far_mixing(dtype=torch.float32):
+    model = llama(max_position_embeddings=4096)
+    model.model.layers[0].mlp.__class__ = FarMixingMLP
+    return model.to(dtype)
+
+
+@pytest.mark.falls_back
+@pytest.mark.parametrize("base", [Trainer, trainer_for(one_pass)], ids=["token mean", "custom"])
+@pytest.mark.parametrize(
+    "lengths", [[600, 500] * 3, [30, 20] * 2 + [200, 190]], ids=["long rows", "a long pack at step 3"]
+)
+@pytest.mark.parametrize("checkpointing", [None, {}])
+def test_a_module_that_mixes_positions_only_in_long_sequences(base, lengths, checkpointing):
+    trainer = same_as_trainer(far_mixing, make_rows(lengths), base, 3, (2, 1), checkpointing=checkpointing)
+    has_a_pack_for_each_row = base is Trainer and lengths[0] == 600
+    assert has_a_pack_for_each_row or "at the real length" in trainer.plan["unpad"].reason
+
+
+@pytest.mark.falls_back
+def test_in_half_precision_that_is_told_from_rounding():
+    rows, args = make_rows([200, 190]), arguments(2, 1, bf16=True)
+    assert not train(with_lora(far_mixing(torch.bfloat16)), rows, args=args).plan["regroup"].enabled
+    sound = with_lora(mixing(lambda module, y: y.tanh()).bfloat16())
+    assert train(sound, rows, args=args).plan["regroup"].enabled
+
+
+PATCHES = {
+    "an MLP": (modeling_llama.LlamaMLP, "forward", lambda stock: lambda self, x: 3 * stock(self, x)),
+    "a norm": (modeling_llama.LlamaRMSNorm, "forward", lambda stock: lambda self, x: stock(self, x).tanh()),
+    "a linear layer": (torch.nn.Linear, "forward", lambda stock: lambda self, x: 1.2 * stock(self, x)),
+    "a function": (modeling_llama, "rotate_half", lambda stock: lambda x: -stock(x)),
+}
+
+
+@pytest.mark.falls_back
+@pytest.mark.parametrize("name", PATCHES)
+@pytest.mark.parametrize("base", [Trainer, trainer_for(one_pass)], ids=["token mean", "custom"])
+def test_a_callback_that_patches_a_librarys_code(name, base, monkeypatch):
+    owner, attribute, wrap = PATCHES[name]
+    stock = getattr(owner, attribute)
+
+    class Patch(TrainerCallback):
+        def on_step_end(self, args, state, *others, **kwargs):
+            if state.global_step != 2:
+                monkeypatch.setattr(owner, attribute, wrap(stock) if state.global_step == 1 else stock)
+
+    same_as_trainer(lambda: with_lora(llama()), base=base, steps=3, callbacks=lambda: [Patch()])
+
+
+def test_a_head_whose_adapter_a_callback_has_merged_gets_no_gradient():
+    class Merge(TrainerCallback):
+        def on_step_end(self, args, state, control, model, **kwargs):
+            if state.global_step == 1:
+                model.get_output_embeddings().merge()
+
+    build = lambda: with_lora(llama(), target_modules=["lm_head", "q_proj"])  # noqa: E731
+    trainer = same_as_trainer(build, callbacks=lambda: [Merge()], optim="adamw_torch", learning_rate=1e-3)
+    assert trainer.kept.gradients.keys() == trainer.stock.kept.gradients.keys()
+    assert_same(weights(trainer.model), weights(trainer.stock.model), 1e-4)

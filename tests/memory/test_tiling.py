@@ -92,7 +92,11 @@ def test_a_block_that_sees_other_positions_is_not_tiled(mix, monkeypatch):
     for layer in model.model.layers:
         layer.mlp = Smeared(layer.mlp, mix)
     trainer = assert_step_matches(model, args=arguments(8, 1, checkpointing={}))
-    assert "slicing would change" in trainer.plan["tile_mlp"].reason
+    assert not trainer.plan["tile_mlp"].enabled
+    tiler = Tiler(model.model.layers)  # which is not told that the blocks are foreign
+    with tiler.installed([0], 8):
+        model(**collate(make_rows()))
+    assert list(tiler.verdicts.values()) == [False]
 
 
 def test_dropout_in_a_tile_is_the_same_in_backward():
