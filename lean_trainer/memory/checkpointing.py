@@ -42,9 +42,9 @@ class Checkpointing(Saving):
         given = context.config.memory_budget
         budget = system.capacity(context.device) if given is None else parse_bytes(given)
         self.scope.ceiling = budget if context.device.type == "cpu" else math.inf
-        # A sharded or stateful layer changes its own attributes, which must not be put back.
+        # A stateful layer changes its own attributes, which must not be put back.
         is_unknown = (context.users_objective or capabilities.users_objective) and not context.masks_padding
-        if is_unknown and not (self.obstacle or self.stateful or context.sharding):
+        if is_unknown and not (self.obstacle or self.stateful):
             self.scope.settings = list(map(Settings, self.layers.all))
 
     @property

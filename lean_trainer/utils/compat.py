@@ -16,6 +16,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _python_dispatch, _pytree
 
+# DeepSpeed: what ZeRO-3 counts on each module while it runs
+
+ZERO_COUNTERS = "ds_grads_remaining", "applied_pre_backward_ref_cnt"
+
 # torch: modules
 
 own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")

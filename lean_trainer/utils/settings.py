@@ -6,16 +6,18 @@ has to find them as they were.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain, islice
-from operator import attrgetter, is_
+from operator import attrgetter, is_, is_not
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from . import compat
-from .walk import all_modules, all_parameters
+from .walk import all_modules
 
 _requires_grad = attrgetter("requires_grad")
+_is_present = partial(is_not, None)
 
 
 class Reading(NamedTuple):
@@ -29,7 +31,7 @@ class Settings:
     """Reading takes about two microseconds for each module, as none of it runs in Python."""
 
     def __init__(self, root: nn.Module) -> None:
-        self.parameters = all_parameters(root)
+        self.weights = list(filter(None, map(compat.own_parameters, all_modules(root))))
         self.tables: list[dict[Any, Any]] = []
         for module in all_modules(root):
             weights = compat.own_parameters(module), compat.own_buffers(module)
@@ -37,6 +39,11 @@ class Settings:
             filled = [each for each in vars(module).values() if isinstance(each, dict) and each]
             self.tables += vars(module), *hooks
             self.tables += [each for each in filled if not any(each is other for other in (*weights, *hooks))]
+
+    @property
+    def parameters(self) -> Iterator[nn.Parameter]:
+        """They are looked up each time, as FSDP puts the gathered ones in the place of its shards."""
+        return filter(_is_present, chain.from_iterable(map(dict.values, self.weights)))
 
     def read(self) -> Reading:
         filled = list(filter(None, self.tables))
@@ -51,6 +58,7 @@ class Settings:
         items = zip(reading.keys, reading.values, strict=True)
         for table, size in zip(self.tables, reading.sizes, strict=True):
             before = dict(islice(items, size))
+            before |= {name: table[name] for name in compat.ZERO_COUNTERS if name in table}
             if list(table) != list(before) or not all(map(is_, table.values(), before.values())):
                 table.clear()
                 table.update(before)
