@@ -19,6 +19,7 @@ from ..utils.state import borrowed_randomness
 from .nested import Flattening, flatten, has_nested_features
 from .traps import CollatorSpy
 
+_ANSWERS = "chosen_ids", "rejected_ids", "completion_ids"
 PEEKED_LOADER = "_lean_peeked_loader"  # where a trainer keeps a stream, and the loader that has read from it
 
 
@@ -67,11 +68,7 @@ def longest_sequence(loader: Any) -> Any:
     if isinstance(dataset, list) and all(isinstance(row, dict) and "input_ids" in row for row in dataset):
         lengths = [max(len(each["input_ids"]) for each in flatten([row])) for row in dataset]
     elif hasattr(dataset, "with_format") and dataset is not None and dataset.format["type"] != "custom":
-        if "input_ids" not in dataset.column_names:
-            return None
-        column = dataset.select_columns("input_ids").with_format("arrow")
-        is_nested = bool(has_nested_features(dataset))
-        lengths = [length for table in column.iter(10_000) for length in _lengths(table["input_ids"], is_nested)]
+        lengths = _lengths_of_rows(dataset)
     else:
         return None
     if not lengths:
@@ -80,9 +77,22 @@ def longest_sequence(loader: Any) -> Any:
     is_flattened = any(isinstance(each, Flattening) for each in (collator, getattr(collator, "data_collator", None)))
 
     def longest_alone(rows: list[Any]) -> Any:
-        return collator([max(flatten(rows), key=lambda row: len(row["input_ids"]))] if is_flattened else rows)
+        return collator([max(flatten(rows), key=lambda row: len(row.get("input_ids", ())))] if is_flattened else rows)
 
     return collate(loader, [int(np.argmax(lengths))], longest_alone)
+
+
+def _lengths_of_rows(dataset: Any) -> list[int]:
+    """From `input_ids`, or from the prompts and answers that TRL's trainers have tokenized."""
+    names = [name for name in ("input_ids", "prompt_ids", *_ANSWERS) if name in dataset.column_names]
+    if not names:
+        return []
+    is_nested, lengths = bool(has_nested_features(dataset)), []
+    for table in dataset.select_columns(names).with_format("arrow").iter(10_000):
+        own = {name: _lengths(table[name], is_nested) for name in names}
+        prompts = own.pop("prompt_ids", 0)
+        lengths += (np.max([*own.values()] or [[0]], 0) + np.array(prompts)).tolist()
+    return lengths
 
 
 def _lengths(column: Any, is_nested: bool) -> list[int]:

@@ -138,15 +138,16 @@ class Budget:
         self.room = min(self.room, self.cost.peak(shape, policy) * _AFTER_FAILURE)
         return True
 
-    def shortfall(self, shape: Shape) -> str | None:
+    def shortfall(self, shape: Shape, is_given: bool = True) -> str | None:
         """What to tell the user if the pack cannot fit in any way."""
         if self.fits(shape, self.leanest(shape)):
             return None
         activations, loss = (part * HEADROOM for part in self.cost.parts(shape, self.leanest(shape)))
+        limit, remedy = ("memory_budget is", "Raise the budget") if is_given else ("The device has", "Use a larger one")
         return (
-            f"memory_budget is {format_bytes(self.total)}, but a sequence of {shape.longest:,} tokens needs at least "
+            f"{limit} {format_bytes(self.total)}, but a sequence of {shape.longest:,} tokens needs at least "
             f"{format_bytes(self.fixed.total + activations + loss)}: {self.fixed}, activations "
-            f"{format_bytes(activations)}, loss {format_bytes(loss)}. Raise the budget, or {self.remedies(shape)}."
+            f"{format_bytes(activations)}, loss {format_bytes(loss)}. {remedy}, or {self.remedies(shape)}."
         )
 
     def remedies(self, shape: Shape) -> str:

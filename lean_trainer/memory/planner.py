@@ -34,6 +34,7 @@ from .weights.tiers import MOVED, Tiers
 AnyPack = TypeVar("AnyPack", bound=Pack)
 
 STOCK_LAYERS_FACTOR = 2  # the measured cost is with the fused layers, which about halve it
+_SURELY_TOO_MUCH = 1.3  # times the room
 _SHARE_FOR_LAYERS = 0.8  # of the room that a step leaves free
 
 
@@ -298,6 +299,16 @@ class Planner:
             raise ValueError(problem or "memory_budget cannot be met on another rank; see its error.")
         if problem:
             self.notices.warn("memory_budget", f"{problem} The run goes on, over its budget.")
+
+    def require_room_on_the_device(self, shapes: Sequence[Shape]) -> None:
+        """Refuse what exceeds the device by more than the estimate can be off. All ranks call this together."""
+        budget, problem = self.budget, None
+        for shape in () if self.costing.guessed else shapes:
+            self._stream_for([shape])
+            if not budget.fits(shape, budget.leanest(shape), _SURELY_TOO_MUCH * budget.room) and budget.room > 0:
+                problem = budget.shortfall(shape, is_given=False)
+        if any(gather([problem is not None], self.context.device)[0]):
+            raise ValueError(problem or "A sequence does not fit the device of another rank; see its error.")
 
     def tighten(self, error: BaseException) -> None:
         """After running out of memory, plan for less; or raise, if nothing is left to save."""

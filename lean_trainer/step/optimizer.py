@@ -21,8 +21,8 @@ from ..utils.system import is_machine_fault
 from ..utils.walk import all_parameters
 
 FALLBACK = "adamw_torch"
-# Optimizers that come from another library and stand for AdamW or a like rule with smaller or faster state.
-_REPLACEABLE = ("8bit", "4bit", "paged", "32bit", "apex", "npu", "xla", "adamw_torch_fused")
+# Optimizers that need another library or a kernel, for a smaller or faster state.
+_TRIED_FIRST = ("8bit", "4bit", "paged", "32bit", "apex", "npu", "xla", "adamw_torch_fused")
 
 
 def create(trainer: Trainer, stock: Callable[[], Any]) -> tuple[Any, Decision]:
@@ -50,19 +50,23 @@ def _try_a_step(kind: type, options: dict[str, Any], device: torch.device) -> No
 
 
 def _usable_arguments(args: TrainingArguments, model: nn.Module, choose: Callable[[Any, Any], tuple[Any, Any]]) -> Any:
-    """`args`, or a copy that names AdamW if its optimizer is not installed or cannot run on this device."""
+    """`args`, or a copy that names AdamW if its optimizer is a variant of AdamW that cannot run here."""
     name = getattr(args.optim, "value", args.optim)
-    if not any(word in name for word in _REPLACEABLE) or "galore" in name:
+    if not any(word in name for word in _TRIED_FIRST) or "galore" in name:
         return args
     try:
         _try_a_step(*choose(args, model), args.device)
     except Exception as error:  # missing libraries and missing kernels fail in many ways
         if is_machine_fault(error):
             raise
+        cause = str(error).strip().partition("\n")[0]
+        problem = f"optim={name!r} cannot run here ({type(error).__name__}: {cause})."
+        if "adamw" not in name:
+            raise ValueError(f"{problem} Install its library, or use optim={FALLBACK!r}.") from error
         trainable = [parameter for parameter in all_parameters(model) if parameter.requires_grad]
         warnings.warn(
-            f"optim={name!r} cannot run here ({type(error).__name__}: {str(error).strip().partition(chr(10))[0]}). "
-            f"AdamW is used instead; its state takes {format_bytes(optimizer_bytes(FALLBACK, trainable))}, against "
+            f"{problem} AdamW is used instead; its state takes "
+            f"{format_bytes(optimizer_bytes(FALLBACK, trainable))}, against "
             f"{format_bytes(optimizer_bytes(name, trainable))}.",
             stacklevel=2,
         )

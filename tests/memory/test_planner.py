@@ -382,3 +382,12 @@ def test_a_budget_that_is_too_small_advises_only_what_is_not_in_use():
     with pytest.raises(ValueError, match="choose a smaller model") as raised:
         train(with_lora(quantised("4bit")), lean={"memory_budget": "1MB"})
     assert "4 bits" not in str(raised.value) and "train LoRA" not in str(raised.value)
+
+
+@pytest.mark.parametrize("wrap", [list, as_dataset])
+def test_without_a_budget_a_row_that_cannot_fit_the_device_is_refused(tensors_only, monkeypatch, wrap):
+    monkeypatch.setattr("lean_trainer.utils.system.capacity", lambda device: 5 << 20)
+    trainer = make_trainer(deep(), wrap(make_rows([20] * 30 + [4000])))
+    with pytest.raises(ValueError, match="The device has 5.0 MiB, but a sequence of 3,998 tokens .* shorten"):
+        trainer.train()
+    assert trainer.state.global_step == 0

@@ -95,3 +95,10 @@ def test_pure_bf16_warns_when_updates_would_round_away(rate, stochastic, warns):
         warnings.simplefilter("always")
         make_trainer(llama().bfloat16(), args=args, optimizer_cls_and_kwargs=given).create_optimizer()
     assert any("round away" in str(each.message) for each in caught) == warns
+
+
+@pytest.mark.parametrize("name", ["lion_8bit", "paged_lion_32bit", "rmsprop_bnb_8bit", "ademamix_8bit"])
+def test_another_rule_than_adamw_is_refused_without_its_library(name, monkeypatch):
+    monkeypatch.setitem(sys.modules, "bitsandbytes.optim", None)
+    with pytest.raises(ValueError, match=f"optim='{name}' cannot run here .* Install its library"):
+        train(llama(), args=arguments(optim=name))
