@@ -29,7 +29,7 @@ class AnyTrlTrainer(Contract):
         return bool(getattr(self.trainer.args, "activation_offloading", False))
 
     def own_savings(self) -> list[Saving]:
-        return [TrlHead()]
+        return [TrlHead(self.trainer.model)]
 
     @contextmanager
     def recording(self, undoers: list[Callable[[], object]]) -> Iterator[None]:

@@ -27,6 +27,9 @@ class TrlHead(Saving):
 
     name = Switch.FUSED_LOSS
 
+    def __init__(self, policy: nn.Module) -> None:
+        self.policy = without_peft(policy)
+
     def setup(self, model: nn.Module, context: RunContext, capabilities: Capabilities) -> None:
         self.model, self.context = without_peft(model), context
         self.obstacle = context.unsupported or (None if context.config.fused_loss else switched_off(self.name))
@@ -34,7 +37,8 @@ class TrlHead(Saving):
     def apply(self, pack: Pack) -> AbstractContextManager[None]:
         if not isinstance(pack, MicroBatch) or "forward" not in vars(self.model):  # TRL sets one on the instance
             return nullcontext()
-        return swap_forward(self.model, _Scoring(self.model, own_forward(self.model), self.context, pack.record))
+        scoring = _Scoring(self.model, self.policy, own_forward(self.model), self.context, pack.record)
+        return swap_forward(self.model, scoring)
 
     def report(self, record: Record) -> dict[str, Decision]:
         return {} if self.why_off or self.name in record.fallbacks else self.status(record)
@@ -52,8 +56,10 @@ class TrlHead(Saving):
 
 
 class _Scoring:
-    def __init__(self, model: PreTrainedModel, stock: Callable[..., Any], context: RunContext, record: Record) -> None:
-        self.model, self.stock, self.context, self.record = model, stock, context, record
+    def __init__(
+        self, model: PreTrainedModel, policy: nn.Module, stock: Callable[..., Any], context: RunContext, record: Record
+    ) -> None:
+        self.model, self.policy, self.stock, self.context, self.record = model, policy, stock, context, record
         self.__wrapped__ = stock  # `generate` reads the signature
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -87,19 +93,13 @@ class _Scoring:
         return outputs
 
     def _scale_if_ours_is_better(self) -> float | None:
-        """The factor on the logits, for DPO and KTO: only they ask for `mean_logits`, and they only log statistics."""
-        settings, head = compat.trl_head_settings(self.stock), self.model.get_output_embeddings()
-        wanted = set(settings.get("outputs", ()))
-        is_covered = "mean_logits" in wanted and wanted <= {"log_probs", "entropy", "mean_logits", "is_top1"}
-        is_plain = settings.get("final_logit_softcapping", 0) is None and not settings.get("cast_lm_head_to_fp32", True)
-        is_local = (
-            type(head) is nn.Linear
-            and type(head.weight) is nn.Parameter
-            and head.weight.is_cpu
-            and not self.context.sharding
-        )
-        usable = is_covered and is_plain and is_local and self.context.masks_padding
-        return settings["logit_scale"] / settings["temperature"] if usable else None
+        """The factor on the logits. A reference model takes the policy's way, so that both round alike."""
+        is_usable = self.context.masks_padding and not self.context.sharding
+        is_plain = _has_plain_head(self.policy) and _has_plain_head(self.model)
+        if not (is_usable and is_plain and _only_logs_statistics(self.policy)):
+            return None
+        settings = compat.trl_head_settings(self.stock)
+        return settings["logit_scale"] / settings["temperature"]
 
     def _score(self, hidden: Tensor, targets: Tensor, scale: float) -> dict[str, Any]:
         head, chunk = self.model.get_output_embeddings(), self.context.config.loss_chunk_tokens
@@ -117,3 +117,16 @@ class _Scoring:
             "is_top1": rows.argmax == targets,
             "label_mask": ones,
         }
+
+
+def _only_logs_statistics(model: nn.Module) -> bool:
+    """True under DPO and KTO, as only they ask for `mean_logits`, unless an option needs more of the head."""
+    wanted = set(compat.trl_head_settings(own_forward(model)).get("outputs", ()))
+    return "mean_logits" in wanted and wanted <= {"log_probs", "entropy", "mean_logits", "is_top1"}
+
+
+def _has_plain_head(model: PreTrainedModel) -> bool:
+    settings, head = compat.trl_head_settings(own_forward(model)), model.get_output_embeddings()
+    if settings.get("final_logit_softcapping", 0) is not None or settings.get("cast_lm_head_to_fp32", True):
+        return False
+    return type(head) is nn.Linear and type(head.weight) is nn.Parameter and head.weight.is_cpu

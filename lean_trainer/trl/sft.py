@@ -42,6 +42,8 @@ class SFTLoss(NextTokenLoss):
         found = super().adjust(found, model, context)
         if context.accumulates and not context.trainer_passes_count:
             found = replace(found, unlike_trainer=UNWEIGHTED)
+        if found.has_prefix:
+            found = replace(found, unlike_trainer="it would not learn a first token from the tuned prompt before it")
         if not self.trainer.aux_loss_enabled:
             return found
         backbone, chosen = find_backbone(model), getattr(text_config(model), "num_experts_per_tok", None)

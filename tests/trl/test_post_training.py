@@ -249,3 +249,16 @@ def test_grpo_prefills_each_prompt_once_and_shares_prompts_of_mixed_lengths(mode
     prefill = [120, 4 * 4] if model_type == "llama" else [4 * 124]  # a mixer would read padding in the middle
     assert ours.seen[: len(prefill)] == prefill and ours.seen[-1] <= 120 + 10 + 16 * 6
     assert f"generation left out {16 * 124 - sum(prefill):,} positions" in ours.plan["share_prefixes"].reason
+
+
+@pytest.mark.parametrize("lora", [True, False])
+def test_dpo_in_bf16_starts_with_rewards_of_exactly_zero(lora, tokenizer):  # noqa: F811
+    trainer = build("DPO", True, tokenizer, lora=lora, bf16=True, max_steps=1)
+    trainer.train()
+    assert [trainer.state.log_history[0][f"rewards/{name}"] for name in ("chosen", "rejected")] == [0, 0]
+
+
+def test_verify_passes_under_rloo_in_bf16(tokenizer):  # noqa: F811
+    trainer = build("RLOO", True, tokenizer, llama(vocab_size=VOCAB).bfloat16(), bf16=True)
+    wake_adapters(trainer.model)
+    assert trainer.verify().ok

@@ -3,7 +3,7 @@ import warnings
 import datasets
 import pytest
 import torch
-from peft import LoraConfig
+from peft import LoraConfig, PromptTuningConfig
 from transformers import AutoTokenizer
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer, TrlParser
 
@@ -241,3 +241,13 @@ def test_num_tokens_goes_on_after_resuming(tokenizer, first):
     sft(SFTTrainer, tokenizer, options=options | {"restore_callback_states_from_checkpoint": True}).train(
         "out/checkpoint-3"
     )
+
+
+@pytest.mark.parametrize("rows", [TEXT, COMPLETIONS], ids=["text", "completions"])
+def test_prompt_tuning_matches_or_the_plan_says_why(rows, tokenizer):
+    config = {"peft_config": PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)}
+    ours = sft(LeanSFTTrainer, tokenizer, rows, **config)
+    update = updates(ours)
+    assert "SFTTrainer's gradient differs" in ours.plan["regroup"].reason and ours.verify().ok
+    if rows is COMPLETIONS:  # whose first tokens have no labels
+        assert_same(update, updates(sft(SFTTrainer, tokenizer, rows, **config)), 1e-4)
