@@ -1,5 +1,6 @@
 """The mixin: Trainer's overrides, each of which hands its work on. `step/step.py` has the step itself."""
 
+import inspect
 from collections.abc import Mapping
 from contextlib import ExitStack, nullcontext
 from functools import partial
@@ -57,6 +58,8 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
             raise TypeError(
                 f"LeanMixin has no effect after Trainer. List it first: class {cls.__name__}(LeanMixin, ...)."
             )
+        if cls.__init__ is LeanMixin.__init__ and Trainer in cls.__mro__:
+            cls.__init__ = _with_the_trainers_signature(cls)  # type: ignore[method-assign]
 
     def __init__(self, *args: object, lean: LeanConfig | Mapping[str, Any] | None = None, **kwargs: object) -> None:
         self.lean = as_config(lean)
@@ -236,6 +239,20 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         pack = MicroBatch(inputs=None, shape=batch_shape(None), reads_padding=not guard.trusts_objective)
         with guard.generating(pack):
             return super()._precompute_ref_logps(*args, **kwargs)
+
+
+def _with_the_trainers_signature(kind: type[LeanMixin]) -> Any:
+    """An `__init__` whose signature, for editors and for `inspect`, is the stock trainer's with `lean` added."""
+
+    def __init__(self: LeanMixin, *args: Any, **kwargs: Any) -> None:
+        super(kind, self).__init__(*args, **kwargs)
+
+    later = kind.__mro__[kind.__mro__.index(LeanMixin) + 1 :]
+    stock = inspect.signature(next(vars(each)["__init__"] for each in later if "__init__" in vars(each)))
+    parameters = {"lean": inspect.signature(LeanMixin.__init__).parameters["lean"], **stock.parameters}
+    ordered = sorted(parameters.values(), key=lambda parameter: parameter.kind)
+    vars(__init__)["__signature__"] = stock.replace(parameters=ordered)
+    return __init__
 
 
 class LeanTrainer(LeanMixin, Trainer):

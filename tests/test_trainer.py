@@ -1,6 +1,7 @@
 """Custom objectives, resuming, and leaving no trace."""
 
 import copy
+import inspect
 import logging
 import os
 import pickle
@@ -306,3 +307,8 @@ def test_the_config_is_filled_from_flags():
     flags = ["--memory_budget", "14GB", "--no_regroup", "--offload", "disk", "--loss_chunk_tokens", "64"]
     (config,) = HfArgumentParser(LeanConfig).parse_args_into_dataclasses(flags)
     assert config == LeanConfig(memory_budget="14GB", regroup=False, offload="disk", loss_chunk_tokens=64)
+
+
+def test_the_signature_is_trainers_with_lean():
+    assert list(inspect.signature(LeanTrainer).parameters) == [*inspect.signature(Trainer).parameters, "lean"]
+    assert inspect.signature(type("Mine", (LeanTrainer,), {})) == inspect.signature(LeanTrainer)

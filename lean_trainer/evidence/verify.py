@@ -97,10 +97,6 @@ def verify(known: Knowledge, lean: Trial, stock: Trial, batches: list[Batch]) ->
 
 def _verify(known: Knowledge, lean: Trial, stock: Trial, batches: list[Batch], notes: list[str]) -> Verification:
     context, model = known.context, known.subject.model
-    if why := known.capabilities.unlike_trainer:
-        notes.append(
-            f"The stock way is the plain model, weighted by targets. {context.stock_trainer} differs, as {why}."
-        )
     whole = _positions(batches)
     while (expected := _run_if_it_fits(known, stock, batches)) is None:
         batches = [_halved(batch) for batch in batches]
@@ -108,7 +104,11 @@ def _verify(known: Knowledge, lean: Trial, stock: Trial, batches: list[Batch], n
         notes.append(
             f"The stock way does not fit in memory, so {kept:,} of the batch's {whole:,} positions were compared."
         )
+    if known.capabilities.users_objective and not context.masks_padding:
+        lean(batches)  # the first call keeps its padding, to watch the objective
     got = lean(batches)
+    if why := known.why_trainer_differs():
+        notes.append(f"The stock way is the plain model's right gradient. {context.stock_trainer} differs, as {why}.")
     if context.sharding == "ZeRO-3":
         notes.append("ZeRO-3 keeps the gradients to itself, so only the losses were compared.")
     dtype = precision_of(model, context)
@@ -123,7 +123,9 @@ def _verify(known: Knowledge, lean: Trial, stock: Trial, batches: list[Batch], n
         bound = _LEAST_IN_HALF
     loss_error = abs(got.way.loss - expected.way.loss) / max(abs(expected.way.loss), 0.1)
     error = compare(got.gradients, expected.gradients)
-    ok = loss_error <= bound / 2 and not error.total > bound and not error.worst > worst_bound
+    # Another loss may be a small difference of large terms, as RLOO's is, so that rounding swamps its value.
+    is_loss_telling = not (known.capabilities.users_objective and expected.gradients and bound != _FP32_BOUND)
+    ok = (loss_error <= bound / 2 or not is_loss_telling) and not error.total > bound and not error.worst > worst_bound
     return Verification(
         ok, loss_error, error.total, error.name, error.worst, bound, got.way, expected.way, tuple(notes)
     )

@@ -66,9 +66,10 @@ class Retry:
         if not isinstance(problem, Fallback):
             raise error
         trainer = self.run.contract.trainer
+        when = f"after step {trainer.state.global_step}" if trainer.state.global_step else "before its first step"
         message = (
-            f"The run stopped after step {trainer.state.global_step}, because {problem.reason}. That showed too late "
-            "for the stock way to take over, and no step has been taken on the doubtful result. "
+            f"The run stopped {when}, because {problem.reason}. That showed too late for the stock way to take over, "
+            "and no step has been taken on the doubtful result. "
         )
         if self.history.has_gradients:
             trainer.model.zero_grad()

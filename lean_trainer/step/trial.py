@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.distributed as dist
@@ -106,12 +106,21 @@ def _step(trainer: Trainer, run: Run, batches: list[Batch]) -> Result:
     scale = _FP16_SCALE if run.context.autocast == torch.float16 else 1.0
     positions: list[int] = []
     gradients: dict[str, Tensor] = {}
+    earlier: dict[Tensor, Tensor | None] = {}  # the gradient of all that the loss reaches, in the model or not
 
     def backward(loss: Tensor, **options: object) -> None:
         if run.context.sharding != "ZeRO-3":
+            for leaf in _leaves_of(loss):
+                if leaf not in earlier:
+                    earlier[leaf], leaf.grad = leaf.grad, None
             (loss * scale).backward()
 
+    def put_gradients_back() -> None:
+        for leaf, gradient in earlier.items():
+            leaf.grad = gradient
+
     with ExitStack() as stack:
+        stack.callback(put_gradients_back)
         stack.enter_context(_scratch(trainer))
         batches, count = trainer.get_batch_samples(map(copy.copy, batches), len(batches), device)
         trainer._lean_run = run
@@ -129,6 +138,17 @@ def _step(trainer: Trainer, run: Run, batches: list[Batch]) -> Result:
         seconds = time.perf_counter() - began
     losses, counts = gather([loss, sum(positions)], device)
     return Result(Way(sum(losses) / len(losses), int(sum(counts)), seconds, peak.bytes), gradients)
+
+
+def _leaves_of(loss: Tensor) -> Iterator[Tensor]:
+    waiting: list[Any] = [loss.grad_fn]
+    seen = {None}
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+            if node.name() == "torch::autograd::AccumulateGrad":
+                yield node.variable
 
 
 @contextmanager

@@ -157,9 +157,9 @@ def test_the_checks_of_a_known_model_take_a_few_forwards_and_only_at_the_first_s
     assert len(calls) == 6  # three probes, the measurement of the cost, and the audit's two ways
 
 
-def test_the_same_fallback_twice_in_a_step_is_raised():
+def test_a_fallback_inside_a_users_objective_stops_the_run():
     def loss(trainer, model, inputs):
         raise Fallback(("fused_loss",), "it never helps")
 
-    with pytest.raises(Fallback, match="never helps"):
+    with pytest.raises(RuntimeError, match="before its first step, because it never helps.*fused_loss=False"):
         train(llama(), kind=lean(loss))

@@ -21,7 +21,7 @@ from ..helpers import (
 )
 from ..labels.test_callback import Once
 from ..memory.test_planner import tensors_only  # noqa: F401
-from ..packing.test_unpad import PerSequence
+from ..packing.test_unpad import PerSequence, one_pass, trainer_for
 from ..zoo import tiny_model
 
 
@@ -102,3 +102,14 @@ def test_where_trainer_is_wrong_the_plain_model_is_the_reference():
 def test_an_empty_dataset_is_refused():
     with pytest.raises(ValueError, match="empty"):
         make_trainer(llama(), torch.utils.data.TensorDataset(torch.zeros(0))).verify()
+
+
+def test_a_parameter_outside_the_model_is_left_without_a_gradient():
+    def loss(trainer, model, inputs):
+        return one_pass(trainer, model, inputs) / trainer.temperature
+
+    trainer = make_trainer(llama(), kind=type("Ours", (trainer_for(loss), LeanTrainer), {}), args=arguments(8, 1))
+    trainer.temperature = torch.nn.Parameter(torch.tensor(2.0))
+    result = trainer.verify()
+    assert result.ok and trainer.temperature.grad is None
+    assert result.lean.positions == sum(len(row["labels"]) for row in make_rows())
