@@ -28,10 +28,12 @@ def targets_of_token_mean(loss: Tensor) -> Tensor | int | None:
     while node is not None:
         if TOKEN_MEAN in node.metadata:
             return node.metadata[TOKEN_MEAN]
-        if node.name().startswith("NllLoss"):
+        if type(node).__name__.startswith("NllLoss"):
             return compat.targets_of_mean(node)
         sources = [source for source, _ in node.next_functions if source is not None]
-        if len(sources) != 1 or not (node.name().startswith(_PASS_THROUGH) or is_wrapper(compat.function_of(node))):
+        if len(sources) != 1 or not (
+            type(node).__name__.startswith(_PASS_THROUGH) or is_wrapper(compat.function_of(node))
+        ):
             return None
         node = sources[0]
     return None

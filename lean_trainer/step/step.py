@@ -43,7 +43,6 @@ class Step:
         self.tally = Tally()
         self.number = place.trainer.state.global_step + 1
         self.loss_scale = LossScale(place.trainer.accelerator.scaler, place.trainer.model, self.run.context)
-        self.retry = Retry(self.run, self.history, self._may_repeat, self.run.known.fall_back, self._start_again)
 
     def would_end_with(self, batch: Batch) -> bool:
         """For a caller other than Trainer's loop, who does not say where a step ends."""
@@ -64,7 +63,8 @@ class Step:
         if self._is_token_mean() and not is_last:
             return torch.zeros((), device=self.run.context.device)
 
-        work = self.retry(self._attempt)
+        retry = Retry(self.run, self.history, self._may_repeat, self.run.known.fall_back, self._start_again)
+        work = retry(self._attempt)
         if is_last:
             self.tally = work.finish()
             self.run.known.add_step(self.records)

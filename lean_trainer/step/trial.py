@@ -147,7 +147,7 @@ def _leaves_of(loss: Tensor) -> Iterator[Tensor]:
         if (node := waiting.pop()) not in seen:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
-            if node.name() == "torch::autograd::AccumulateGrad":
+            if type(node).__name__ == "AccumulateGrad":
                 yield node.variable
 
 

@@ -1,5 +1,6 @@
 """Packs of several micro-batches, each of which keeps its own router loss."""
 
+import types
 from functools import partial
 
 import pytest
@@ -84,7 +85,9 @@ def test_a_model_that_cannot_be_packed_gets_padded_packs(monkeypatch):
 
 def test_another_formula_keeps_its_micro_batches(monkeypatch):
     usual = modeling_mixtral.load_balancing_loss_func
-    monkeypatch.setattr(modeling_mixtral, "load_balancing_loss_func", lambda gates, *rest: usual(gates[:1], *rest))
+    other = lambda gates, *rest: usual(gates[:1], *rest)  # noqa: E731
+    in_the_library = types.FunctionType(other.__code__, vars(modeling_mixtral), closure=other.__closure__)
+    monkeypatch.setattr(modeling_mixtral, "load_balancing_loss_func", in_the_library)
     trainer, seen = assert_keeps_the_contract(routed("mixtral"), make_rows(), 2)
     assert len(seen) == 4 and "router loss" in trainer.plan["regroup"].reason
 
