@@ -37,7 +37,7 @@ class MediaError(ValueError):
     def __init__(self, place: str) -> None:
         super().__init__(
             f"{place} holds an image or other media, which cannot be turned into token ids. Give such conversations "
-            "to LeanSFTTrainer with the model's processor and without assistant_only_loss, or leave the media out."
+            "to LeanSFTTrainer with the model's processor, or leave the media out."
         )
 
 

@@ -31,9 +31,8 @@ def targets_of_token_mean(loss: Tensor) -> Tensor | int | None:
         if type(node).__name__.startswith("NllLoss"):
             return compat.targets_of_mean(node)
         sources = [source for source, _ in node.next_functions if source is not None]
-        if len(sources) != 1 or not (
-            type(node).__name__.startswith(_PASS_THROUGH) or is_wrapper(compat.function_of(node))
-        ):
+        passes = type(node).__name__.startswith(_PASS_THROUGH) or is_wrapper(compat.function_of(node))
+        if len(sources) != 1 or not passes:
             return None
         node = sources[0]
     return None

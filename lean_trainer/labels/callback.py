@@ -1,12 +1,13 @@
-"""The label check: a run whose labels are all masked trains nothing, at a loss of 0, without a word.
+"""The label check, which stops a run before its first step if the labels would teach nothing or the wrong thing.
 
 A dataset with a length is sampled all over, through its own collator. A stream is read ahead only for as long as it
-looks empty, and what was read is handed on.
+looks faulty, and what was read is handed on. What a stream shows only after the first step gives a warning.
 """
 
 import time
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,13 +20,15 @@ from ..plan import Decision
 from ..utils.distributed import gather, is_first_rank
 from ..utils.model import is_causal_lm
 from ..utils.state import borrowed_randomness
-from .nested import flatten
+from .nested import collators_in, flatten
 from .peek import Tap, is_indexed, is_stream, sample_batches
+from .repairs import OverwriteCheck, Repairing, tokenizer_of
 from .report import Tally
-from .traps import CollatorSpy, DataTraps, nothing_trains, unmatched_targets, unsaved_weights
+from .traps import DataTraps, Finding, idle_adapters, model_findings
 
 _ENOUGH_ROWS = 512
-_MOST_ROWS = 4096  # while not one label has been seen
+_MOST_ROWS = 4096  # while hardly a label has been seen
+_ROWS_TO_CONFIRM = 64  # of a stream that shows another fault
 _SECONDS = 1.0  # ends the sampling of slow rows, once it has seen a label
 _MOSTLY = 0.9
 _EMPTY = "the training dataset is empty, so there is nothing to learn. Check its path, its split and any filter on it."
@@ -36,12 +39,12 @@ class NoSupervisedTokensError(ValueError):
 
 
 class LabelCheckCallback(TrainerCallback):
-    """Stops a run that has nothing to learn, and warns about labels that would teach the wrong thing.
+    """Stops a run that has nothing to learn, or whose labels would teach the wrong thing.
 
-    It works on a stock `Trainer` too.
+    It works on a stock `Trainer` too, where it refuses what a lean trainer would repair.
 
     Args:
-        mode: "error", "warn" to make the error a warning, or "off".
+        mode: "error", "warn" to make the errors warnings, or "off".
     """
 
     def __init__(self, mode: str = "error") -> None:
@@ -54,6 +57,7 @@ class LabelCheckCallback(TrainerCallback):
         self._hook: Any = None
         self._loader: Any = None
         self._awaits_verdict = False
+        self._repairs: set[str] = set()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._let_go()
@@ -61,44 +65,45 @@ class LabelCheckCallback(TrainerCallback):
         if self.mode == "off":
             return
         loader: Any = kwargs.get("train_dataloader")
-        processor = kwargs.get("processing_class") or getattr(getattr(loader, "collate_fn", None), "tokenizer", None)
-        self._tokenizer = getattr(processor, "tokenizer", processor)
-        self._tally = Tally(is_causal_lm(kwargs["model"]), getattr(self._tokenizer, "eos_token_id", None))
-        self._traps = DataTraps(
-            kwargs["model"], self._tokenizer, getattr(loader, "collate_fn", None), self.uses_models_loss
-        )
-        self._loader = loader
-        if problem := nothing_trains(kwargs["model"], kwargs.get("optimizer")):
-            self._stop(ValueError(problem))
-        if problem := unsaved_weights(kwargs["model"]):
-            self._warn("unsaved", problem)
-        if problem := unmatched_targets(kwargs["model"]):
-            self._warn("unmatched", problem)
+        model, collator = kwargs["model"], getattr(loader, "collate_fn", None)
+        self._loader, self._tokenizer = loader, tokenizer_of(kwargs.get("processing_class"), collator)
+        self._tally = Tally(is_causal_lm(model))
+        self._traps = DataTraps(model, self._tokenizer, collator, self.uses_models_loss)
+        for finding in model_findings(model, kwargs.get("optimizer")):
+            self._report(finding, ValueError)
+        repairing = next((each for each in collators_in(collator) if isinstance(each, Repairing)), None)
+        self._repairs = set() if repairing is None else repairing.repairs
+        wrap = partial(OverwriteCheck, mode=self.mode if repairing is None and self._tally.shifts else "off")
         if is_stream(loader):
-            self._tap, self._awaits_verdict = Tap(loader, self._look, CollatorSpy), True
+            self._tap, self._awaits_verdict = Tap(loader, self._look, wrap), True
         elif is_indexed(loader):
             if not len(loader.dataset):
-                self._stop(NoSupervisedTokensError(_EMPTY))
+                self._report(Finding("empty", _EMPTY), NoSupervisedTokensError)
             deadline = time.monotonic() + _SECONDS
-            for indices, batch in sample_batches(loader, _MOST_ROWS, max(args.train_batch_size, 1), CollatorSpy):
+            for indices, batch in sample_batches(loader, _MOST_ROWS, max(args.train_batch_size, 1), wrap):
                 self._traps.add(batch)
                 if not self._tally.add(batch, indices):
                     break
                 enough = self._tally.rows >= _ENOUGH_ROWS or time.monotonic() > deadline
-                if enough and self._tally.empty < self._tally.rows:
+                if enough and not self._is_mostly_empty():
                     break
             self._judge(args.device)
 
+    def _is_mostly_empty(self) -> bool:
+        return self._tally.empty >= _MOSTLY * self._tally.rows > 0
+
     def _look(self, batch: object) -> bool:
         """Tally a stream's batch, and say whether to read further ahead."""
-        tally = self._tally
-        if self._traps.counts["sequences"] < _ENOUGH_ROWS:
-            self._traps.add(batch)
-        if tally.rows >= (_MOST_ROWS if tally.empty == tally.rows else _ENOUGH_ROWS) or not tally.add(batch):
+        tally, traps = self._tally, self._traps
+        if traps.counts["sequences"] < _ENOUGH_ROWS:
+            traps.add(batch)
+        if tally.rows >= (_MOST_ROWS if self._is_mostly_empty() else _ENOUGH_ROWS) or not tally.add(batch):
             return False
-        if not self._awaits_verdict and tally.rows >= _ENOUGH_ROWS:
-            self._warn_if_poor()
-        return tally.empty >= _MOSTLY * tally.rows
+        if not self._awaits_verdict:
+            if tally.rows >= _ENOUGH_ROWS:
+                self._warn_of_the_stream()
+            return False
+        return self._is_mostly_empty() or (tally.rows < _ROWS_TO_CONFIRM and any(traps.findings()))
 
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -117,6 +122,14 @@ class LabelCheckCallback(TrainerCallback):
         if isinstance(labels, Tensor) and labels.ndim == 2 and model.training:
             self._seen.append((labels[:, int(self._tally.shifts) :] != IGNORE).any())
 
+    def on_pre_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if self.mode != "off" and "idle" not in self._told:
+            if problem := idle_adapters(kwargs["model"]):
+                self._warn("idle", problem)
+            self._told.add("idle")
+
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
     ) -> None:
@@ -130,15 +143,15 @@ class LabelCheckCallback(TrainerCallback):
     ) -> None:
         if self._tap is not None:
             if self._awaits_verdict and not state.global_step:
-                self._stop(NoSupervisedTokensError(_EMPTY))
-            self._warn_if_poor()
+                self._report(Finding("empty", _EMPTY), NoSupervisedTokensError)
+            self._warn_of_the_stream()
         self._let_go()
 
-    def _stop(self, error: ValueError) -> None:
-        if self.mode == "error":
+    def _report(self, finding: Finding, error: type[ValueError]) -> None:
+        if self.mode == "error" and finding.is_fault:
             self._let_go()
-            raise error
-        self._warn(str(error), str(error)[0].upper() + str(error)[1:])
+            raise error(finding.message)
+        self._warn(finding.topic, finding.message)
 
     def _let_go(self) -> None:
         for handle in filter(None, (self._tap, self._hook)):
@@ -146,8 +159,8 @@ class LabelCheckCallback(TrainerCallback):
         self._tap = self._hook = self._loader = None
 
     def status(self) -> Decision:
-        outcome = {"error": "stops a run with nothing to learn", "warn": "only warns", "off": "label_check='off'"}
-        return Decision(self.mode != "off", outcome[self.mode])
+        outcome = {"error": "stops a run with faulty labels", "warn": "only warns", "off": "label_check='off'"}
+        return Decision(self.mode != "off", "; ".join([outcome[self.mode], *sorted(self._repairs)]))
 
     def notice_gap(self, step: int, whole_step: bool) -> None:
         """Report, once a run, that a step or one of its micro-batches has no labels."""
@@ -161,33 +174,28 @@ class LabelCheckCallback(TrainerCallback):
 
     def _judge(self, device: torch.device) -> None:
         """Called on all ranks together, so that all stop or none does."""
-        tally = self._tally
-        rows, empty = map(sum, gather([tally.rows, tally.empty], device))
-        if not rows or empty < rows:
-            self._warn_if_poor()
-            return
-        count = tally.rows or int(rows)
-        message = f"none of the {count:,} rows checked has a token to learn from, so the loss would be 0.\n"
-        self._told.add("masked")
-        self._stop(NoSupervisedTokensError(message + self._explain()))
+        findings = list(self._traps.findings())
+        has_fault = any(finding.is_fault for finding in findings)
+        rows, empty, faults = map(sum, gather([self._tally.rows, self._tally.empty, has_fault], device))
+        if empty >= _MOSTLY * rows > 0:
+            counted = (self._tally.empty, self._tally.rows) if self._is_mostly_empty() else (int(empty), int(rows))
+            self._report(self._masked_rows(*counted), NoSupervisedTokensError)
+        if faults and not has_fault:
+            findings.append(Finding("rank", "The label check has found a fault on another rank; see its message."))
+        for finding in findings:
+            self._report(finding, ValueError)
 
-    def _warn_if_poor(self) -> None:
-        tally = self._tally
-        for topic, message in self._traps.findings():
-            self._warn(topic, message, any_rank=self._tap is not None)  # each rank may have its own part of a stream
-        if tally.rows and tally.empty >= _MOSTLY * tally.rows:
-            count = f"{tally.empty:,} of the {tally.rows:,} rows checked ({tally.empty / tally.rows:.0%})"
-            self._warn("masked", f"{count} have no token to learn from.\n{self._explain()}")
-        if (
-            tally.stops_masked
-            and not tally.stops_learnt
-            and getattr(self._tokenizer, "pad_token_id", None) == tally.eos
-        ):
-            self._warn(
-                "stop",
-                "The pad token is the EOS token and the collator masks it, so the model would never learn to stop. "
-                "Give the tokenizer a pad token of its own, or use a collator that masks by position.",
-            )
+    def _warn_of_the_stream(self) -> None:
+        """Stopping would now lose work."""
+        masked = [self._masked_rows(self._tally.empty, self._tally.rows)] if self._is_mostly_empty() else []
+        for finding in (*masked, *self._traps.findings()):
+            self._warn(finding.topic, finding.message)
+
+    def _masked_rows(self, empty: int, rows: int) -> Finding:
+        text = f"{empty:,} of the {rows:,} rows checked ({empty / rows:.0%}) have no token to learn from."
+        if empty == rows:
+            text = f"none of the {rows:,} rows checked has a token to learn from, so the loss would be 0."
+        return Finding("masked", f"{text}\n{self._explain()}")
 
     def _explain(self) -> str:
         tally, labelled = self._tally, False
@@ -198,9 +206,9 @@ class LabelCheckCallback(TrainerCallback):
             labelled = labels is not None and bool((torch.as_tensor(labels).flatten()[1:] != IGNORE).any())
         return tally.cause(labelled) + tally.show(self._tokenizer)
 
-    def _warn(self, topic: str, message: str, any_rank: bool = False) -> None:
-        if topic not in self._told and (any_rank or is_first_rank()):
-            warnings.warn(message, stacklevel=2)
+    def _warn(self, topic: str, message: str) -> None:
+        if topic not in self._told and (self._tap is not None or is_first_rank()):  # each has its part of a stream
+            warnings.warn(message[0].upper() + message[1:], stacklevel=2)
         self._told.add(topic)
 
 

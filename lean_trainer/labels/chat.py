@@ -25,8 +25,8 @@ def tokenize_chat(
 ) -> dict[str, list[int]]:
     """Tokenize one rendering of a conversation for training on the assistant's turns alone.
 
-    It warns where that rendering teaches something else than the conversation says, as when the template cuts the
-    reasoning from earlier turns. `tokenize_dataset` gets those cases right.
+    It refuses a conversation that one rendering would teach wrongly, as when the template cuts the reasoning from
+    earlier turns. `tokenize_dataset` gets those cases right.
 
     Args:
         messages: dicts with a `role` and a `content`, as `apply_chat_template` takes them. OpenAI's forms of content
@@ -41,7 +41,7 @@ def tokenize_chat(
 
     Raises:
         ValueError: if there is no assistant turn, if a message holds an image, if the template cannot show tool calls,
-            or if its output does not show where a turn begins and ends.
+            if its output does not show where a turn begins and ends, or if it loses some of the conversation.
     """
     ends_open = template_kwargs.pop("add_generation_prompt", False)
     template = remembered(Template(tokenizer, template_kwargs))
@@ -62,11 +62,11 @@ def tokenize_chat(
         written = [_without_parts(template, given, message) for given, message in zip(written, read, strict=True)]
     rendering = _Rendering(template, written, read, tools, ends_open)
     spans = rendering.spans()
-    if problem := next(rendering.problems(), None):
-        warnings.warn(
-            f"Under {template.name}, {problem}. Use tokenize_dataset, which learns each turn as it was written.",
-            stacklevel=2,
-        )
+    remedy = "Use tokenize_dataset, which learns each turn as it was written."
+    if fault := next(rendering.faults(), None):
+        raise ValueError(f"Under {template.name}, {fault}. {remedy}")
+    if flaw := next(rendering.flaws(), None):
+        warnings.warn(f"Under {template.name}, {flaw}. {remedy}", stacklevel=2)
     return _label(template, rendering.text, spans)
 
 
@@ -239,8 +239,8 @@ class _Rendering:
             raise _refuse(f"nothing shows where message {index} ends")
         return max(ends)
 
-    def problems(self) -> Iterator[str]:
-        """How the labelled text differs from the conversation. They name no message, so that each is warned of once."""
+    def faults(self) -> Iterator[str]:
+        """What the labelled text loses of the conversation."""
         for index, message in enumerate(self.read):
             if message.role != "assistant" and message.text.strip() and not self.located.shows(index):
                 yield f"a message whose role is {message.role!r} is left out"
@@ -252,6 +252,11 @@ class _Rendering:
                 yield "some of the text of a turn is left out"
             if any(_has_null(call.arguments) for call in message.calls):
                 yield "a tool call learns a null argument, which a Dataset adds for each key of its other rows"
+        if list(self.learnt) == [len(self.read) - 1] and self.template.added_to_answer:
+            yield "the answer has no stop token"
+
+    def flaws(self) -> Iterator[str]:
+        """How it differs from inference in lesser ways. They name no message, so that each is warned of once."""
         if self.has_other_prompt:
             yield "a turn is learnt after another prompt than inference gives"
         if len(self.read) - 1 in self.learnt and self.template.added_to_answer:

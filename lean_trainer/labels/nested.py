@@ -37,19 +37,33 @@ def flatten(rows: Sequence[Any]) -> list[Any]:
     return flat
 
 
-class Flattening:
+class CollatorWrapper:
     """A collator around the user's, which it keeps under the name that Trainer's own wrapper uses."""
 
     def __init__(self, collator: Callable[[Any], Any]) -> None:
-        self.data_collator = collator
-
-    def __call__(self, rows: Any) -> Any:
-        return self.data_collator(flatten(rows) if isinstance(rows, list) else rows)
+        self.data_collator: Any = collator
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "data_collator":  # while it is copied or unpickled
             raise AttributeError(name)
         return getattr(self.data_collator, name)
+
+
+def collators_in(collator: object) -> list[Any]:
+    """The wrappers from the outside in, and last the user's own collator."""
+    chain = [collator]
+    while "data_collator" in getattr(chain[-1], "__dict__", ()):
+        chain.append(vars(chain[-1])["data_collator"])
+    return chain
+
+
+def library_of(collator: object) -> str:
+    return str(getattr(collators_in(collator)[-1], "__module__", "")).partition(".")[0]
+
+
+class Flattening(CollatorWrapper):
+    def __call__(self, rows: Any) -> Any:
+        return self.data_collator(flatten(rows) if isinstance(rows, list) else rows)
 
 
 def has_nested_features(dataset: object) -> bool | None:
@@ -81,7 +95,7 @@ def flattening(trainer: Trainer, dataset: Any, is_training: bool, is_users_loss:
     rows, so there each sequence becomes a row. With both a loss and a collator of the user's own, such rows may be
     meant for them, as the choices of a question are, and so are left alone unless `tokenize_dataset` made them.
     """
-    is_users_collator = not _module_of(trainer.data_collator).startswith(("transformers.", "trl."))
+    is_users_collator = library_of(trainer.data_collator) not in ("transformers", "trl")
     is_theirs = is_users_loss and is_users_collator and not is_ours(dataset)
     may_nest = has_nested_features(dataset)
     if isinstance(dataset, list):
@@ -98,7 +112,3 @@ def flattening(trainer: Trainer, dataset: Any, is_training: bool, is_users_loss:
 
 def is_ours(dataset: object) -> bool:
     return getattr(getattr(dataset, "info", None), "description", None) == DESCRIPTION
-
-
-def _module_of(collator: object) -> str:
-    return str(getattr(collator, "__module__", ""))

@@ -16,8 +16,7 @@ from transformers import Trainer
 from ..utils import compat
 from ..utils.patch import swap
 from ..utils.state import borrowed_randomness
-from .nested import Flattening, flatten, has_nested_features
-from .traps import CollatorSpy
+from .nested import Flattening, collators_in, flatten, has_nested_features
 
 _ANSWERS = "chosen_ids", "rejected_ids", "completion_ids"
 PEEKED_LOADER = "_lean_peeked_loader"  # where a trainer keeps a stream, and the loader that has read from it
@@ -64,26 +63,24 @@ def sample_batches(
 
 def longest_sequence(loader: Any) -> Any:
     """The dataset's longest sequence as a batch, where it can be found without running the user's code on every row."""
-    dataset = loader.dataset if is_indexed(loader) else None
-    if isinstance(dataset, list) and all(isinstance(row, dict) and "input_ids" in row for row in dataset):
-        lengths = [max(len(each["input_ids"]) for each in flatten([row])) for row in dataset]
-    elif hasattr(dataset, "with_format") and dataset is not None and dataset.format["type"] != "custom":
-        lengths = _lengths_of_rows(dataset)
-    else:
-        return None
-    if not lengths:
+    lengths = lengths_of_rows(loader.dataset) if is_indexed(loader) else []
+    if not any(lengths):
         return None
     collator = _scratch(loader.collate_fn)
-    is_flattened = any(isinstance(each, Flattening) for each in (collator, getattr(collator, "data_collator", None)))
+    is_flattened = any(isinstance(each, Flattening) for each in collators_in(collator))
 
     def longest_alone(rows: list[Any]) -> Any:
-        return collator([max(flatten(rows), key=lambda row: len(row.get("input_ids", ())))] if is_flattened else rows)
+        return collator([max(flatten(rows), key=_length)] if is_flattened else rows)
 
     return collate(loader, [int(np.argmax(lengths))], longest_alone)
 
 
-def _lengths_of_rows(dataset: Any) -> list[int]:
-    """From `input_ids`, or from the prompts and answers that TRL's trainers have tokenized."""
+def lengths_of_rows(dataset: Any) -> list[int]:
+    """Of each row's longest sequence, in `input_ids` or TRL's columns. Empty if that would run the user's code."""
+    if isinstance(dataset, list):
+        return [max(map(_length, flatten([row]))) for row in dataset] if all(type(x) is dict for x in dataset) else []
+    if not hasattr(dataset, "with_format") or dataset.format["type"] == "custom":
+        return []
     names = [name for name in ("input_ids", "prompt_ids", *_ANSWERS) if name in dataset.column_names]
     if not names:
         return []
@@ -93,6 +90,13 @@ def _lengths_of_rows(dataset: Any) -> list[int]:
         prompts = own.pop("prompt_ids", 0)
         lengths += (np.max([*own.values()] or [[0]], 0) + np.array(prompts)).tolist()
     return lengths
+
+
+def _length(row: dict[str, Any]) -> int:
+    def length(name: str) -> int:
+        return len(row[name]) if hasattr(row.get(name), "__len__") else 0
+
+    return length("prompt_ids") + max(map(length, ("input_ids", *_ANSWERS)))
 
 
 def _lengths(column: Any, is_nested: bool) -> list[int]:
@@ -156,8 +160,8 @@ class Tap:
 class _Rewind(Tap):
     """Keeps what is read while peeking. Every later pass begins with that, up to the first that is not a peek."""
 
-    def __init__(self, loader: DataLoader, wrap: Callable[[Any], Any]) -> None:
-        super().__init__(loader, self._keep, wrap)
+    def __init__(self, loader: DataLoader) -> None:
+        super().__init__(loader, self._keep)
         self.seen: list[Any] = []
         self.is_peeking = True
 
@@ -168,8 +172,7 @@ class _Rewind(Tap):
     def _start(self) -> "Tap":
         self.waiting = deque(self.seen)
         if "batches" not in vars(self):
-            with swap(self.loader, "collate_fn", self.wrap(self.loader.collate_fn)):
-                self.batches = self.start()
+            self.batches = self.start()
         elif not self.is_peeking:  # a loader draws its workers' seed when a pass begins
             torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator)
         if not self.is_peeking:
@@ -192,18 +195,14 @@ def loader_of(trainer: Trainer) -> Iterator[Any]:
         yield loader
 
 
-def first_batches(loader: Any, count: int, check_labels: bool) -> list[Any]:
+def first_batches(loader: Any, count: int) -> list[Any]:
     """The first batches that this rank will train on. All ranks call this together."""
     base = getattr(loader, "base_dataloader", loader)
     with ExitStack() as stack:
         stack.enter_context(swap(base, "persistent_workers", False))
         if is_stream(loader):
             rewind = getattr(vars(base).get(compat.LOADER_START), "__self__", None)
-            rewind = (
-                rewind
-                if isinstance(rewind, _Rewind)
-                else _Rewind(loader, CollatorSpy if check_labels else lambda collator: collator)
-            )
+            rewind = rewind if isinstance(rewind, _Rewind) else _Rewind(loader)
             rewind.is_peeking = True
             stack.callback(setattr, rewind, "is_peeking", False)
         else:

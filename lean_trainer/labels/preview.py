@@ -15,6 +15,7 @@ from ..packing.sequences import has_token_labels
 from ..plan import counted
 from ..utils.model import is_causal_lm
 from .peek import collate, first_batches, is_indexed, loader_of, sample_batches
+from .repairs import tokenizer_of
 from .report import printable
 
 _COUNTED_ROWS, _COUNTED_STREAM_ROWS = 512, 64
@@ -60,7 +61,7 @@ class Preview:
         return f"<p>Learnt tokens are <mark>marked</mark>.</p>{body}<p>{self._summary()}</p>"
 
 
-def preview(trainer: Trainer, count: int) -> Preview:
+def preview(trainer: Trainer, count: int, max_length: int | None) -> Preview:
     if type(count) is not int or count < 1:
         raise ValueError(f"count is {count!r}; use a positive integer.")
     size, shifts = max(trainer.args.train_batch_size, 1), is_causal_lm(trainer.model)
@@ -70,17 +71,13 @@ def preview(trainer: Trainer, count: int) -> Preview:
             rows = range(min(count, len(loader.dataset)))
             first = [collate(loader, rows[at : at + size]) for at in range(0, len(rows), size)]
         else:
-            first = batches = first_batches(
-                loader, -(-max(count, _COUNTED_STREAM_ROWS) // size), trainer.lean.label_check != "off"
-            )
+            first = batches = first_batches(loader, -(-max(count, _COUNTED_STREAM_ROWS) // size))
     if not batches:
         raise ValueError("The training dataset is empty, so there is nothing to preview.")
     sequences = [each for batch in batches for each in _sequences(batch, shifts)]
     lengths = [len(ids) for ids, _ in sequences]
-    processor = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
-    tokenizer = getattr(processor, "tokenizer", processor)
-    setting = getattr(trainer.args, "max_length", None)
-    limit = setting or max(lengths)
+    tokenizer = tokenizer_of(trainer.processing_class, trainer.data_collator)
+    limit = max_length or max(lengths)
     shown = itertools.islice((each for batch in first for each in _sequences(batch, shifts)), count)
     return Preview(
         tuple(_runs(ids, learnt, tokenizer) for ids, learnt in shown),
@@ -90,7 +87,7 @@ def preview(trainer: Trainer, count: int) -> Preview:
         sum(batch["input_ids"].numel() for batch in batches) - sum(lengths),
         sum(length >= limit for length in lengths),
         limit,
-        bool(setting),
+        bool(max_length),
     )
 
 

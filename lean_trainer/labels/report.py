@@ -17,12 +17,9 @@ _SHOWN_TOKENS = 48
 @dataclass
 class Tally:
     shifts: bool
-    eos: int | None = None
     rows: int = 0
     empty: int = 0
     first_only: int = 0  # empty rows that do have a label at position 0
-    stops_learnt: int = 0
-    stops_masked: int = 0
     lengths: set[int] = field(default_factory=set)  # of the empty rows
     example: tuple[int, Tensor, Tensor] | None = None  # an empty row: its index, ids and labels
 
@@ -44,10 +41,6 @@ class Tally:
             if ids is not None and (self.example is None or index < self.example[0]):
                 self.example = index, ids[row][real[row]], labels[row][real[row]]
         self.rows, self.empty = self.rows + len(labels), self.empty + int((~learns).sum())
-        if self.eos is not None and ids is not None:
-            self.stops_learnt += int((labels == self.eos).sum())
-            if mask is not None:  # without it, a masked end cannot be told from padding
-                self.stops_masked += int(((ids == self.eos) & real & ~used)[:, 1:][used[:, :-1]].sum())
         return True
 
     def cause(self, labelled_before_collation: bool) -> str:

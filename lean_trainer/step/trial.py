@@ -45,7 +45,7 @@ def verify_trainer(trainer: Trainer) -> Verification:
             "on_train_begin, or after train()."
         )
     with loader_of(trainer) as loader:
-        batches = first_batches(loader, trainer.args.gradient_accumulation_steps, trainer.lean.label_check != "off")
+        batches = first_batches(loader, trainer.args.gradient_accumulation_steps)
     if not batches:
         raise ValueError("The training dataset is empty, so there is nothing to verify.")
     with ExitStack() as stack:

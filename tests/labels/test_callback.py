@@ -3,7 +3,7 @@ import warnings
 import datasets
 import pytest
 import torch
-from transformers import AutoTokenizer, DataCollatorForLanguageModeling, DataCollatorForSeq2Seq, Trainer
+from transformers import AutoTokenizer, Trainer
 
 from lean_trainer import LabelCheckCallback, LeanTrainer, NoSupervisedTokensError
 
@@ -84,8 +84,8 @@ def test_a_masked_head_of_the_dataset_trains(checked, wrap):
 
 
 @pytest.mark.parametrize("wrap", [list, Once])
-def test_ninety_percent_masked_warns_with_the_count(checked, wrap):
-    with pytest.warns(UserWarning, match=r"180 of the 200 rows checked \(90%\)"):
+def test_ninety_percent_masked_is_refused_with_the_count(checked, wrap):
+    with pytest.raises(NoSupervisedTokensError, match=r"180 of the 200 rows checked \(90%\)"):
         checked(wrap(masked(make_rows([6] * 200), range(180))))
 
 
@@ -120,15 +120,19 @@ def test_a_step_without_labels_is_noticed(checked):
         checked(masked(make_rows(), {2, 3}), args=arguments(2, 1, max_steps=2))
 
 
-@pytest.mark.parametrize("by_id", [True, False])
-def test_a_masked_eos_warns(tokenizer, by_id):
-    rows = [{"input_ids": [*row["input_ids"], tokenizer.eos_token_id]} for row in make_rows()]
-    collator = DataCollatorForLanguageModeling(tokenizer, mlm=False) if by_id else DataCollatorForSeq2Seq(tokenizer)
-    rows = rows if by_id else [row | {"labels": row["input_ids"]} for row in rows]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        train(llama(), rows, collator=collator)
-    assert any("never learn to stop" in str(each.message) for each in caught) == by_id
+def test_a_long_masked_head_of_a_stream_is_no_fault(checked):
+    stream = Once(masked(make_rows([6] * 800), range(600)))
+    with pytest.warns(UserWarning, match="Step 1 has no supervised tokens"):
+        assert checked(stream, args=arguments(100, 1)).state.global_step == 1
+
+
+def test_a_sound_stream_is_not_read_ahead(checked):
+    def left(run):
+        stream = Once(make_rows([6] * 100))
+        run(stream)
+        return len(list(stream))
+
+    assert left(checked) == left(lambda stream: train(llama(), stream, Trainer))
 
 
 def test_a_million_rows_are_sampled_all_over_and_sparingly():

@@ -116,6 +116,11 @@ def test_every_template_that_trl_ships(bytewise, name):
                         messages[:2], chat_template=template, tokenize=False
                     )
                     continue
+                if "is left out. Use tokenize_dataset" in str(error):
+                    text = bytewise.apply_chat_template(messages, tools=tools, chat_template=template, tokenize=False)
+                    given = sum(str(each["content"]).count("SECRET") for each in messages)
+                    assert name == "reasoning" and ("Hmm" not in text or text.count("SECRET") < given), key
+                    continue
                 assert "cannot be told apart" in str(error)
                 refused.append(key)
                 continue
@@ -183,6 +188,8 @@ def test_with_a_real_tokenizer_the_stop_token_is_learnt_and_the_header_is_not():
     [
         (PLAIN[:1], {}, "no message whose role is 'assistant'"),
         ([PLAIN], {}, "one conversation"),
+        (CONVERSATIONS["reasoning"][0], {"chat_template": TEMPLATES["qwen3"]}, "reasoning .* Use tokenize_dataset"),
+        (PLAIN[:2], {"chat_template": TEMPLATES["glm4moe"]}, "no stop token. Use tokenize_dataset"),
         (PLAIN, {"max_length": 9}, "does not take `max_length`"),
         (
             PLAIN,

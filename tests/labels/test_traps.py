@@ -1,21 +1,38 @@
 """Mistakes that a stock Trainer lets through, and the preview that shows what will be learnt."""
 
+import copy
 import re
+from functools import partial
 
 import pytest
 import torch
 from peft import PeftModel
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 from transformers import (
     AutoTokenizer,
     DataCollatorForLanguageModeling,
     DataCollatorForSeq2Seq,
     DataCollatorWithFlattening,
+    Trainer,
+    TrainerCallback,
 )
 
-from lean_trainer import NoSupervisedTokensError, tokenize_chat
+from lean_trainer import LabelCheckCallback, NoSupervisedTokensError, tokenize_chat
 
 from ..evidence.test_evidence import our_warnings
-from ..helpers import arguments, assert_same, collate, llama, make_rows, make_trainer, train, weights, with_lora
+from ..helpers import (
+    arguments,
+    assert_same,
+    collate,
+    llama,
+    make_rows,
+    make_trainer,
+    reference,
+    train,
+    weights,
+    with_lora,
+)
+from ..packing.test_count import masked
 from ..packing.test_unpad import IMAGE, llava
 from ..zoo import VOCAB, tiny_model
 from .test_callback import Once
@@ -54,15 +71,39 @@ def unfrozen(tokenizer):
     return model, even_rows(), collate
 
 
+def joined(rows):
+    ids = torch.tensor([[token for row in rows for token in row["input_ids"]]])
+    return {"input_ids": ids, "labels": ids}
+
+
+def targeting(model, *names):
+    return with_lora(model, target_modules=list(names)), even_rows(), collate
+
+
+def with_a_suffix(rows):
+    return collate([{key: [*values, 20, 21, 22] for key, values in row.items()} for row in rows])
+
+
+def checkpointed_by_fsdp(tokenizer):
+    model, rows, collator = targeting(llama(), "self_attn.q_proj", "layers.0.mlp.up_proj")
+    apply_activation_checkpointing(model, check_fn=lambda module: type(module).__name__ == "LlamaDecoderLayer")
+    return model, rows, collator
+
+
 TRAPS = {
     "shifted twice": shifted,
-    "DataCollatorForLanguageModeling, overwrites": lambda t: (
-        llama(),
-        even_rows(),
-        DataCollatorForLanguageModeling(t, mlm=False),
-    ),
+    "collator, joined, overwrites": lambda t: (llama(), even_rows(), joined),
     "two BOS tokens": lambda t: (llama(), even_rows([t.bos_token_id] * 2), collate),
-    "placeholder tokens have labels": with_images,
+    "EOS that ends each answer is masked": lambda t: (
+        llama(pad_token_id=t.pad_token_id, eos_token_id=t.pad_token_id),
+        [
+            {"input_ids": [*row["input_ids"], t.pad_token_id], "labels": [*row["input_ids"], -100]}
+            for row in even_rows()
+        ],
+        collate,
+    ),
+    r"\['v_prj'\] match no layer.*'v_proj'": lambda t: targeting(llama(), "q_proj", "v_prj"),
+    "match no layer.*'qkv_proj'": lambda t: targeting(tiny_model("phi3"), "q_proj", "o_proj"),
     f"token {VOCAB + 1}.*never learn to stop.*trainable_token_indices.*modules_to_save": lambda t: with_new_tokens(),
     "embed_tokens.*leave them out.*modules_to_save": unfrozen,
 }
@@ -78,6 +119,14 @@ CLEAN = {
     "trainable rows": lambda t: with_new_tokens(
         trainable_token_indices={"embed_tokens": [VOCAB + 1], "lm_head": [VOCAB + 1]}
     ),
+    "a collator that adds to each answer": lambda t: (llama(), even_rows(), with_a_suffix),
+    "FSDP's checkpointing": checkpointed_by_fsdp,
+    "left padding with BOS": lambda t: (
+        llama(),
+        make_rows(),
+        partial(collate, pad=t.bos_token_id, side="left"),
+    ),
+    "half of the rows masked": lambda t: (llama(), masked(even_rows(), range(0, 8, 2)), collate),
     "saved modules": lambda t: with_new_tokens(modules_to_save=["embed_tokens", "lm_head"]),
 }
 
@@ -92,15 +141,98 @@ def warnings_of(case, tokenizer, wrap=list, **kwargs):
 
 @pytest.mark.parametrize("wrap", [list, Once])
 @pytest.mark.parametrize("words", TRAPS, ids=lambda words: words[:12])
-def test_a_trap_gives_one_warning_and_the_run_goes_on(words, wrap, tokenizer):
-    (warning,) = warnings_of(TRAPS[words], tokenizer, wrap)
-    assert re.search(words, warning)
+def test_a_trap_is_refused_before_the_first_step(words, wrap, tokenizer):
+    with pytest.raises(ValueError, match=words):
+        warnings_of(TRAPS[words], tokenizer, wrap, callbacks=[NoStep()])
+    warned = warnings_of(TRAPS[words], tokenizer, wrap, lean={"label_check": "warn"})
+    assert len(set(warned)) == 1 and re.search(words, warned[0])
     assert not warnings_of(TRAPS[words], tokenizer, wrap, lean={"label_check": "off"})
 
 
+class NoStep(TrainerCallback):
+    def on_pre_optimizer_step(self, *args, **kwargs):
+        pytest.fail("It has trained.")
+
+
+@pytest.mark.parametrize("wrap", [list, Once])
 @pytest.mark.parametrize("name", CLEAN)
-def test_a_clean_run_gives_no_warning(name, tokenizer):
-    assert not warnings_of(CLEAN[name], tokenizer)
+def test_a_clean_run_gives_no_warning(name, wrap, tokenizer):
+    options = {"accelerator_config": {"dispatch_batches": False}}
+    assert not warnings_of(CLEAN[name], tokenizer, wrap, args=arguments(**options))
+
+
+def test_what_may_well_be_meant_is_only_a_warning(tokenizer):
+    for_two_families = lambda t: targeting(llama(), "q_proj", "c_proj", "query_key_value")  # noqa: E731
+    assert "match no layer" in warnings_of(for_two_families, tokenizer)[0]
+    one_odd_row = lambda t: (llama(), even_rows([t.bos_token_id] * 2)[:1] + even_rows() * 2, collate)  # noqa: E731
+    assert "1 of 17 sequences" in warnings_of(one_odd_row, tokenizer)[0]
+
+
+def ended(rows, eos):
+    return [{key: [*values, eos] for key, values in row.items()} for row in rows]
+
+
+def only_ids(rows):
+    return [{"input_ids": row["input_ids"]} for row in rows]
+
+
+def fully_labelled(rows):
+    return [row | {"labels": row["input_ids"]} for row in rows]
+
+
+def padded_before(rows, eos):
+    """As a tokenizer pads them with `padding="max_length"`, and with labels that are copies of the ids."""
+    batch = collate(rows, pad=eos)
+    pairs = zip(batch["input_ids"].tolist(), batch["attention_mask"].tolist(), strict=True)
+    return [{"input_ids": ids, "attention_mask": mask, "labels": ids} for ids, mask in pairs]
+
+
+EOS = 2
+# The rows as they are given, the rows that are meant, and what the plan says.
+REPAIRS = {
+    "a masked EOS": (only_ids(ended(make_rows(), EOS)), fully_labelled(ended(make_rows(), EOS)), "EOS tokens"),
+    "padded rows": (padded_before(ended(make_rows(), EOS), EOS), fully_labelled(ended(make_rows(), EOS)), "EOS tokens"),
+    "overwritten labels": (even_rows(), even_rows(), "rows' own labels"),
+    "both": (ended(even_rows()[1:3] * 4, EOS), ended(even_rows()[1:3] * 4, EOS), "EOS tokens.*rows' own labels"),
+}
+
+
+@pytest.mark.parametrize("wrap", [list, Once])
+@pytest.mark.parametrize("name", REPAIRS)
+def test_the_usual_collator_for_language_modelling_is_repaired(name, wrap):
+    given, meant, words = REPAIRS[name]
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert tokenizer.pad_token_id == tokenizer.eos_token_id == EOS
+    collator = DataCollatorForLanguageModeling(tokenizer, mlm=False)
+    options = {"args": arguments(accelerator_config={"dispatch_batches": False}), "collator": collator}
+    loss, expected = reference(llama(), collate(meant))
+    trainer = make_trainer(llama(), wrap(given), **options)
+    assert trainer.evaluate(given)["eval_loss"] == pytest.approx(loss, rel=1e-5)
+    trainer.train()
+    assert_same(trainer.kept.gradients, expected)
+    assert re.search(words, trainer.plan["label_check"].reason) and trainer.data_collator is collator
+
+    unrepaired = train(llama(), wrap(given), lean={"label_check": "off"}, **options)
+    assert_same(unrepaired.kept.gradients, reference(llama(), collator(given))[1])
+    with pytest.raises(ValueError, match="never learn to stop|overwrites the labels"):
+        train(llama(), wrap(given), Trainer, callbacks=[LabelCheckCallback()], **options)
+
+
+def test_labels_on_placeholders_are_masked():
+    torch.manual_seed(0)
+    model, rows, collator = with_images(None)
+    meant = [row | {"labels": [-100 if label == IMAGE else label for label in row["labels"]]} for row in rows]
+    expected = reference(model, collator(meant))[1]
+    trainer = train(copy.deepcopy(model), rows, args=arguments(8, 1), collator=collator)
+    assert_same(trainer.kept.gradients, expected, 1e-4)
+    assert "placeholders are masked" in trainer.plan["label_check"].reason
+    with pytest.raises(ValueError, match="placeholder tokens have labels"):
+        train(model, rows, Trainer, collator=collator, callbacks=[LabelCheckCallback()])
+
+
+def test_an_adapter_that_gets_no_gradient_is_named():
+    with pytest.warns(UserWarning, match="Adapters on `dt_proj` got no gradient in the first step"):
+        train(with_lora(tiny_model("jamba"), target_modules=["dt_proj", "x_proj"]))
 
 
 def test_an_adapter_that_was_loaded_frozen_is_an_error():
@@ -155,9 +287,7 @@ def test_the_preview_refuses_what_it_cannot_show():
         make_trainer(llama(), collator=lambda rows: {"x": torch.ones(2)}).preview()
 
 
-def test_a_lora_target_that_matches_no_layer_is_named():
-    with pytest.warns(UserWarning, match=r"\['v_prj'\] match no layer.*'v_proj'"):
-        train(with_lora(llama(), target_modules=["q_proj", "v_prj"]))
+def test_the_targets_that_peft_maps_to_stacked_experts_match():
     with our_warnings() as warned:
         train(with_lora(tiny_model("mixtral")))
         train(with_lora(tiny_model("qwen3_moe"), target_modules=["q_proj", "gate_proj", "up_proj", "down_proj"]))
