@@ -19,6 +19,7 @@ from .labels.callback import attach_label_check
 from .labels.nested import flattening
 from .labels.peek import PEEKED_LOADER
 from .labels.preview import Preview, preview
+from .labels.repairs import repairing
 from .memory.checkpointing import refuses_checkpointing
 from .memory.weights import placement
 from .packing.sequences import Batch, batch_shape
@@ -73,6 +74,7 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         self._lean_embedding_rate = Decision(False, "the optimizer has not been made yet")
         with contract_of(self).constructing(args, kwargs):
             super().__init__(*args, **kwargs)
+        contract_of(self).mend_collator()
         self._lean_place(self.model)
         note_base(self.model)
         self._lean_label_check = attach_label_check(self, self.lean.label_check)
@@ -119,7 +121,7 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
 
     def preview(self, count: int = 3) -> Preview:
         """The first `count` collated sequences with the learnt tokens marked, and counts over a sample of the data."""
-        return preview(self, count)
+        return preview(self, count, contract_of(self).max_length())
 
     def get_train_dataloader(self) -> Any:
         """A stream that `verify` or `preview` has read from keeps its loader, which hands on what was read."""
@@ -128,7 +130,10 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
 
     def _get_dataloader(self, dataset: object, *args: object, **kwargs: object) -> Any:
         is_users_loss = contract_of(self).overrides("compute_loss")
-        with flattening(self, dataset, bool(kwargs.get("is_training")), is_users_loss) as rows:
+        with (
+            repairing(self, self._lean_label_check.mode),
+            flattening(self, dataset, bool(kwargs.get("is_training")), is_users_loss) as rows,
+        ):
             return super()._get_dataloader(rows, *args, **kwargs)
 
     def get_batch_samples(self, *args: object, **kwargs: object) -> Any:
@@ -232,6 +237,7 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
 
     def _precompute_ref_logps(self, *args: object, **kwargs: object) -> object:
         """With the savings, so that the reference rounds as the policy will."""
+        contract_of(self).mend_collator()
         self._lean_place(self.model)
         run = start_run(self, read_context(self))
         run.evidence.probe()

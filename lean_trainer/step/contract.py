@@ -73,6 +73,13 @@ class Contract:
     def prepare_dataset(self, stock: Callable[..., Any], *args: object, **kwargs: object) -> object:
         return stock(*args, **kwargs)
 
+    def max_length(self) -> int | None:
+        """The length at which it cuts the sequences, if that is known."""
+        return None
+
+    def mend_collator(self) -> None:
+        """Once the trainer has its collator and its model, and before any batch is made."""
+
     def begin_training(self) -> None:
         """Before a run's first step, when any checkpoint has been loaded."""
 

@@ -9,13 +9,16 @@ from typing import Any
 from transformers import Trainer
 
 from ..core import Objective, Saving
+from ..labels.nested import collators_in, library_of
 from ..step.contract import Contract
 from ..utils import compat, system
 from ..utils.patch import swap
 from ..utils.state import RandomState
-from . import data, traps
+from . import data, limits, traps
 from .head import TrlHead
 from .sft import SFTLoss, resume_token_count
+
+_GIVEN_MODEL = "_lean_given_model"
 
 
 class AnyTrlTrainer(Contract):
@@ -52,8 +55,27 @@ class AnyTrlTrainer(Contract):
         """TRL's own offload stays off, as ours takes its place."""
         config = data.config_among(args, kwargs)
         is_ours = getattr(config, "activation_offloading", False) and self.trainer.lean.offload != "off"
-        with swap(config, "activation_offloading", False) if is_ours else nullcontext():
+        with (
+            swap(config, "activation_offloading", False) if is_ours else nullcontext(),
+            swap(self.trainer, _GIVEN_MODEL, args[0] if args else kwargs.get("model")),
+        ):
             yield
+
+    def limit(self, config: object) -> int | None:
+        """The `max_length` that holds. The trainer prepares its data before it has a model."""
+        own = vars(self.trainer)
+        return limits.limit_of(config, own["model"] if "model" in own else own[_GIVEN_MODEL])
+
+    def max_length(self) -> int | None:
+        config = self.trainer.args
+        return self.limit(config) if self.name != Contract.name and hasattr(config, "max_length") else None
+
+    def mend_collator(self) -> None:
+        """Some of TRL's collators cut the sequences themselves."""
+        collator, config = collators_in(self.trainer.data_collator)[-1], self.trainer.args
+        is_own = library_of(collator) == "trl" and self.name != Contract.name and limits.is_default(config)
+        if is_own and getattr(collator, "max_length", None) is config.max_length:
+            collator.max_length = self.limit(config)
 
 
 def _is_named(kind: object, names: Sequence[str]) -> bool:
@@ -83,7 +105,7 @@ class Supervised(AnyTrlTrainer):
     def prepare_dataset(self, stock: Callable[..., Any], *args: object, **kwargs: object) -> object:
         if len(args) != 6 or kwargs:
             return stock(*args, **kwargs)
-        return data.prepare_dataset(self.trainer, stock, args[0], args[1:])
+        return data.prepare_supervised(self.trainer, stock, self.limit(args[2]), *args)
 
     def begin_training(self) -> None:
         resume_token_count(self.trainer)
@@ -107,10 +129,9 @@ class Scoring(AnyTrlTrainer):
         return _is_named(kind, cls.names)
 
     def prepare_dataset(self, stock: Callable[..., Any], *args: object, **kwargs: object) -> object:
-        prepared = stock(*args, **kwargs)
-        if len(args) == 4 and self.trainer.lean.label_check != "off":
-            traps.report_long_rows(args[0], prepared, args[2], str(args[3]))
-        return prepared
+        if len(args) != 4 or kwargs:
+            return stock(*args, **kwargs)
+        return data.prepare_preferences(self.trainer, stock, self.limit(args[2]), *args)
 
     def is_declared(self) -> bool:
         return self.masks_padding()
@@ -134,12 +155,15 @@ class Generating(Scoring):
         super().__init__(trainer)
         self.generates = all(map(self.covers, self.owners("training_step")))  # a user's expects the prompts
 
+    def begin_training(self) -> None:
+        traps.begin_counting(self.trainer)
+
     def prepare(self, batch: object) -> Any:
         began = time.perf_counter()
         with self._sampling_twice_if_need_be():
             prepared = super().prepare(batch)
         vars(self.trainer)[compat.TRL_STEP_SECONDS] += time.perf_counter() - began  # its log includes generation
-        traps.report_masked_completions(self.trainer)
+        traps.check_masked_completions(self.trainer)
         return prepared
 
     def _sampling_twice_if_need_be(self) -> AbstractContextManager[None]:

@@ -1,9 +1,8 @@
-"""The data of `SFTTrainer`: our labels where TRL has no marked template, and a report of the rows that it drops."""
+"""The datasets of TRL's trainers. TRL tokenizes them whole; then what it lost is put back, and long rows are cut."""
 
-import json
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,18 +15,16 @@ from transformers import (
     TrainingArguments,
 )
 
-from ..chats.template import Processor
 from ..labels.callback import NoSupervisedTokensError
-from ..labels.chat import tokenize_chat
-from ..labels.files import without_filler
-from ..labels.nested import flat_dataset, has_nested_features
+from ..labels.nested import flat_dataset, flatten, has_nested_features, is_nested
+from ..labels.peek import lengths_of_rows
 from ..loss.targets import IGNORE
-from ..utils import compat
 from ..utils.patch import swap
+from .chats import COLUMNS, AnswersOnly, Labeller
+from .limits import STREAM_SAMPLE, is_default, report_long_rows, sample_of
 from .rows import is_untidy, tidy
 
-_STREAM_SAMPLE = 256
-_LABELS_CHATS = "_lean_labels_chats"  # set where `tokenize_chat` labels the data; True once it has
+_LABELS_CHATS = "_lean_labels_chats"  # set where TRL cannot label the assistant's turns; True once ours has
 
 
 @contextmanager
@@ -41,10 +38,13 @@ def labelling_chats(trainer: Trainer, args: Sequence[object], kwargs: dict[str, 
     vars(trainer)[_LABELS_CHATS] = False
     with swap(config, "assistant_only_loss", False):
         yield
-    if vars(trainer).get(_LABELS_CHATS) is False:
+    if type(trainer.data_collator).__name__ == "DataCollatorForVisionLanguageModeling":
+        labeller = Labeller(trainer.processing_class, trainer.train_dataset.features)
+        trainer.data_collator = AnswersOnly(trainer.data_collator, labeller)
+    elif not vars(trainer)[_LABELS_CHATS]:
         raise ValueError(
-            "assistant_only_loss=True needs a chat template with {% generation %} marks when the dataset has images or "
-            "is not prepared by the trainer. Label the conversations with tokenize_chat, and unset assistant_only_loss."
+            "assistant_only_loss=True needs a chat template with {% generation %} marks when the trainer does not "
+            "prepare or collate the data. Give the rows their labels yourself, and unset assistant_only_loss."
         )
 
 
@@ -70,86 +70,142 @@ def _refuses_template(config: PreTrainedConfig, args: Sequence[Any], kwargs: dic
     return False
 
 
-def _label_chat(row: dict[str, Any], processor: Processor, features: object) -> dict[str, list[int]]:
-    """The columns from which TRL builds its labels."""
-    from trl import maybe_convert_to_chatml
-
-    row = maybe_convert_to_chatml(without_filler(dict(row), features))
-    messages = row["prompt"] + row["completion"] if "prompt" in row else row.get("messages")
-    if not isinstance(messages, list):
-        raise ValueError("assistant_only_loss=True needs conversations, in `messages` or in `prompt` and `completion`.")
-    tools = json.loads(row["tools"]) if isinstance(row.get("tools"), str) else row.get("tools")
-    options = {"tools": tools or None, **(row.get("chat_template_kwargs") or {})}
-    encoded = tokenize_chat(messages, processor, **options)
-    ids = encoded["input_ids"]
-    columns = {"input_ids": ids, "assistant_masks": [int(label != IGNORE) for label in encoded["labels"]]}
-    if "prompt" in row:
-        text = processor.apply_chat_template(row["prompt"], add_generation_prompt=True, tokenize=False, **options)
-        prompt = getattr(processor, "tokenizer", processor)(text, add_special_tokens=False)["input_ids"]
-        given = next((at for at, (a, b) in enumerate(zip(prompt, ids, strict=False)) if a != b), len(prompt))
-        columns["completion_mask"] = [int(at >= given) for at in range(len(ids))]
-    return columns
-
-
-def prepare_dataset(trainer: Trainer, prepare: Callable[..., Any], raw: Any, args: Sequence[Any]) -> Any:
-    """`SFTTrainer._prepare_dataset`, with our labels where TRL has none, and a report of the rows that it drops."""
-    processor, config, packing, formatting, _ = args
+def prepare_supervised(trainer: Trainer, stock: Callable[..., Any], limit: int | None, *args: Any) -> Any:
+    """`SFTTrainer._prepare_dataset`, which takes these `args`."""
+    raw, processor, config, packing, formatting, name = args
     if formatting is None:
         raw = tidy(raw, str(processor.chat_template))
+    with ExitStack() as stack:
+        stack.enter_context(swap(config, "max_length", None))
+        stack.enter_context(swap(config, "shuffle_dataset", False))
+        if _LABELS_CHATS in vars(trainer):
+            stack.enter_context(swap(config, "assistant_only_loss", False))
+        rows = stock(raw, processor, config, False, formatting, name)
     if _LABELS_CHATS in vars(trainer):
         vars(trainer)[_LABELS_CHATS] = True
-        if "input_ids" not in (raw.column_names or ()):
-            raw = raw.map(_label_chat, fn_kwargs={"processor": processor, "features": raw.features})
-    if has_nested_features(raw) and packing:
-        raw = flat_dataset(raw)
-    if has_nested_features(raw):
-        prepare = partial(_prepare_nested, prepare)
-    prepared = prepare(raw, *args)
-    if trainer.lean.label_check != "off":
-        _report_dropped_rows(raw, prepared, lambda rows: prepare(rows, *args), args, trainer.lean.label_check)
-    return prepared
-
-
-def _prepare_nested(prepare: Callable[..., Any], raw: Any, *args: Any) -> Any:
-    """TRL would cut the list of a row's sequences. Here each sequence is cut, and dropped if it has no label left."""
-    config = args[1]
+    if formatting is None and "input_ids" not in (raw.column_names or ()):
+        rows = _relabelled(trainer, rows, Labeller(processor, raw.features), config)
+    if packing:
+        return _packed(stock, flat_dataset(rows), limit, processor, config, name)
     if config.max_length is not None:
-        part = slice(-config.max_length, None) if config.truncation_mode == "keep_end" else slice(config.max_length)
-        raw = raw.map(_cut_sequences, fn_kwargs={"part": part}, features=raw.features).filter(_has_sequences)
-    with swap(config, "max_length", None):
-        return prepare(raw, *args)
+        rows = _cut(rows, limit, config.truncation_mode, name, trainer.lean.label_check)
+    return rows.shuffle(seed=config.seed) if config.shuffle_dataset else rows
 
 
-def _cut_sequences(row: dict[str, Any], part: slice) -> dict[str, list[Any]]:
+def _may_need(labeller: Labeller, rows: Any) -> bool:
+    """A stream is not read to find out."""
+    if not hasattr(rows, "__len__"):
+        return True
+    names = [name for name in COLUMNS if name in rows.column_names]
+    return bool(names) and any(map(labeller.is_needed, rows.select_columns(names)))
+
+
+def _relabelled(trainer: Trainer, rows: Any, labeller: Labeller, config: Any) -> Any:
+    """A dataset's row may then hold several sequences. A stream gets a row for each."""
+    labels_every_row = _LABELS_CHATS in vars(trainer)
+    if not labels_every_row and (trainer.lean.label_check == "off" or not _may_need(labeller, rows)):
+        return rows
+    learns_prompt = not trainer.completion_only_loss
+    learns_all = learns_prompt and not (labels_every_row or config.assistant_only_loss)
+    label = partial(_label, labeller, labels_every_row, learns_prompt, learns_all)
+    if not hasattr(rows, "__len__"):
+        return rows.map(partial(_as_several_rows, label), batched=True, batch_size=1)
+    nested = rows.map(label, remove_columns=["input_ids", "labels"], num_proc=config.dataset_num_proc)
+    return nested if any(len(each) != 1 for each in nested["labels"]) else nested.map(_only_sequence)
+
+
+def _label(labeller: Labeller, always: bool, learns_prompt: bool, learns_all: bool, row: Any) -> dict[str, Any]:
+    own = {"input_ids": [row["input_ids"]], "labels": [row["labels"]]}
+    if not (always or labeller.is_needed(row)):
+        return own
+    ours = labeller.supervised(row, learns_prompt, learns_all)
+    if ours["labels"]:
+        return ours
+    return own if learns_all else own | {"labels": [[IGNORE] * len(row["labels"])]}
+
+
+def _as_several_rows(label: Callable[[Any], dict[str, Any]], columns: Mapping[str, Any]) -> dict[str, list[Any]]:
+    row = {name: columns[name][0] for name in columns}
+    sequences = label(row)
+    return {name: [value] * len(sequences["labels"]) for name, value in row.items()} | sequences
+
+
+def _only_sequence(row: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: row[name][0] for name in ("input_ids", "labels")}
+
+
+def _packed(stock: Callable[..., Any], rows: Any, limit: int | None, processor: object, config: Any, name: str) -> Any:
+    """The default length of a pack grows to that of the longest row, where the strategy would cut that row."""
+    with ExitStack() as stack:
+        if config.packing_strategy == "bfd" and config.max_length is not None:
+            sample = sample_of(rows)
+            if is_default(config):
+                longest = max([config.max_length, *lengths_of_rows(sample)])
+                stack.enter_context(swap(config, "max_length", min(longest, limit or longest)))
+                if sample is not rows:  # a later row of a stream may be longer still
+                    stack.enter_context(swap(config, "packing_strategy", "bfd_split"))
+            report_long_rows(sample, 0, config.max_length, name)
+        return stock(rows, processor, config, True, None, name)
+
+
+def _cut(rows: Any, limit: int | None, truncation_mode: str, name: str, mode: str) -> Any:
+    """Cut each sequence, and drop it if it has no label left."""
+    if truncation_mode not in ("keep_start", "keep_end"):
+        raise ValueError(f"truncation_mode is {truncation_mode!r}; use 'keep_start' or 'keep_end'.")
+    part = slice(-limit, None) if limit and truncation_mode == "keep_end" else slice(limit)
+    features = rows.features if has_nested_features(rows) else None
+    kept = rows.map(_cut_sequences, fn_kwargs={"part": part}, features=features).filter(_has_labels)
+    if mode == "off" or limit is None:
+        return kept
+    sample = sample_of(rows)
+    left = len(kept) if sample is rows else sum(_has_labels(_cut_sequences(row, part)) for row in sample)
+    if left == len(sample):
+        report_long_rows(sample, 0, limit, name)
+        return kept
+    among = "the first" if sample is not rows and len(sample) == STREAM_SAMPLE else "the"
+    shortened = sum(length > limit for length in lengths_of_rows(sample)) - (len(sample) - left)
+    message = (
+        f"TRL dropped {len(sample) - left:,} of {among} {len(sample):,} rows of the {name} dataset: within "
+        f"max_length={limit} tokens they have no labels. It cuts {max(shortened, 0):,} more. Truncation probably "
+        "removed their answers; raise max_length or shorten the prompts."
+    )
+    if 10 * left <= len(sample) and among == "the" and name == "train" and mode == "error":
+        raise NoSupervisedTokensError(message)
+    warnings.warn(message, stacklevel=2)
+    return kept
+
+
+def _cut_sequences(row: Mapping[str, Any], part: slice) -> dict[str, list[Any]]:
+    if not is_nested(row):
+        return {name: row[name][part] for name in ("input_ids", "labels")}
     kept = [at for at, labels in enumerate(row["labels"]) if any(label != IGNORE for label in labels[part])]
     return {name: [row[name][at][part] for at in kept] for name in ("input_ids", "labels")}
 
 
-def _has_sequences(row: dict[str, Any]) -> bool:
-    return len(row["input_ids"]) > 0
+def _has_labels(row: Mapping[str, Any]) -> bool:
+    return any(label != IGNORE for sequence in flatten([row]) for label in sequence["labels"])
 
 
-def _report_dropped_rows(
-    raw: Any, prepared: Any, prepare: Callable[[Any], Any], args: Sequence[Any], mode: str
-) -> None:
-    """TRL drops the rows that truncation has left without labels, in silence. For a stream, count among the first."""
-    _, config, packing, _, name = args
-    if packing or config.max_length is None:
-        return
-    if hasattr(raw, "__len__"):
-        total, kept, among = len(raw), len(prepared), "the"
-    elif compat.is_read_from_tables(raw):  # any other stream may be unable to start again
-        total, kept = (sum(1 for _ in rows) for rows in (raw.take(_STREAM_SAMPLE), prepare(raw.take(_STREAM_SAMPLE))))
-        among = "the first" if total == _STREAM_SAMPLE else "the"
-    else:
-        return
-    if kept >= total:
-        return
-    message = (
-        f"TRL dropped {total - kept:,} of {among} {total:,} rows of the {name} dataset: within "
-        f"max_length={config.max_length} tokens they have no labels. Truncation probably removed their answers; raise "
-        "max_length or shorten the prompts."
-    )
-    if kept == 0 and among == "the" and name == "train" and mode == "error":
-        raise NoSupervisedTokensError(message)
-    warnings.warn(message, stacklevel=2)
+def prepare_preferences(trainer: Trainer, stock: Callable[..., Any], limit: int | None, *args: Any) -> Any:
+    """`_prepare_dataset` of `DPOTrainer`, `KTOTrainer` or `RewardTrainer`, which takes these `args`."""
+    raw, processor, config, name = args
+    with swap(config, "max_length", limit):
+        rows = stock(*args)
+    if trainer.lean.label_check == "off":
+        return rows
+    labeller = Labeller(processor, rows.features or raw.features)
+    is_reward = hasattr(config, "center_rewards_coefficient")  # a reward model scores TRL's rendering when it is used
+    if not is_reward and _may_need(labeller, rows):
+        rows = rows.map(labeller.preferred)
+        if getattr(trainer, "calculate_KL", False):
+            rows = rows.map(_with_mismatched_answers, batched=True, batch_size=config.per_device_train_batch_size)
+    if limit is not None:
+        is_unpaired = "chosen" in (raw.column_names or ()) and "label" in (rows.column_names or ())  # by KTO
+        dropped = len(raw) * (2 if is_unpaired else 1) - len(rows) if hasattr(raw, "__len__") else 0
+        report_long_rows(sample_of(rows), dropped, limit, name)
+    return rows
+
+
+def _with_mismatched_answers(columns: Mapping[str, Any]) -> dict[str, Any]:
+    """KTO estimates its KL term from each prompt with the answer of the row before it."""
+    return {"KL_completion_ids": columns["completion_ids"][-1:] + columns["completion_ids"][:-1]}
