@@ -210,7 +210,7 @@ def _prepare(options, contender, model, rows, folder):
 
 
 def _stored_parts(parameter):
-    from lean_trainer.adapters.load.cache import parts_of
+    from lean_trainer.models.load.cache import parts_of
 
     return parts_of(parameter).values()
 

@@ -3,8 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .adapters.export import save_merged
-from .adapters.load.model import load_model
 from .adapters.prepare import prepare_for_training
 from .adapters.qalora import get_qalora_model
 from .config import LeanConfig
@@ -14,6 +12,8 @@ from .labels.dataset import tokenize_dataset
 from .loss.functional import fused_linear_cross_entropy
 from .memory.checkpointing import offloaded_checkpointing
 from .memory.estimate import estimate_memory
+from .models.export import save_merged
+from .models.load.model import load_model
 from .trainer import LeanMixin, LeanTrainer
 from .trl import contracts as _contracts  # noqa: F401  defining them is what makes the mixin know these trainers
 

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from transformers import Trainer
 
 from .adapters.prepare import mend_precision
-from .adapters.saved import note_base, note_base_in
 from .config import LeanConfig, as_config
 from .core import MicroBatch
 from .evidence.guard import Guard
@@ -22,6 +21,7 @@ from .labels.preview import Preview, preview
 from .labels.repairs import repairing
 from .memory.checkpointing import refuses_checkpointing
 from .memory.weights import placement
+from .models.saved import note_base, note_base_in
 from .packing.sequences import Batch, batch_shape
 from .plan import Decision, Plan, show
 from .savings import added_names

@@ -1,1 +1,1 @@
-"""Model preparation, QA-LoRA, and merging adapters for export."""
+"""Preparing a model and its adapters for training."""

@@ -20,7 +20,6 @@ from lean_trainer.memory.weights import placement, sliced
 from lean_trainer.utils import pages, system
 from lean_trainer.utils.streamed import streamer_of
 
-from ..adapters.test_load import IDS, assert_same_logits, saved
 from ..helpers import (
     Allocations,
     arguments,
@@ -34,6 +33,7 @@ from ..helpers import (
     weights,
     with_lora,
 )
+from ..models.test_load import IDS, assert_same_logits, saved
 from ..zoo import tiny_model
 from .fake_streams import FakeStreams
 from .test_planner import tensors_only  # noqa: F401

@@ -5,9 +5,9 @@ from transformers import Trainer
 
 from lean_trainer import load_model
 
-from ..adapters.test_load import WIDE, dense_twin, saved
 from ..helpers import assert_same, collate, make_rows, reference, with_lora
 from ..layers.test_experts import all_fused, moe
+from ..models.test_load import WIDE, dense_twin, saved
 from . import simcuda
 from .steps import HALF, TOLERANCE, assert_matches, loaded, not_on_sm_90, run
 

@@ -6,8 +6,8 @@ from transformers import Trainer
 
 from lean_trainer import LeanTrainer, load_model
 
-from ..adapters.test_load import saved
 from ..helpers import assert_same, make_rows, shared_rows, with_lora
+from ..models.test_load import saved
 from ..packing.test_mixers import behind_one_prompt
 from ..packing.test_unpad import PerSequence
 from ..zoo import tiny_model

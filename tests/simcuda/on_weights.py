@@ -10,9 +10,9 @@ from lean_trainer.memory.offload.host import Streams
 from lean_trainer.memory.weights import placement, sliced
 from lean_trainer.utils.streamed import streamer_of
 
-from ..adapters.test_load import IDS, dense_twin, saved
 from ..helpers import assert_same, collate, llama, reference, with_lora
 from ..memory.test_weights import MODELS, ROWS, SIZES
+from ..models.test_load import IDS, dense_twin, saved
 from .steps import only_on, run
 
 pytestmark = only_on(75)

@@ -4,10 +4,10 @@ import pytest
 
 from lean_trainer import load_model
 
-from ..adapters.test_load import saved
 from ..helpers import assert_same, llama
 from ..memory.test_planner import tensors_only  # noqa: F401
 from ..memory.test_weights import SIZES, budget, pytestmark, resident_weights  # noqa: F401
+from ..models.test_load import saved
 from .test_post_training import build, run
 from .test_sft import VOCAB, tokenizer  # noqa: F401
 

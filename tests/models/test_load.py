@@ -17,8 +17,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Trainer
 
 from lean_trainer import load_model, prepare_for_training, save_merged
-from lean_trainer.adapters.load import cache
 from lean_trainer.memory.footprint import footprint
+from lean_trainer.models.load import cache
 from lean_trainer.utils.model import expert_modules
 from lean_trainer.utils.nf4 import NF4Stack
 
@@ -234,7 +234,7 @@ def test_a_failure_while_the_cache_is_written_leaves_nothing(failure, monkeypatc
 def test_two_processes_fill_the_cache_at_once():
     expected = dense_twin(saved(moe(**WIDE)))
     script = (
-        "import sys; from lean_trainer.adapters.load import cache, model; finish = cache.Entry.finish;"
+        "import sys; from lean_trainer.models.load import cache, model; finish = cache.Entry.finish;"
         "cache.Entry.finish = lambda *args: (print('written', flush=True), input(), finish(*args));"
         "import torch; loaded = model.load_model('base', load_in_4bit=True);"
         "torch.save(loaded(torch.arange(10, 22)[None]).logits, 'other')"

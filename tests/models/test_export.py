@@ -8,12 +8,12 @@ from peft import IA3Config, LoraConfig, PromptTuningConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lean_trainer import get_qalora_model, save_merged
-from lean_trainer.adapters import export
+from lean_trainer.models import export
 
+from ..adapters.bases import FORMATS, quantised
 from ..helpers import Allocations, llama, with_lora
 from ..test_trainer import model_state
 from ..zoo import VOCAB, tiny_model
-from .bases import FORMATS, quantised
 
 IDS = torch.arange(VOCAB).view(4, -1)
 

@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lean_trainer import get_qalora_model, load_model, save_merged
 
+from ..adapters.bases import quantised
 from ..helpers import arguments, llama, train, with_lora
 from ..zoo import VOCAB, tiny_model
-from .bases import quantised
 from .test_export import IDS, as_if_trained
 
 

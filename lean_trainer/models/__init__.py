@@ -1,0 +1,1 @@
+"""Loading a model, and writing one so that it loads as it was trained: checkpoints, adapters and merged exports."""
