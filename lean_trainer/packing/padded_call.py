@@ -1,5 +1,6 @@
 """One padded call of a backbone, taken apart into calls that compute no padding."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..core import Layout, MicroBatch, RunContext
+from ..loss.targets import IGNORE
 from ..utils.transfer import download, upload
 from . import binning
 from .answers import Answers
@@ -49,6 +51,8 @@ class PaddedCall:
         self.shape, self.device = (tokens.shape[0], tokens.shape[1]), tokens.device
         self.per_token = self._per_token_inputs()
         self._read_spans({id(tensor): array for tensor, array in pack.on_host})
+        if self.starts.any() and _labels_a_first_token(pack.inputs, self.real):
+            raise PassThrough("a label follows the left padding, so the loss may read the padded position before it")
         self.may_be_several = context.sharding is None  # sharded ranks must gather their weights equally often
         self.rows = np.zeros(self.shape, np.int64)
         self.parts: list[Part] = []
@@ -244,6 +248,13 @@ class PaddedCall:
         gathered = {name: value.flatten(0, 1)[sources.to(value.device)] for name, value in values.items()}
         self.parts.append(Part(self.inputs | gathered | own | {"use_cache": False}, tuple(sources.shape), layout))
         self.computed += sources.numel()
+
+
+def _labels_a_first_token(batch: object, real: np.ndarray) -> bool:
+    labels = batch.get("labels") if isinstance(batch, Mapping) else None
+    if not isinstance(labels, Tensor) or labels.shape != real.shape:
+        return False
+    return bool((download([labels])[0][:, 1:] != IGNORE)[real[:, 1:] & ~real[:, :-1]].any())
 
 
 def _real_tokens(mask: Any, shape: tuple[int, int]) -> Tensor | None:

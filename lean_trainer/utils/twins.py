@@ -75,9 +75,11 @@ class Watch(compat.DispatchMode):
         return value.new_empty(0).set_(twin.storage, value.storage_offset(), value.shape, value.stride())
 
     def set_twin(self, tensor: Tensor, twin: Tensor) -> None:
-        """`tensor` must be the whole of a new storage."""
+        """`tensor` must have a new storage. What else that holds, as a mean's leftovers on a CPU, is no difference."""
         if twin.shape != tensor.shape:
             self.has_escaped = True
+        elif tensor.untyped_storage().nbytes() > tensor.nbytes:
+            self.set_twin_within(tensor, twin)
         else:
             twin = twin if twin.stride() == tensor.stride() else torch.empty_like(tensor).copy_(twin)
             self.twins[tensor.untyped_storage()] = _Twin(twin.untyped_storage(), tensor.dtype)

@@ -59,7 +59,7 @@ def test_labels_on_padding_count_as_the_model_counts_them():
         return batch | {"labels": batch["input_ids"].clone()}
 
     for model in (llama(), tiny_model("gemma3")):
-        assert_step_matches(model, collator=labelled_padding)
+        assert_step_matches(model, [row | {"labels": row["input_ids"]} for row in make_rows()], labelled_padding)
 
 
 def test_shift_labels_are_the_ones_counted():

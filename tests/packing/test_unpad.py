@@ -378,3 +378,11 @@ def test_equal_ids_at_other_positions_are_not_shared():
 
     rows = shared_rows()
     assert compare(llama, loss, rows).seen > distinct(rows[:4]) + distinct(rows[4:])
+
+
+def test_a_mean_squared_error_is_no_false_alarm():
+    def loss(trainer, model, inputs):
+        scores = log_probabilities(model, inputs).sum(1)
+        return F.mse_loss(scores, torch.ones_like(scores)) / 1000
+
+    assert compare(llama, loss, steps=4).seen == REAL
