@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from .trl.trainers import LeanRLOOTrainer as LeanRLOOTrainer
     from .trl.trainers import LeanSFTTrainer as LeanSFTTrainer
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # The trainers built on TRL's are public too. They are not listed, so that `import *` works without trl.
 __all__ = [

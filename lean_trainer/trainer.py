@@ -4,10 +4,11 @@ import inspect
 from collections.abc import Mapping
 from contextlib import ExitStack, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
 
 from .adapters.prepare import mend_precision
 from .config import LeanConfig, as_config
@@ -18,10 +19,14 @@ from .labels.callback import attach_label_check
 from .labels.nested import flattening
 from .labels.peek import PEEKED_LOADER
 from .labels.preview import Preview, preview
-from .labels.repairs import repairing
+from .labels.repairs import repairing, tokenizer_of
+from .labels.trained_template import trained_template
 from .memory.checkpointing import refuses_checkpointing
 from .memory.weights import placement
-from .models.saved import note_base, note_base_in
+from .models import checkpoints
+from .models.note import Note, note_base, proof_of
+from .models.resume import restore
+from .models.source import note_training
 from .packing.sequences import Batch, batch_shape
 from .plan import Decision, Plan, show
 from .savings import added_names
@@ -36,7 +41,8 @@ from .step.step import Step
 from .step.trial import verify_trainer
 from .step.work import Place
 from .utils.compat import checkpointing_flag
-from .utils.distributed import is_first_rank
+from .utils.distributed import is_first_rank, sharding_of
+from .utils.model import without_peft
 from .utils.patch import swap
 from .utils.streamed import staying_in_place, streamer_of
 
@@ -70,13 +76,14 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         self._lean_evaluation: Evaluation | None = None
         self._lean_batches: list[Any] = []  # that the next step is expected to have
         self._lean_is_looping = False
+        self._lean_proof: Note = {}  # while the model is saved
         self._lean_meter = Meter()
         self._lean_embedding_rate = Decision(False, "the optimizer has not been made yet")
         with contract_of(self).constructing(args, kwargs):
             super().__init__(*args, **kwargs)
         contract_of(self).mend_collator()
         self._lean_place(self.model)
-        note_base(self.model)
+        self._lean_note_provenance()
         self._lean_label_check = attach_label_check(self, self.lean.label_check)
         self._lean_label_check.uses_models_loss = not read_context(self).users_objective
 
@@ -89,6 +96,16 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         """Weights that do not fit must be streamed before anything moves or reads them all."""
         placement.place(model, read_setup(self, model))
 
+    def _lean_note_provenance(self) -> None:
+        """What an export and a saved adapter have to know of this run."""
+        checkpoints.hide_tokens(self.args)
+        if isinstance(base := without_peft(self.model), PreTrainedModel):
+            tokenizer = tokenizer_of(self.processing_class, self.data_collator)
+            template = trained_template(self.train_dataset, tokenizer)
+            note_training(base, self.processing_class or tokenizer, template)
+        note_base(self.model)
+        checkpoints.keep_unfrozen_weights(self.model, will_be_sharded=self.is_fsdp_enabled)
+
     def _lean_current_run(self) -> Run:
         """Made on first use, which in training is after Trainer has placed and wrapped the model."""
         if self._lean_run is None or self._lean_run.known.subject.model is not self.model:
@@ -99,16 +116,23 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         own = {"label_check": self._lean_label_check.status(), "embedding_learning_rate": self._lean_embedding_rate}
         return (self._lean_run or start_run(self, read_context(self))).status() | own
 
-    def train(self, *args: object, **kwargs: object) -> Any:
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: object, **kwargs: object) -> Any:
+        if resume_from_checkpoint is None and not (args or kwargs.get("trial")):
+            resume_from_checkpoint = checkpoints.checkpoint_to_resume(self.args)
         self._lean_meter = Meter()
         skip = refuses_checkpointing(self.model)  # Trainer would raise; the plan says that it trains without
         with swap(self.args, checkpointing_flag(self.args), False) if skip else nullcontext():
-            return super().train(*args, **kwargs)
+            result = super().train(resume_from_checkpoint, *args, **kwargs)
+        if not sharding_of(self.model):  # for the model's own `save_pretrained`
+            note_base(self.model, proof_of(self.model, is_for_later=True))
+            checkpoints.keep_unfrozen_weights(self.model, will_be_sharded=False)
+        return result
 
     def _inner_training_loop(self, *args: object, **kwargs: object) -> Any:
         """Each run, and each batch size that `auto_find_batch_size` tries, starts afresh."""
         self._lean_run = self._lean_step = None
         self._lean_place(self.model)
+        self._lean_note_provenance()  # `model_init` may have made another model
         with staying_in_place(self.model), swap(self, "_lean_is_looping", True):
             return super()._inner_training_loop(*args, **kwargs)
 
@@ -219,11 +243,38 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
             optimizer.check_saved_state(self.optimizer, checkpoint)
         super()._load_optimizer_and_scheduler(checkpoint)
 
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        if self._lean_engine_loads():
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+        else:
+            restore(self.model if model is None else model, Path(resume_from_checkpoint))
+
+    def _load_best_model(self) -> None:
+        if self._lean_engine_loads():
+            super()._load_best_model()
+        else:
+            restore(self.model, Path(self.state.best_model_checkpoint))
+
+    def _lean_engine_loads(self) -> bool:
+        return bool(self.is_deepspeed_enabled or self.is_fsdp_enabled or sharding_of(self.model))
+
+    def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
+        with checkpoints.staged_checkpoint(self, Path(self._get_output_dir(trial))):
+            super()._save_checkpoint(model, trial)
+
+    def save_model(self, *args: object, **kwargs: object) -> None:
+        checkpoints.hide_tokens(self.args)
+        is_needed = self.args.should_save or sharding_of(self.model)
+        with swap(self, "_lean_proof", proof_of(self.model) if is_needed else {}):
+            super().save_model(*args, **kwargs)
+
     def _save(self, output_dir: str | None = None, *args: object, **kwargs: object) -> None:
-        note_base(self.model)  # `model_init` may have made another model
-        super()._save(output_dir, *args, **kwargs)
-        if self.args.should_save:
-            note_base_in(output_dir or self.args.output_dir, self.model)
+        save = super()._save
+        if not self.args.should_save or getattr(self, "is_distributed_loading_by_transformers", False):
+            save(output_dir, *args, **kwargs)
+            return
+        folder = Path(output_dir or self.args.output_dir)
+        checkpoints.save_model(self, folder, lambda new: save(new, *args, **kwargs), self._lean_proof)
 
     def log(self, logs: dict[str, float], *args: object, **kwargs: object) -> None:
         if "loss" in logs or "train_runtime" in logs:

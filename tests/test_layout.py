@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 from .helpers import ROOT, run_python
 
 ORDER = (
-    "__init__ trl trainer step labels evidence savings memory packing loss layers models adapters "
+    "__init__ trl trainer step labels evidence savings memory packing loss models layers adapters "
     "chats core plan config ops utils"
 )
 

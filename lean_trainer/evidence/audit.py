@@ -21,12 +21,12 @@ from ..utils.fallback import EXTRA_TERMS, Fallback
 from ..utils.model import find_backbone
 from ..utils.patch import swap
 from ..utils.precision import autocast, rounds_like_half
-from ..utils.probing import detached_twins, switch_off_dropout, trial
+from ..utils.probing import detached_twins, dithered, switch_off_dropout, trial
 from ..utils.state import RandomState
 from ..utils.system import is_machine_fault
 from ..utils.transfer import upload
 from ..utils.walk import all_parameters
-from .compare import NOISE_MARGIN, compare, dithered, precision_of
+from .compare import NOISE_MARGIN, compare, precision_of
 from .guard import Guard
 from .knowledge import Knowledge
 from .nodes import LARGEST_COMPARED, Nodes, sample_error

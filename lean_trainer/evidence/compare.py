@@ -1,15 +1,13 @@
-"""The one comparison of gradients that the audit and `verify` use, and what rounding alone does to them."""
+"""The one comparison of gradients that the audit and `verify` use."""
 
 import math
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..core import RunContext
-from ..utils.model import input_embeddings
 from ..utils.precision import narrowest_dtype
 
 NOISE_MARGIN = 3  # an error may be this many times what rounding does to the stock way
@@ -43,15 +41,3 @@ def precision_of(model: nn.Module, context: RunContext) -> torch.dtype:
     """The least precise dtype in which the run computes."""
     dtypes = context.autocast or torch.float32, narrowest_dtype(model, context.device)
     return min(dtypes, key=lambda dtype: dtype.itemsize)
-
-
-def dithered(model: nn.Module, dtype: torch.dtype) -> AbstractContextManager[object]:
-    """Move the embeddings by about one rounding step, after which every later operation rounds differently."""
-    size = 2.0**-8 if dtype == torch.bfloat16 else 2.0**-10
-
-    def dither(module: nn.Module, args: object, output: Tensor) -> Tensor:
-        pattern = torch.arange(output.shape[-1], device=output.device).sin() * size
-        return output + output.detach() * pattern.to(output.dtype)
-
-    embeddings = input_embeddings(model)
-    return nullcontext() if embeddings is None else embeddings.register_forward_hook(dither)

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from ..core import Origin, RunContext
 from ..utils.precision import rounds_like_half
-from ..utils.probing import settings_of, switch_off_dropout, trial
-from .compare import NOISE_MARGIN, compare, dithered, precision_of
+from ..utils.probing import dithered, settings_of, switch_off_dropout, trial
+from .compare import NOISE_MARGIN, compare, precision_of
 
 _BOUND_IN_FP32, _BOUND_IN_HALF = 2e-4, 0.02
 Forward = Callable[[], Tensor]

@@ -16,7 +16,8 @@ from ..plan import html_table
 from ..utils import system
 from ..utils.distributed import all_agree, world_size
 from ..utils.precision import rounds_like_half
-from .compare import NOISE_MARGIN, compare, dithered, precision_of
+from ..utils.probing import dithered
+from .compare import NOISE_MARGIN, compare, precision_of
 from .knowledge import Knowledge
 
 _FP32_BOUND = 2e-3

@@ -15,6 +15,7 @@ from ..chats.messages import Message, has_parts, read_messages
 from ..chats.template import Processor, RenderingError, Template, remembered
 from ..chats.turns import holds, require_calls
 from ..loss.targets import IGNORE
+from .trained_template import note_use
 
 Written = Mapping[str, Any]  # a message as a template reads it
 Span = tuple[int, int]
@@ -67,6 +68,7 @@ def tokenize_chat(
         raise ValueError(f"Under {template.name}, {fault}. {remedy}")
     if flaw := next(rendering.flaws(), None):
         warnings.warn(f"Under {template.name}, {flaw}. {remedy}", stacklevel=2)
+    note_use(template)
     return _label(template, rendering.text, spans)
 
 

@@ -20,6 +20,7 @@ from .files import Row, read_rows
 from .formats import Chat, Columns, read_row
 from .nested import DESCRIPTION
 from .report import printable
+from .trained_template import note_use
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -68,7 +69,7 @@ def tokenize_dataset(
         raise ValueError(f"No row of {name} can be used.\n{job.causes()}" if job.skipped else f"{name} has no rows.")
     for message in job.findings(name):
         warnings.warn(message, stacklevel=2)
-    return _as_dataset(job.rows)
+    return _as_dataset(job.rows, DESCRIPTION if job.template is None else note_use(job.template))
 
 
 def chat_sequences(chat: Chat, template: Template) -> list[Tokens]:
@@ -199,7 +200,7 @@ def _labelled(tokens: Tokens) -> _Labelled:
     return ids, np.where(tokens.is_learnt, ids, IGNORE).astype(np.int32)
 
 
-def _as_dataset(rows: Sequence[Sequence[_Labelled]]) -> "Dataset":
+def _as_dataset(rows: Sequence[Sequence[_Labelled]], description: str) -> "Dataset":
     import pyarrow
     from datasets import Dataset, DatasetInfo
 
@@ -209,4 +210,4 @@ def _as_dataset(rows: Sequence[Sequence[_Labelled]]) -> "Dataset":
     for at, name in enumerate(("input_ids", "labels")):
         cells = [[sequence[at] for sequence in row] if is_nested else row[0][at] for row in rows]
         columns[name] = pyarrow.array(cells, pyarrow.list_(kind) if is_nested else kind)
-    return Dataset(pyarrow.table(columns), DatasetInfo(description=DESCRIPTION))
+    return Dataset(pyarrow.table(columns), DatasetInfo(description=description))

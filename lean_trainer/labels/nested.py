@@ -111,4 +111,8 @@ def flattening(trainer: Trainer, dataset: Any, is_training: bool, is_users_loss:
 
 
 def is_ours(dataset: object) -> bool:
-    return getattr(getattr(dataset, "info", None), "description", None) == DESCRIPTION
+    return description_of(dataset).startswith(DESCRIPTION)
+
+
+def description_of(dataset: object) -> str:
+    return str(getattr(getattr(dataset, "info", None), "description", ""))

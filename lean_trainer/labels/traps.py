@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from ..evidence.loss_probe import LossProbe
 from ..evidence.origin import read_origin
 from ..loss.targets import IGNORE
+from ..models.checkpoints import describe_unsaved, unsaved_weights
 from ..packing.sequences import has_token_labels
 from ..utils.distributed import sharding_of
 from ..utils.model import find_head, is_causal_lm, placeholder_tokens
@@ -152,9 +153,10 @@ def _has_a_frozen_untrained_row(model: nn.Module, token: int) -> bool:
 
 
 def model_findings(model: nn.Module, optimizer: object) -> Iterator[Finding]:
-    for topic, problem in ("frozen", _nothing_trains(model, optimizer)), ("unsaved", _unsaved_weights(model)):
-        if problem:
-            yield Finding(topic, problem)
+    if problem := _nothing_trains(model, optimizer):
+        yield Finding("frozen", problem)
+    if "save_pretrained" not in vars(model) and (names := list(unsaved_weights(model))):  # a lean trainer saves them
+        yield Finding("unsaved", describe_unsaved(names))
     yield from _unmatched_targets(model)
 
 
@@ -214,25 +216,4 @@ def idle_adapters(model: nn.Module) -> str | None:
         f"Adapters on {kinds} got no gradient in the first step, such as that on {'.'.join(places[0])}. Either this "
         "data does not reach those layers, or the model reads their weights without calling them, so that their "
         "adapters never train. Name them in exclude_modules to save their memory."
-    )
-
-
-def _unsaved_weights(model: nn.Module) -> str | None:
-    """Weights of the base model that train beside an adapter, and that the adapter's checkpoint leaves out."""
-    adapters = list(getattr(model, "peft_config", None) or ())
-    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    suspects = [name for name in trained if adapters and not set(name.split(".")) & set(adapters)]
-    if not suspects or not hasattr(model, "get_base_model") or sharding_of(model):
-        return None
-    from peft import get_peft_model_state_dict
-
-    saved = {
-        each.data_ptr() for name in adapters for each in get_peft_model_state_dict(model, adapter_name=name).values()
-    }
-    if not (lost := [name for name in suspects if trained[name].data_ptr() not in saved]):
-        return None
-    return (
-        f"{len(lost):,} weights outside the adapter train, such as {lost[0]}, but checkpoints hold only the adapter "
-        "and would leave them out. Name their modules in the adapter's modules_to_save, in place of unfreezing them by "
-        "hand."
     )

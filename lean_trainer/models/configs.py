@@ -11,8 +11,9 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from ..chats.template import Template
 from ..utils import compat
-from .older_fields import add_older_fields
-from .stored import source_of
+from .note import own_class
+from .older_fields import add_older_fields, add_older_rope
+from .source import provenance_of, source_config
 
 Tokenizer: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin | None
 
@@ -24,15 +25,17 @@ def write_configs(model: PreTrainedModel, folder: Path, tokenizer: Tokenizer, dt
     if compat.is_remote_code(model):
         custom_object_save(model, folder, config=config)
     config.save_pretrained(folder)
-    if (source := source_of(model)) is not None:
-        written = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-        add_older_fields(written, source.config, config)
-        (folder / "config.json").write_text(json.dumps(written, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+    written = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    if (source := source_config(provenance_of(model).folder)) is not None:
+        add_older_fields(written, source, config)
+    elif model.name_or_path:
+        add_older_rope(written)
+    (folder / "config.json").write_text(json.dumps(written, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
 def _model_config(model: PreTrainedModel, dtype: torch.dtype, tied: bool) -> PreTrainedConfig:
     config = copy.deepcopy(model.config)
-    config.architectures = [type(model).__name__.removeprefix("FSDP")]
+    config.architectures = [own_class(model).__name__]
     for each in (config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))):
         vars(each).pop("quantization_config", None)
         each.dtype = dtype
@@ -48,9 +51,11 @@ def _generation_config(model: PreTrainedModel, tokenizer: Tokenizer) -> Generati
     config = copy.deepcopy(model.generation_config)
     if config.use_cache is False:
         config.use_cache = True
-    if getattr(tokenizer, "chat_template", None):
+    template = provenance_of(model).chat_template
+    if tokenizer is not None and (template or tokenizer.chat_template):
         given = config.eos_token_id
         stops = [given] if isinstance(given, int) else list(given or ())
-        if missing := [token for token in Template(tokenizer, {}).stop_tokens() if token not in stops]:
+        ends = Template(tokenizer, {"chat_template": template}).stop_tokens()
+        if missing := [token for token in ends if token not in stops]:
             config.eos_token_id = missing + stops
     return config

@@ -1,13 +1,13 @@
 """Writing a merged model as an ordinary checkpoint, one shard at a time.
 
-Everything is written to a hidden folder first, and takes its place only when it is complete.
+Everything is written to a hidden folder first. That is loaded and compared with the live model, and only then does it
+take the place of any earlier model.
 """
 
 import json
 import os
 import re
-import shutil
-import tempfile
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,17 +18,29 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from ..config import parse_bytes
-from ..utils import system
+from ..ops.rounding import round_stochastically
+from ..utils import compat, system
 from ..utils.distributed import all_agree, is_first_rank, sharding_of, world_size
 from ..utils.model import without_peft
 from ..utils.quantised import dense_weight, is_4bit, keep_4bit_trainable
+from ..utils.replacing import replacing
 from ..utils.streamed import streamer_of
+from .companions import (
+    complete_source,
+    is_a_models_file,
+    is_a_weight_file,
+    tokenizer_in,
+    write_chat_template,
+    write_companions,
+)
 from .configs import write_configs
-from .merge import merged_tensors
-from .saved import CONFIG, load_adapter, tokenizer_for
+from .load.model import load_briefly
+from .merge import Merged, merged_tensors
+from .note import CONFIG, frozen_dtype, own_class, plain_attention
+from .outputs import Outputs, difference_from, outputs_of
+from .saved import adapter_folder, load_adapter
+from .source import mapped_files, provenance_of
 from .stored import Ties, skipped_on_loading, under_stored_names
-
-_WEIGHT_FILE = re.compile(r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
 
 
 def save_merged(
@@ -47,11 +59,12 @@ def save_merged(
 
     Args:
         model: a PEFT model, a plain one, or the folder of a saved adapter, whose base is then loaded as it was in
-            training.
-        folder: where to save. An earlier model there is replaced only once the new one is complete.
+            training and checked to be the same.
+        folder: where to save. An earlier model there is replaced only once the new one is complete and checked.
         tokenizer: a tokenizer or processor to save beside the model. The tokens with which its chat template ends an
-            answer are added to those that stop generation. For an adapter's folder, it is by default the one there.
-        dtype: of the saved weights. By default that of the base model.
+            answer are added to those that stop generation. By default it is the trainer's, or the one beside the
+            adapter, or else the base's.
+        dtype: of the saved weights. By default that of the base model. Changed weights are rounded stochastically.
         max_shard_size: the largest file, which is also about the most memory that saving needs.
         load_options: for loading a saved adapter's base, as in `load_model`. An adapter that a lean trainer did not
             train needs `load_in_4bit` or `quantization_config` if its base was quantised.
@@ -63,20 +76,25 @@ def save_merged(
     if folder.is_file() or (folder / CONFIG).exists():
         what = "is a file" if folder.is_file() else "holds an adapter, which from_pretrained would apply a second time"
         raise ValueError(f"{folder} {what}. Choose another folder for the merged model.")
+    trust = load_options.get("trust_remote_code")
     if isinstance(model, str | os.PathLike):
-        adapter = Path(model).expanduser()
+        given = Path(model).expanduser()
+        adapter = adapter_folder(given)
         model = load_adapter(adapter, load_options)
-        tokenizer = tokenizer_for(adapter, model, load_options) if tokenizer is None else tokenizer
+        for place in (adapter, given, *[adapter.parent] * (adapter.parent / "training_args.bin").is_file()):
+            tokenizer = tokenizer or tokenizer_in(place, trust)
     elif load_options:
         raise TypeError(f"save_merged takes {next(iter(load_options))!r} only with the folder of a saved adapter.")
+    model = _unwrapped(model)
     base = _base_of(model)
+    _require_independence(base, folder)
     if any(is_4bit(module) and dense_weight(module) is None for module in base.modules()):
         keep_4bit_trainable(base)  # an evaluation on a CPU has repacked the weights
-    writer = _Writer(base, dtype, shard_size)
+    writer = _Writer(base, dtype, shard_size, outputs_of(model))
     tensors, succeeded = writer.tensors(), False
     try:
         if is_first_rank():
-            writer.write(tensors, folder, tokenizer)
+            writer.write(tensors, folder, tokenizer or _default_tokenizer(base, folder, trust))
         succeeded = True
     finally:
         if sharding_of(base):
@@ -87,9 +105,32 @@ def save_merged(
         raise OSError(f"The first rank could not write {folder}; see its error.")
 
 
-def _base_of(model: Any) -> Any:
+def _unwrapped(model: Any) -> Any:
     while not isinstance(model, PreTrainedModel) and not hasattr(model, "peft_config") and hasattr(model, "module"):
         model = model.module  # inside DDP's or DeepSpeed's wrapper
+    return model
+
+
+def _require_independence(base: PreTrainedModel, folder: Path) -> None:
+    source = provenance_of(base).folder
+    places = [*([source.resolve()] if source else []), *(file.parent for file in mapped_files(base))]
+    if folder in places and (folder / "config.json").exists():
+        raise ValueError(
+            f"{folder} holds the checkpoint that the model was loaded from, on which the model and its saved adapters "
+            "depend. Choose another folder for the merged model."
+        )
+
+
+def _default_tokenizer(base: PreTrainedModel, folder: Path, trust_remote_code: bool | None) -> Any:
+    """One that the user has saved to the folder, where there is no model yet, is kept."""
+    if (trained := provenance_of(base).tokenizer) is not None:
+        return trained
+    if (folder / "tokenizer_config.json").is_file() and not (folder / "config.json").is_file():
+        return None
+    return tokenizer_in(complete_source(base), trust_remote_code or compat.is_remote_code(base))
+
+
+def _base_of(model: Any) -> Any:
     for config in (getattr(model, "peft_config", None) or {}).values():
         method = getattr(config.peft_type, "value", config.peft_type)
         if config.is_prompt_learning or method in ("ADAPTION_PROMPT", "XLORA", "POLY", "SHADOW"):
@@ -103,42 +144,65 @@ def _base_of(model: Any) -> Any:
 
 
 class _Writer:
-    def __init__(self, base: PreTrainedModel, dtype: torch.dtype | None, shard_size: int) -> None:
-        self.base, self.casts_all, self.shard_size = base, dtype is not None, shard_size
+    def __init__(
+        self, base: PreTrainedModel, dtype: torch.dtype | None, shard_size: int, expected: Outputs | None
+    ) -> None:
+        self.base, self.casts_all, self.shard_size, self.expected = base, dtype is not None, shard_size, expected
         self.streamer = streamer_of(base)
         if self.streamer is not None and self.streamer.device.type == "cpu":  # a shard counts against the budget there
             self.streamer.keep(0)
             self.shard_size = min(shard_size, int(self.streamer.room / 3))
-        frozen = (p.dtype for p in base.parameters() if p.is_floating_point() and p.ndim > 1 and not p.requires_grad)
-        self.dtype = dtype or next(frozen, base.dtype)
+        self.dtype = dtype or frozen_dtype(base)
+        self.kept_in_fp32 = compat.kept_in_fp32(base, self.dtype)
         self.ties = Ties(base)
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         written = set()
-        merged = ((name, self._cast(tensor)) for name, tensor in merged_tensors(self.base, self.dtype))
+        merged = ((each.name, self._cast(each)) for each in merged_tensors(self.base))
         for name, tensor in under_stored_names(self.base, self.ties.without_copies(merged)):
             written.add(name)
             yield name, tensor.contiguous()
         for name, tensor in skipped_on_loading(self.base, written):
-            yield name, self._cast(tensor)
+            yield name, self._cast(Merged(name, tensor, tensor.dtype, has_changed=False))
 
-    def _cast(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.dtype) if self.casts_all and tensor.is_floating_point() else tensor
+    def _cast(self, merged: Merged) -> Tensor:
+        """A loader would round a wider tensor to the nearest value, which loses a small update."""
+        tensor, dtype = merged.tensor, self.dtype
+        if not tensor.is_floating_point():
+            return tensor
+        if any(re.search(pattern.replace("*", ".*"), merged.name) for pattern in self.kept_in_fp32):
+            dtype = merged.dtype or torch.float32
+        elif not (self.casts_all or merged.dtype is None):
+            is_master = merged.has_changed and merged.dtype.itemsize > dtype.itemsize
+            dtype = dtype if is_master else merged.dtype
+        if not merged.has_changed or dtype == tensor.dtype:
+            return tensor.to(dtype)
+        # Seeded by the values, so that tied weights stay equal and the layers round independently.
+        seed = zlib.crc32(tensor.flatten()[:256].float().numpy().tobytes())
+        return round_stochastically(tensor, dtype, torch.Generator().manual_seed(seed))
 
     def write(self, tensors: Iterable[tuple[str, Tensor]], folder: Path, tokenizer: Any) -> None:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        # Inside a folder that exists, as that may be a mount point, or the only place that can be written.
-        place = folder if folder.exists() else folder.parent
-        scratch = Path(tempfile.mkdtemp(prefix=f".{folder.name}.partial-", dir=place))
-        try:
-            (new := scratch / "new").mkdir()
+        source, template = complete_source(self.base), provenance_of(self.base).chat_template
+        has_a_model = (folder / "config.json").is_file()
+        with replacing(folder, is_a_models_file if has_a_model or tokenizer else is_a_weight_file) as new:
             self._write_shards(tensors, new)
-            if tokenizer is not None:
-                tokenizer.save_pretrained(new)
             write_configs(self.base, new, tokenizer, self.dtype, tied=self.ties.hold)
-            _replace(folder, new)
-        finally:
-            shutil.rmtree(scratch)
+            write_companions(new, source, tokenizer)
+            if template:
+                write_chat_template(new, template)
+            self._check(new, folder)
+
+    def _check(self, new: Path, folder: Path) -> None:
+        loaded, report = load_briefly(own_class(self.base), new, plain_attention(self.base))
+        lost = sorted(map(str, [*report["missing_keys"], *report["mismatched_keys"]]))
+        problem = f"{len(lost):,} of its weights would not load, such as {lost[0]}" if lost else None
+        if not problem and self.expected is not None and (error := difference_from(self.expected, loaded)):
+            problem = f"its outputs differ from the live model's by {error:.1%}"
+        if problem:
+            raise ValueError(
+                f"The merged model is not the trained one: {problem}. {folder} is as it was. A checkpoint cannot hold "
+                "a hook, a replaced module or a setting that is not in the config, so undo any such change first."
+            )
 
     def _write_shards(self, tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
         shard: dict[str, Tensor] = {}
@@ -178,31 +242,3 @@ class _Writer:
             metadata = {"total_parameters": parameters, "total_size": total}
             listing = json.dumps({"metadata": metadata, "weight_map": places}, indent=2)
             (folder / "model.safetensors.index.json").write_text(listing)
-
-
-def _replace(folder: Path, new: Path) -> None:
-    """Move the new files in, and delete only those that they supersede. A failure puts everything back.
-
-    The folder itself stays, as it may be a working directory. It does not load without its config, so that is the
-    first file to leave and the last to arrive.
-    """
-    if not folder.exists():
-        new.rename(folder)
-        return
-    arriving = sorted((each.name for each in new.iterdir()), key="config.json".__eq__)
-    leaving = [each.name for each in folder.iterdir() if each.name in arriving or _WEIGHT_FILE.fullmatch(each.name)]
-    earlier = Path(tempfile.mkdtemp(prefix="earlier-", dir=folder))
-    moves = [(folder / name, earlier / name) for name in sorted(leaving, key="config.json".__ne__)]
-    moves += [(new / name, folder / name) for name in arriving]
-    begun = []
-    try:
-        for source, target in moves:
-            begun.append((source, target))
-            source.rename(target)
-    except BaseException:
-        for source, target in reversed(begun):
-            if not source.exists():
-                target.rename(source)
-        earlier.rmdir()
-        raise
-    shutil.rmtree(earlier)

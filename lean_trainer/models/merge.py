@@ -8,38 +8,52 @@ import copy
 import sys
 from collections.abc import Iterator
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import align_module_device
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from ..utils import compat
 from ..utils.nf4 import NF4Stack
 from ..utils.patch import is_offloaded
+from ..utils.precision import wide_dtype
 from ..utils.quantised import dense_weight, is_quantised
 from ..utils.streamed import holding
 
 
-def merged_tensors(module: nn.Module, dtype: torch.dtype, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
-    """The state dict of the plain model, on the host. Merged and dequantised weights come in `dtype`.
+class Merged(NamedTuple):
+    name: str
+    tensor: Tensor  # on the host. It is in fp32 where an adapter has been merged
+    dtype: torch.dtype | None  # of the live model's tensor, or None if that is quantised
+    has_changed: bool  # by merging, or because it trains
 
-    With sharded weights, all ranks must consume this together.
-    """
-    module = _without_wrapper(module)
-    is_rebuilt = _is_adapted(module) or _is_quantised_layer(module, prefix)
-    if is_rebuilt:
+
+def merged_tensors(module: nn.Module, prefix: str = "") -> Iterator[Merged]:
+    """The state dict of the plain model. With sharded weights, all ranks must consume this together."""
+    module = live = without_wrapper(module)
+    while is_adapted(live):
+        live = live.get_submodule("base_layer")
+    originals = {**compat.own_parameters(live), **compat.own_buffers(live)}
+    is_merged = is_adapted(module)
+    if is_merged or _is_quantised_layer(module, prefix):
         module = _merged(module, prefix.rstrip("."))
     for name, tensor in _own_tensors(module).items():
+        original = originals.get(name)
+        is_dense = original is not None and not (tensor.is_floating_point() and is_quantised(original))
+        if name == "weight" and getattr(live, "source_cls", None) is Conv1D:  # bitsandbytes has transposed it
+            tensor = tensor.T
         if name not in compat.unsaved_buffers(module):
-            yield prefix + name, tensor.to(dtype) if is_rebuilt and tensor.is_floating_point() else tensor
+            dtype = original.dtype if original is not None and is_dense else None
+            yield Merged(prefix + name, tensor, dtype, is_merged or getattr(original, "requires_grad", False))
     for name, child in compat.own_children(module).items():
         if child is not None:
             with holding(child):
-                yield from merged_tensors(child, dtype, f"{prefix}{name}.")
+                yield from merged_tensors(child, f"{prefix}{name}.")
 
 
-def _is_adapted(module: nn.Module) -> bool:
+def is_adapted(module: nn.Module) -> bool:
     tuners = sys.modules.get("peft.tuners.tuners_utils")
     return tuners is not None and isinstance(module, tuners.BaseTunerLayer)
 
@@ -56,7 +70,7 @@ def _is_quantised_layer(module: nn.Module, name: str) -> bool:
     return True
 
 
-def _without_wrapper(module: Any) -> nn.Module:
+def without_wrapper(module: Any) -> nn.Module:
     """The module that really runs, where PEFT keeps a trainable copy or trainable token rows."""
     if not hasattr(module, "original_module"):
         return module
@@ -71,18 +85,17 @@ def _without_wrapper(module: Any) -> nn.Module:
 def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
     with align_module_device(module, "cpu") if is_offloaded(module) else nullcontext():
         tensors = {**compat.own_parameters(module), **compat.own_buffers(module)}
-        return {name: _whole(tensor) for name, tensor in tensors.items() if tensor is not None}
+        return {name: whole(tensor).cpu() for name, tensor in tensors.items() if tensor is not None}
 
 
-def _whole(tensor: Tensor) -> Tensor:
-    if hasattr(tensor, "on_host"):  # streamed embeddings
-        return tensor.on_host()
+def whole(tensor: Tensor) -> Tensor:
+    """Dense, and gathered from all the ranks."""
     if isinstance(tensor, NF4Stack):
-        return tensor.dequantised().cpu()
+        return tensor.dequantised()
     if hasattr(tensor, "ds_id"):
         with sys.modules["deepspeed"].zero.GatheredParameters([tensor]):
-            return tensor.detach().to("cpu", copy=True)
-    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().cpu()
+            return tensor.detach().clone()
+    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach()
 
 
 def _dense_copy(module: Any, name: str) -> Any:
@@ -108,7 +121,7 @@ def _dense_copy(module: Any, name: str) -> Any:
     compat.unsaved_buffers(twin).update(compat.unsaved_buffers(module))
     compat.own_parameters(twin).update(dict.fromkeys(compat.own_parameters(module)))
     for key, tensor in _own_tensors(module).items():
-        tensor = tensor.to(torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True)
+        tensor = tensor.to(wide_dtype(tensor.dtype) if tensor.is_floating_point() else tensor.dtype, copy=True)
         if key in compat.own_parameters(module):
             compat.own_parameters(twin)[key] = nn.Parameter(tensor, False)
         else:
@@ -124,17 +137,17 @@ def _dense_copy(module: Any, name: str) -> Any:
 @torch.no_grad()
 def _merged(module: nn.Module, name: str) -> nn.Module:
     layer = _dense_copy(module, name)
-    if not _is_adapted(layer):
+    if not is_adapted(layer):
         return layer
     base, kind = layer.get_base_layer(), f"{type(module).__module__}.{type(module).__name__}"
     x = (
-        torch.randn(1, 4, base.in_features, generator=torch.Generator().manual_seed(0))
+        torch.randn(1, 4, base.in_features, generator=torch.Generator().manual_seed(0), dtype=base.weight.dtype)
         if type(base) is nn.Linear
         else None
     )
     try:
         expected = None if x is None else layer(x)
-        while _is_adapted(layer):  # several of an expert layer's weights each have their own wrapper
+        while is_adapted(layer):  # several of an expert layer's weights each have their own wrapper
             if not layer.disable_adapters and set(layer.active_adapters) - set(layer.merged_adapters):
                 layer.merge()
             layer = layer.base_layer

@@ -37,6 +37,16 @@ def add_older_fields(written: Fields, source: Fields, config: PreTrainedConfig) 
     written |= older
 
 
+def add_older_rope(written: Fields) -> None:
+    """For a checkpoint that cannot be found: the older fields whose loss would matter most."""
+    for fields in (written, written.get("text_config") or {}):
+        rope = dict(fields.get("rope_parameters") or {})
+        if "rope_theta" in rope:
+            fields["rope_theta"] = rope.pop("rope_theta")
+            if rope.get("rope_type", "default") != "default":
+                fields["rope_scaling"] = fields["rope_parameters"]
+
+
 def _up_to_date(name: str, source: Fields, written: Fields, kind: type[PreTrainedConfig]) -> Fields:
     """The field as it was, or with the new value of the one setting that it names, or else nothing."""
     value = source[name]

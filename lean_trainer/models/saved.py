@@ -1,11 +1,5 @@
-"""A saved adapter on the base that it was trained on.
+"""Rebuilding the trained model from the folder of a saved adapter, and proving that it is the same one."""
 
-PEFT's config names the base, but not how it was loaded. A QLoRA adapter has learnt against the rounded weights, and
-merging it into the dense ones gives another model. So the trainer notes the dtype and the quantisation under
-`auto_mapping`, which is PEFT's field for finding the base, and whose other keys PEFT ignores.
-"""
-
-import json
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,145 +7,157 @@ from typing import Any
 
 import torch
 import transformers
-from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoProcessor, AutoTokenizer, PreTrainedModel
+from torch import Tensor, nn
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers.quantizers import AutoQuantizationConfig
 
-from ..utils.model import input_embeddings, without_peft
-from ..utils.nf4 import NF4Stack
-from ..utils.quantised import is_quantised
-from .load.model import load_model, named_class
+from ..utils.model import input_embeddings
+from .fingerprint import differs, fingerprint
+from .load.model import HUB_OPTIONS, load_as, named_class, stored_format
+from .note import CONFIG, NOTE, Note, digest_of, noted_outputs
+from .outputs import difference_from
+from .resume import load_adapter_weights
+from .source import provenance_of
 
-CONFIG = "adapter_config.json"
-_NOTE = "base_model_loading"
-_ACCESS = ("token", "trust_remote_code", "cache_dir", "local_files_only")
-
-
-def note_base(model: nn.Module) -> None:
-    """In the adapters' configs, from where `save_pretrained` writes it if they have a `task_type`."""
-    adapters = getattr(model, "peft_config", None) or {}
-    mapping = _mapping(model) if adapters else None
-    for config in adapters.values():
-        config.auto_mapping = mapping
+_BY_HAND = "load the adapter onto its base yourself, and pass that model to save_merged"
 
 
-def note_base_in(folder: str | Path, model: nn.Module) -> None:
-    """In the saved configs that have no `task_type`, where PEFT has replaced the note."""
-    for name, config in (getattr(model, "peft_config", None) or {}).items():
-        found = [path for path in (Path(folder, name, CONFIG), Path(folder, CONFIG)) if path.is_file()]
-        if found and config.task_type is None and config.auto_mapping:
-            fields = json.loads(found[0].read_text(encoding="utf-8")) | {"auto_mapping": config.auto_mapping}
-            partial = found[0].with_suffix(".partial")
-            partial.write_text(json.dumps(fields, indent=2, sort_keys=True), encoding="utf-8")
-            partial.replace(found[0])
-
-
-def _mapping(model: nn.Module) -> dict[str, Any] | None:
-    base = without_peft(model)
-    if not isinstance(base, PreTrainedModel):
-        return None
-    settings = getattr(base.config, "quantization_config", None)
-    if settings is None and any(map(is_quantised, base.parameters())):
-        return None  # by hand, in a way that cannot be repeated
-    if settings is not None and not isinstance(settings, dict):
-        settings = settings.to_dict()
-    dtype = base.config.dtype if settings and base.config.dtype else base.dtype  # in which it was quantised
-    loading = {
-        "dtype": str(dtype).removeprefix("torch."),
-        "quantization_config": json.loads(json.dumps(settings, default=str)),
-        "quantised_experts": any(isinstance(each, NF4Stack) for each in base.parameters()),
-    }
-    kind = next(each for each in type(base).__mro__ if not each.__name__.startswith("FSDP"))
-    return {"base_model_class": kind.__name__, "parent_library": kind.__module__, _NOTE: loading}
+def adapter_folder(folder: Path) -> Path:
+    """PEFT saves an adapter that is not named "default" to a subfolder."""
+    found = [folder / CONFIG] if (folder / CONFIG).is_file() else sorted(folder.glob(f"*/{CONFIG}"))
+    if len(found) == 1 and not found[0].parent.relative_to(folder).name.startswith("checkpoint-"):
+        return found[0].parent
+    choices = f" Its subfolders {', '.join(each.parent.name for each in found)} have one." if found else ""
+    raise FileNotFoundError(
+        f"{folder} has no {CONFIG}.{choices} Pass the folder to which the adapter was saved, or a model."
+    )
 
 
 def load_adapter(folder: Path, options: Mapping[str, Any]) -> nn.Module:
     """`options` are for loading the base, and take precedence over the note."""
-    from peft import PeftConfig, PeftModel
-    from peft.utils import get_peft_model_state_dict, load_peft_weights
+    from peft import PeftConfig, get_peft_model
+    from peft.utils import load_peft_weights
 
-    if not (folder / CONFIG).is_file():
-        raise FileNotFoundError(
-            f"{folder} has no {CONFIG}. Pass the folder to which the adapter was saved, or a model."
-        )
     config = PeftConfig.from_pretrained(str(folder))
+    note = (config.auto_mapping or {}).get(NOTE) or {}
+    if note.get("active_with"):
+        raise ValueError(f"The adapter in {folder} was trained together with {note['active_with']}, so {_BY_HAND}.")
+    if note.get("quantised_by_hand"):
+        raise ValueError(f"The base of the adapter in {folder} was quantised after it was loaded, so {_BY_HAND}.")
     weights = load_peft_weights(str(folder), device="cpu")
     base = _load_base(folder, config, weights, dict(options))
-    _resize_embeddings(base, weights)
-    model = PeftModel.from_pretrained(base, str(folder))
-    if _lora_size(get_peft_model_state_dict(model, save_embedding_layers=False)) < _lora_size(weights):
-        raise ValueError(
-            f"The adapter in {folder} does not fit {type(base).__name__}, which lacks some of the layers that it "
-            "adapts. Load it onto its base yourself, and pass that model."
-        )
+    _resize_embeddings(base, weights, note)
+    provenance_of(base).chat_template = note.get("chat_template")
+    try:
+        config.inference_mode = False  # so that every weight of the adapter has to be in the file
+        model = get_peft_model(base, config)
+        load_adapter_weights(model, {"default": folder}, folder)
+    except (ValueError, RuntimeError) as error:
+        problem = f"The adapter in {folder} does not fit {type(base).__name__}, so {_BY_HAND}."
+        raise ValueError(f"{problem} {error}") from error
+    _check(folder, model.eval(), note)
     return model
 
 
-def _lora_size(weights: Mapping[str, torch.Tensor]) -> int:
-    """Names cannot be compared, as PEFT converts an older adapter's. It skips those that match no layer, in silence."""
-    return sum(weight.numel() for name, weight in weights.items() if "lora_" in name)
+def _check(folder: Path, model: Any, note: Note) -> None:
+    base = model.get_base_model()
+    start = f"The base that {base.name_or_path!r} gives is not the one that the adapter in {folder} was trained on"
+    remedy = f"Pass the options with which that was loaded, such as revision or quantization_config; or {_BY_HAND}."
+    if "fingerprint" not in note:
+        return
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    found = fingerprint(base.requires_grad_(False), getattr(torch, note["dtype"]))
+    for parameter in trainable:
+        parameter.requires_grad_(True)
+    is_quantised = bool(note["quantization_config"])
+    if kinds := [kind for kind, text in note["fingerprint"].items() if differs(found.get(kind), text, is_quantised)]:
+        raise ValueError(f"{start}: its weights differ in {', '.join(kinds[:4])}. {remedy}")
+    is_outdated = "adapter" in note and differs(digest_of(model, "default"), note["adapter"])
+    if "outputs" in note and not is_outdated and (error := difference_from(noted_outputs(note), model)):
+        raise ValueError(
+            f"{start}: its weights agree, but its outputs differ by {error:.1%}. The model was probably changed by "
+            f"code of your own, so {_BY_HAND}."
+        )
 
 
-def _load_base(folder: Path, adapter: Any, weights: Mapping[str, torch.Tensor], options: dict[str, Any]) -> Any:
+def _load_base(folder: Path, adapter: Any, weights: Mapping[str, Tensor], options: dict[str, Any]) -> Any:
     name, mapping = adapter.base_model_name_or_path, adapter.auto_mapping or {}
-    if adapter.revision:
-        options.setdefault("revision", adapter.revision)
-    access = {key: value for key, value in options.items() if key in (*_ACCESS, "revision")}
+    note = mapping.get(NOTE) or {}
+    place = ({"revision": adapter.revision} if adapter.revision else {}) | note.get("hub", {})
+    if not Path(place.get("cache_dir", "")).is_dir():  # it is on another machine
+        del place["cache_dir"]
+    options = place | options
+    access = {key: value for key, value in options.items() if key in (*HUB_OPTIONS, "trust_remote_code")}
     try:
-        config = AutoConfig.from_pretrained(name or "", **access)
+        source = AutoConfig.from_pretrained(name or "", **access)
     except (OSError, ValueError) as error:
         raise OSError(
             f"The adapter in {folder} was trained on {name!r}, which cannot be loaded. Correct "
-            f"`base_model_name_or_path` in its {CONFIG}, or load the adapter onto its base and pass that model."
+            f"`base_model_name_or_path` in its {CONFIG}, or {_BY_HAND}."
         ) from error
-    note = mapping.get(_NOTE)
-    is_settled = "load_in_4bit" in options or "quantization_config" in options or hasattr(config, "quantization_config")
-    if note is None and not is_settled:
-        warnings.warn(
-            f"The adapter in {folder} does not say how its base was quantised, so it is merged into the dense weights. "
-            "If it was trained with QLoRA, pass load_in_4bit=True or its quantization_config; if not, "
-            "load_in_4bit=False.",
-            stacklevel=4,
+    is_told = "load_in_4bit" in options or "quantization_config" in options
+    if "fingerprint" not in note:
+        _warn_of_an_unchecked_base(folder, is_quantisation_known=bool(note or is_told or stored_format(source)))
+    quantises_experts = "quantization_config" not in options
+    settings = note.get("quantization_config")
+    if settings and not is_told:
+        quantises_experts = note["quantised_experts"]
+        if settings.get("quant_method") != stored_format(source).get("quant_method"):
+            options["quantization_config"] = AutoQuantizationConfig.from_dict(settings)
+    kind = getattr(transformers, mapping.get("base_model_class", ""), None)
+    if kind is None or not mapping["parent_library"].startswith("transformers."):
+        kind = _class_for(source, adapter, weights, name, access)
+    options = {"dtype": note.get("dtype"), "attn_implementation": note.get("attention")} | options
+    options.setdefault("config", _config_for(kind, source, note, weights))
+    return load_as(kind, name, quantises_experts, {key: value for key, value in options.items() if value is not None})
+
+
+def _warn_of_an_unchecked_base(folder: Path, is_quantisation_known: bool) -> None:
+    text = (
+        f"The adapter in {folder} holds no fingerprint of its base, so it cannot be checked that the base has the same "
+        "weights and config as in training."
+    )
+    if not is_quantisation_known:
+        text += (
+            " It also does not say how its base was quantised, so it is merged into the dense weights. If it was "
+            "trained with QLoRA, pass load_in_4bit=True or its quantization_config; if not, load_in_4bit=False."
         )
-    if note is not None:
-        options.setdefault("dtype", note["dtype"])
-    leaves_experts = "quantization_config" in options
-    if note is not None and note["quantization_config"] and "load_in_4bit" not in options and not leaves_experts:
-        leaves_experts = not note["quantised_experts"]
-        if note["quantised_experts"] or not hasattr(config, "quantization_config"):
-            options["quantization_config"] = AutoQuantizationConfig.from_dict(note["quantization_config"])
-    kind = getattr(transformers, mapping.get("base_model_class", ""), None) or _class_for(config, weights, access)
-    if kind is named_class(config, access.get("trust_remote_code")) and not leaves_experts:
-        return load_model(name, **options)
-    if options.pop("load_in_4bit", False):
-        options["quantization_config"] = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    return kind.from_pretrained(name, **options)
+    warnings.warn(text, stacklevel=5)
 
 
-def _class_for(config: Any, weights: Mapping[str, torch.Tensor], access: Mapping[str, Any]) -> type[PreTrainedModel]:
-    """A multimodal checkpoint may have been loaded whole, or as its language model alone."""
-    is_text_alone = config.get_text_config() is not config and not any("language_model" in name for name in weights)
+def _class_for(
+    config: PreTrainedConfig, adapter: Any, weights: Mapping[str, Tensor], name: str, access: Mapping[str, Any]
+) -> type[PreTrainedModel]:
+    """For an adapter that names none. A multimodal checkpoint may have been loaded as its language model alone."""
+    if adapter.task_type == "SEQ_CLS" and type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        return transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)]
+    is_text_alone = config.get_text_config() is not config and not any("language_model" in key for key in weights)
     if is_text_alone and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        with torch.device("meta"):
-            return type(AutoModelForCausalLM.from_config(config))
-    return named_class(config, access.get("trust_remote_code"))
+        return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    return named_class(config, name, access)
 
 
-def _resize_embeddings(base: PreTrainedModel, weights: Mapping[str, torch.Tensor]) -> None:
+def _config_for(kind: Any, source: PreTrainedConfig, note: Note, weights: Mapping[str, Tensor]) -> PreTrainedConfig:
+    """The config of training, with the checkpoint's own vocabulary and quantisation."""
+    config = source if isinstance(source, kind.config_class) else source.get_text_config()
+    if "config" in note:
+        config = type(config).from_dict(note["config"])
+        config.get_text_config().vocab_size = source.get_text_config().vocab_size
+    elif heads := [weight for key, weight in weights.items() if key.endswith(".score.weight")]:
+        config.num_labels = len(heads[0])
+    if stored := stored_format(source):
+        config.quantization_config = stored
+    return config
+
+
+def _resize_embeddings(base: PreTrainedModel, weights: Mapping[str, Tensor], note: Note) -> None:
     """PEFT saves the embeddings with an adapter if tokens were added."""
-    embeddings = input_embeddings(base)
+    embeddings, config = input_embeddings(base), note.get("config", {})
     path = next((name for name, module in base.named_modules() if module is embeddings), None)
-    for name, weight in weights.items():
-        is_whole = name.startswith(f"base_model.model.{path}.") and name.endswith(".weight") and "lora_" not in name
-        if is_whole and len(weight) != len(base.get_input_embeddings().weight):
-            base.resize_token_embeddings(len(weight), mean_resizing=False)
-
-
-def tokenizer_for(folder: Path, model: nn.Module, options: Mapping[str, Any]) -> Any:
-    """The one that was saved with the adapter, or else the base's. None if neither has one."""
-    access = {key: value for key, value in options.items() if key in _ACCESS}
-    for place in (str(folder), without_peft(model).name_or_path):
-        for file, loader in (("processor_config.json", AutoProcessor), ("tokenizer_config.json", AutoTokenizer)):
-            if Path(place, file).is_file():
-                return loader.from_pretrained(place, **access)
-    return None if Path(place).is_dir() else AutoTokenizer.from_pretrained(place, **access)
+    own = [key for key in weights if key.startswith(f"base_model.model.{path}.") and key.endswith(".weight")]
+    sizes = [len(weights[key]) for key in own if "lora_" not in key]
+    noted = (config.get("text_config") or config).get("vocab_size")
+    if noted not in (None, base.config.get_text_config().vocab_size):
+        sizes.append(noted)
+    if sizes and sizes[0] != len(embeddings.weight):
+        base.resize_token_embeddings(sizes[0], mean_resizing=False)

@@ -5,24 +5,23 @@ conversion is reversed for one block of a layer at a time, so that the model is 
 """
 
 import hashlib
-import json
 import re
 import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
-from transformers.utils import cached_file
 
 from ..utils import compat
 from ..utils.patch import swap
+from .source import files_by_tensor, provenance_of, source_config
 
 Named = tuple[str, Tensor]
 _OTHER_SENSES = re.compile(r"vis(ual|ion)|vit|image|audio|modal|projector")
@@ -82,11 +81,11 @@ def _is_a_quantisers(conversion: object) -> bool:
 
 def skipped_on_loading(model: PreTrainedModel, written: Collection[str]) -> Iterator[Named]:
     """The tensors of the source checkpoint that transformers has no module for, such as `mtp.*`."""
-    found = source_of(model)
-    if found is None:
+    folder = provenance_of(model).folder
+    source = source_config(folder)
+    if folder is None or source is None:
         return
-    folder, source = found
-    files = _files_by_tensor(folder)
+    files = files_by_tensor(folder)
     if _depth(source) != _depth(model.config.to_dict()) or 2 * len(files.keys() & written) < len(written):
         return  # the model has been cut down, or the folder now holds another
     owners = {_owner(name) for name in written} | {name for name, _ in model.named_modules()}
@@ -117,32 +116,3 @@ def _depth(config: dict[str, Any]) -> object:
 def _stored_dtype(path: Path, name: str) -> str:
     with safe_open(path, "pt") as file:
         return file.get_slice(name).get_dtype()
-
-
-class Source(NamedTuple):
-    folder: Path
-    config: dict[str, Any]  # as it is stored
-
-
-def source_of(model: PreTrainedModel) -> Source | None:
-    """Where the model was loaded from, if that is still on this machine."""
-    if not model.name_or_path:
-        return None
-    try:
-        found = cached_file(model.name_or_path, "config.json", local_files_only=True)
-    except (OSError, ValueError):
-        return None
-    if found is None:
-        return None
-    folder = Path(found).parent
-    return Source(folder, PreTrainedConfig.get_config_dict(folder)[0])
-
-
-def _files_by_tensor(folder: Path) -> dict[str, Path]:
-    if (folder / "model.safetensors").is_file():
-        with safe_open(folder / "model.safetensors", "pt") as file:
-            return dict.fromkeys(file.keys(), folder / "model.safetensors")
-    if (index := folder / "model.safetensors.index.json").is_file():
-        places = json.loads(index.read_text(encoding="utf-8"))["weight_map"]
-        return {name: folder / file for name, file in places.items() if (folder / file).is_file()}
-    return {}

@@ -192,6 +192,11 @@ def keys_not_saved(model: Any) -> Collection[str]:
     return model._keys_to_ignore_on_save or ()
 
 
+def kept_in_fp32(model: Any, dtype: torch.dtype) -> list[str]:
+    """Patterns for the names of the weights that stay in fp32 when the model is loaded in `dtype`."""
+    return list(model._get_dtype_plan(dtype))
+
+
 def is_remote_code(model: Any) -> bool:
     return model._auto_class is not None
 
@@ -223,6 +228,7 @@ def counts_shifted_labels(trainer: Any) -> bool:
 # Overriding any of these can change the loss, or else the batches and their count.
 LOSS_METHODS = ("compute_loss", "training_step", "_prepare_inputs")
 OBJECTIVE_METHODS = (*LOSS_METHODS, "get_batch_samples", "_get_num_items_in_batch")
+RUN_FOLDER, PUSH_CHECKPOINT = "_get_output_dir", "_push_from_checkpoint"
 PREPARE_INPUTS = "_prepare_inputs"
 
 
@@ -234,6 +240,7 @@ def save_checkpoint(trainer: Any) -> str:
 
 # transformers' hub kernels, which the `kernels` library installs
 
+KERNELS_DEVICE = "_kernels_device"  # for which a model that was loaded with a device_map picks its kernels
 KERNEL_REPOSITORY = "_kernel_repo"  # the mark on a module whose forward is a kernel
 
 

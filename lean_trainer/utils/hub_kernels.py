@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import nn
 
 from . import compat
@@ -47,3 +48,10 @@ def without_default_kernels(model: nn.Module) -> Iterator[None]:
         for module in filter(has_default_kernel, all_modules(model)):
             stack.enter_context(swap_forward(module, MethodType(type(module).forward, module)))
         yield
+
+
+def choose_kernels_for(model: Any, device: torch.device) -> None:
+    """transformers chooses by where the weights lie, which for a streamed model is the host."""
+    if device.type != "cpu" and getattr(model, "use_kernels", False):
+        setattr(model, compat.KERNELS_DEVICE, device)
+        model.set_use_kernels(True)

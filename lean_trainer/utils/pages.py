@@ -10,6 +10,7 @@ import functools
 import mmap
 import os
 from bisect import bisect_right
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -61,6 +62,7 @@ class Pages(NamedTuple):
 
     tensor: Tensor
     mapping: Mapping
+    margin: int = _MARGIN  # the bytes on either side that are dropped with it
 
     @staticmethod
     def of_whole_file(tensor: Tensor, path: str) -> "Pages | None":
@@ -73,7 +75,7 @@ class Pages(NamedTuple):
         return max(start - margin, self.mapping.start) // _PAGE * _PAGE, -(-stop // _PAGE) * _PAGE
 
     def drop(self) -> None:
-        start, stop = self._range(_MARGIN)
+        start, stop = self._range(self.margin)
         kept = np.flatnonzero(_written(_states(start, stop)))
         for before, after in zip([-1, *kept], [*kept, (stop - start) // _PAGE], strict=True):
             if after > before + 1:
@@ -114,3 +116,8 @@ class MappedFiles:
         index = bisect_right(self.all, tensor.data_ptr(), key=lambda mapping: mapping.start) - 1
         is_inside = index >= 0 and tensor.data_ptr() + tensor.nbytes <= self.all[index].stop
         return Pages(tensor, self.all[index]) if is_inside else None
+
+    def whole_files(self, tensors: Iterable[Tensor]) -> list[Pages]:
+        """For each file in which some of the tensors lie, all of its pages."""
+        found = {pages.mapping: pages for pages in map(self.pages_of, tensors) if pages is not None}
+        return [pages._replace(margin=mapping.stop - mapping.start) for mapping, pages in found.items()]

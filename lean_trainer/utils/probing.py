@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from . import compat
-from .model import input_vocab
+from .model import input_embeddings, input_vocab
 from .patch import swap_item
 from .precision import rounds_like_half
 from .state import Snapshot, borrowed_randomness
@@ -142,3 +142,15 @@ def detached_twins(model: nn.Module, parameters: list[nn.Parameter]) -> Iterator
             for name in [name for name, parameter in table.items() if id(parameter) in twins]:
                 stack.enter_context(swap_item(table, name, twins[id(table[name])]))
         yield list(twins.values())
+
+
+def dithered(model: nn.Module, dtype: torch.dtype) -> AbstractContextManager[object]:
+    """Move the embeddings by about one rounding step, after which every later operation rounds differently."""
+    size = 2.0**-8 if dtype == torch.bfloat16 else 2.0**-10
+
+    def dither(module: nn.Module, args: object, output: Tensor) -> Tensor:
+        pattern = torch.arange(output.shape[-1], device=output.device).sin() * size
+        return output + output.detach() * pattern.to(output.dtype)
+
+    embeddings = input_embeddings(model)
+    return nullcontext() if embeddings is None else embeddings.register_forward_hook(dither)

@@ -105,7 +105,6 @@ TRAPS = {
     r"\['v_prj'\] match no layer.*'v_proj'": lambda t: targeting(llama(), "q_proj", "v_prj"),
     "match no layer.*'qkv_proj'": lambda t: targeting(tiny_model("phi3"), "q_proj", "o_proj"),
     f"token {VOCAB + 1}.*never learn to stop.*trainable_token_indices.*modules_to_save": lambda t: with_new_tokens(),
-    "embed_tokens.*leave them out.*modules_to_save": unfrozen,
 }
 CLEAN = {
     "plain": lambda t: (
@@ -216,6 +215,16 @@ def test_the_usual_collator_for_language_modelling_is_repaired(name, wrap):
     assert_same(unrepaired.kept.gradients, reference(llama(), collator(given))[1])
     with pytest.raises(ValueError, match="never learn to stop|overwrites the labels"):
         train(llama(), wrap(given), Trainer, callbacks=[LabelCheckCallback()], **options)
+
+
+def test_weights_that_are_unfrozen_by_hand_are_saved_and_refused_under_trainer():
+    model, rows, _ = unfrozen(None)
+    with pytest.raises(ValueError, match="embed_tokens.*leave them out.*modules_to_save"):
+        train(model, rows, Trainer, callbacks=[LabelCheckCallback()])
+    train(model, rows)
+    copy.deepcopy(model).save_pretrained("adapter")
+    ids = collate(rows)["input_ids"]
+    torch.testing.assert_close(PeftModel.from_pretrained(llama(), "adapter")(ids).logits, model(ids).logits)
 
 
 def test_labels_on_placeholders_are_masked():

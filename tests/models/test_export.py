@@ -5,15 +5,17 @@ from pathlib import Path
 import pytest
 import torch
 from peft import IA3Config, LoraConfig, PromptTuningConfig, get_peft_model
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lean_trainer import get_qalora_model, save_merged
+from lean_trainer import get_qalora_model, load_model, prepare_for_training, save_merged
 from lean_trainer.models import export
 
 from ..adapters.bases import FORMATS, quantised
-from ..helpers import Allocations, llama, with_lora
+from ..helpers import Allocations, llama, pretrained, with_lora
 from ..test_trainer import model_state
 from ..zoo import VOCAB, tiny_model
+from .kills import states_of
 
 IDS = torch.arange(VOCAB).view(4, -1)
 
@@ -164,22 +166,103 @@ def test_a_failure_leaves_nothing_new_and_the_earlier_model_whole(error, monkeyp
     assert os.listdir() == ["earlier"] and contents("earlier") == before
 
 
-def test_an_interruption_while_the_files_move_puts_the_earlier_ones_back(monkeypatch):
-    save_merged(llama(), "merged", max_shard_size="40KB")
-    before, rename, moves = contents("merged"), Path.rename, []
+def with_a_template(template):
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    tokenizer = tokenizer.train_new_from_iterator(["a b"], 300)
+    tokenizer.chat_template = template
+    return tokenizer
 
-    def interrupted(path, target):
-        rename(path, target)
-        moves.append(target)
-        if len(moves) == count:
-            raise KeyboardInterrupt
 
-    monkeypatch.setattr(Path, "rename", interrupted)
-    for count in range(2, len(before) + 5):  # noqa: B007
-        moves.clear()
-        with pytest.raises(KeyboardInterrupt):
-            save_merged(with_lora(llama()), "merged")
-        assert contents("merged") == before
+def test_a_kill_at_any_point_leaves_the_old_export_or_the_new_one_and_the_next_tidies_up():
+    old, new = llama(), with_lora(llama(seed=1, num_hidden_layers=1)).eval()
+    save_merged(old, "merged", tokenizer=with_a_template("{{ messages }}"), max_shard_size="60KB")
+    Path("merged/notes.txt").write_text("mine")
+    tokenizer = with_a_template(None)
+    with states_of("merged") as states:
+        save_merged(new, "merged", tokenizer=tokenizer)
+    expected, seen = sorted(os.listdir("merged")), set()
+    for state in states:
+        loaded = AutoModelForCausalLM.from_pretrained(state)
+        seen.add(is_new := loaded.config.num_hidden_layers == 1)
+        torch.testing.assert_close(loaded(IDS).logits, (new if is_new else old)(IDS).logits, rtol=1e-4, atol=1e-4)
+        assert (AutoTokenizer.from_pretrained(state).chat_template is None) == is_new
+        save_merged(new, state, tokenizer=tokenizer)
+        assert sorted(os.listdir(state)) == expected and not any(each.is_symlink() for each in state.iterdir())
+    assert seen == {False, True} and "notes.txt" in expected and "chat_template.jinja" not in expected
+
+
+def test_a_file_system_without_links(monkeypatch):
+    def refuse(*args, **kwargs):
+        raise OSError(errno.ENOTSUP, "Operation not supported")
+
+    save_merged(llama(seed=1), "merged", max_shard_size="40KB")
+    monkeypatch.setattr(os, "link", refuse)
+    save_merged(model := llama(), "merged")
+    assert sorted(os.listdir("merged")) == ["config.json", "generation_config.json", "model.safetensors"]
+    torch.testing.assert_close(AutoModelForCausalLM.from_pretrained("merged")(IDS).logits, model(IDS).logits)
+
+
+def test_the_bases_own_folder_is_refused():
+    model = with_lora(pretrained(llama()))
+    model.save_pretrained("adapter")
+    base = Path(model.name_or_path).absolute()
+    before, _ = contents(base), Path("link").symlink_to(base)
+    for given, folder in ((model, base), (model, "link"), ("adapter", base)):
+        with pytest.raises(ValueError, match="was loaded from"):
+            save_merged(given, folder)
+    assert contents(base) == before
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_an_update_below_the_weights_precision_survives_and_the_bytes_are_always_the_same(dtype):
+    model = with_lora(pretrained(llama(hidden_size=128), dtype=dtype), modules_to_save=["lm_head"])
+    head = model.get_output_embeddings().modules_to_save.default
+    layer = model.base_model.model.model.layers[0].mlp.up_proj
+    layer.lora_B.default.weight.data *= torch.finfo(dtype).eps / 3
+    head.weight.data = head.weight.data.float() * (1 + torch.finfo(dtype).eps / 8)
+    prepare_for_training(model)
+    for folder in ("merged", "again"):
+        torch.manual_seed(len(folder))
+        save_merged(model, folder)
+    assert contents("merged") == contents("again")
+    merged, base = load_file("merged/model.safetensors"), load_file(f"{model.name_or_path}/model.safetensors")
+    updates = {
+        "model.layers.0.mlp.up_proj.weight": layer.get_delta_weight("default").detach(),
+        "lm_head.weight": head.weight.detach() - base["lm_head.weight"].to(dtype),
+    }
+    for name, update in updates.items():
+        kept = merged[name].float() - base[name].to(dtype).float()
+        assert merged[name].dtype == dtype
+        assert (kept * update).sum() / update.square().sum() == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize("model_type", ["glm4_moe", "deepseek_v3"])
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_untouched_tensors_keep_their_bits(model_type, dtype):
+    built = tiny_model(model_type)
+    for name, buffer in built.named_buffers():
+        if "e_score_correction_bias" in name:
+            buffer.normal_()
+    pretrained(built, dtype=torch.bfloat16).save_pretrained("base")
+    save_merged(with_lora(AutoModelForCausalLM.from_pretrained("base")), "merged", dtype=dtype)
+    base, merged = (load_file(f"{folder}/model.safetensors") for folder in ("base", "merged"))
+    untouched = [name for name in base if "e_score" in name or "norm" in name or "embed" in name]
+    assert any(base[name].dtype == torch.float32 for name in untouched)
+    assert all(merged[name].dtype == base[name].dtype and merged[name].equal(base[name]) for name in untouched)
+
+
+def test_a_4_bit_gpt2():
+    tiny_model("gpt2", n_embd=64).save_pretrained("base")
+    assert_merges(with_lora(load_model("base", load_in_4bit=True)))
+
+
+def test_a_model_that_no_checkpoint_can_hold_is_refused_and_replaces_nothing():
+    save_merged(llama(), "merged")
+    before, model = contents("merged"), with_lora(llama())
+    model.base_model.model.model.layers[0].mlp.act_fn = torch.nn.Tanh()
+    with pytest.raises(ValueError, match="outputs differ from the live model's"):
+        save_merged(model, "merged")
+    assert contents("merged") == before
 
 
 def test_the_working_directory_stays():

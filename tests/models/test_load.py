@@ -14,7 +14,8 @@ import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Trainer
+from torchao.quantization import Int8WeightOnlyConfig
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TorchAoConfig, Trainer
 
 from lean_trainer import load_model, prepare_for_training, save_merged
 from lean_trainer.memory.footprint import footprint
@@ -76,7 +77,8 @@ def assert_same_logits(model, other, tolerance=1e-5):
     ],
     ids=["tied", "cast", "stacked, with buffers", "multimodal"],
 )
-def test_it_gives_what_from_pretrained_gives_also_from_the_cache(build, options):
+def test_it_gives_what_from_pretrained_gives_also_from_the_cache(build, options, monkeypatch):
+    monkeypatch.setattr("lean_trainer.models.load.filling._SMALL", 0)
     model = build()
     expected = type(model).from_pretrained(saved(model, max_shard_size="100KB"), **options)
     for again in ("first", "cached"):
@@ -226,7 +228,7 @@ def test_a_failure_while_the_cache_is_written_leaves_nothing(failure, monkeypatc
 
     monkeypatch.setattr(cache, "save_file", fail_at_the_third)
     with pytest.raises(type(failure), match="HF_ASSETS_CACHE" if isinstance(failure, OSError) else None):
-        load_model(saved(moe()))
+        load_model(saved(moe()), load_in_4bit=True)
     assert not entries()
 
 
@@ -246,3 +248,43 @@ def test_two_processes_fill_the_cache_at_once():
         other.communicate("\n")
     assert_same({"": torch.load("other")}, {"": expected(IDS).logits}, 1e-4)
     assert len(entries()) == 1
+
+
+OTHER_WAYS = {
+    "8 bits": lambda: {"quantization_config": BitsAndBytesConfig(load_in_8bit=True), "device_map": "cpu"},
+    "torchao": lambda: {"quantization_config": TorchAoConfig(Int8WeightOnlyConfig()), "device_map": "cpu"},
+    "nested 4 bits": lambda: {
+        "quantization_config": BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_use_double_quant=True),
+        "device_map": "cpu",
+    },
+    "a layer on the disk": lambda: {"device_map": {"model": "disk", "lm_head": "cpu"}, "offload_folder": "offload"},
+    "a variant in a subfolder": lambda: {"variant": "other", "subfolder": "inner"},
+    "no mapping": lambda: {"disable_mmap": True},
+}
+
+
+@pytest.mark.parametrize("way", OTHER_WAYS)
+def test_whatever_from_pretrained_loads_it_loads_the_same(way):
+    saved(tiny_model("llama", **WIDE))
+    saved(tiny_model("llama", seed=1, **WIDE), "base/inner", variant="other")
+    expected = AutoModelForCausalLM.from_pretrained("base", **OTHER_WAYS[way]())
+    for _ in ("first", "cached"):
+        assert_same_logits(load_model("base", **OTHER_WAYS[way]()), expected)
+
+
+def test_a_checkpoint_that_is_stored_in_8_bits_and_an_adapters_folder():
+    eight = load_model(saved(tiny_model("llama", **WIDE)), **OTHER_WAYS["8 bits"]())
+    assert_same_logits(load_model(saved(eight, "eight"), device_map="cpu"), eight)
+    adapted = with_lora(load_model("base"))
+    assert_same_logits(load_model(saved(adapted, "adapter")), adapted)
+
+
+def test_the_cache_is_pruned_and_bounded(monkeypatch):
+    for folder in "abcd":
+        load_model(saved(moe(**WIDE), folder), load_in_4bit=True)
+    shutil.rmtree("b")
+    load_model("a", dtype=torch.bfloat16)  # a small model that is only cast is not cached
+    assert len(entries()) == 3
+    monkeypatch.setattr(cache, "_MOST_BYTES", sum(file.stat().st_size for file in entries()[0].iterdir()) + 100)
+    load_model("a")
+    assert len(entries()) == 2 == len(list(cache.cache_folder().iterdir()))

@@ -140,9 +140,8 @@ def test_older_spellings_in_the_config_follow_the_model(changed):
     config = json.loads(Path("base/config.json").read_text())
     del config["rope_parameters"], config["dtype"]
     Path("base/config.json").write_text(json.dumps(config | {"rope_theta": 70.0, "torch_dtype": "float32"}))
-    model = AutoModelForCausalLM.from_pretrained("base")
-    if changed:
-        model.config.rope_parameters["rope_theta"] = 900.0
+    options = {"rope_parameters": {"rope_type": "default", "rope_theta": 900.0}} if changed else {}
+    model = AutoModelForCausalLM.from_pretrained("base", **options)
     save_merged(model, "merged", dtype=torch.bfloat16)
     written = json.loads(Path("merged/config.json").read_text())
     assert written["torch_dtype"] == "bfloat16" and written.get("rope_theta") == (900.0 if changed else 70.0)

@@ -8,6 +8,7 @@ from lean_trainer import load_model, save_merged
 from lean_trainer.memory.footprint import DEVICE_RESERVE, footprint
 from lean_trainer.memory.offload.host import Streams
 from lean_trainer.memory.weights import placement, sliced
+from lean_trainer.utils.hub_kernels import has_default_kernel
 from lean_trainer.utils.streamed import streamer_of
 
 from ..helpers import assert_same, collate, llama, reference, with_lora
@@ -49,6 +50,7 @@ def test_a_step_verify_generation_and_export(name, in_4_bits, share, monkeypatch
     )
     gradients = {name: each.cpu() for name, each in trainer.kept.gradients.items()}
     assert_same(gradients, reference(twin, collate(ROWS))[1], 1e-4)
+    assert any(map(has_default_kernel, model.modules()))
     assert trainer.verify().ok and "pinned" in trainer.plan["stream_weights"].reason
     assert model.generate(IDS.to(model.device), max_new_tokens=2).cpu().equal(twin.generate(IDS, max_new_tokens=2))
     save_merged(model, "merged")

@@ -43,11 +43,12 @@ HOMES = {
     "_experts_implementation _experts_implementation_internal",
     "transformers.integrations.moe": "_apply_gate",
     "transformers.modeling_utils": "_gradient_checkpointing_func _use_kernels _keys_to_ignore_on_save _auto_class "
-    "_load_pretrained_model _is_hf_initialized",
+    "_load_pretrained_model _is_hf_initialized _get_dtype_plan",
     "transformers.core_model_loading": "_weight_conversions",
     "transformers.utils.generic": "_global_mapping",
     "transformers.trainer": "_loss_shifts_labels _prepare_inputs _get_num_items_in_batch _inner_training_loop "
-    "_load_optimizer_and_scheduler _save_checkpoint _trial _get_output_dir",
+    "_load_optimizer_and_scheduler _save_checkpoint _trial _get_output_dir _push_from_checkpoint _load_from_checkpoint "
+    "_load_best_model",
     "accelerate.hooks": "_hf_hook _old_forward",
     "accelerate.accelerator": "_dataloaders",
     "accelerate.state": "_set_sync_gradients",
@@ -63,6 +64,7 @@ HOMES = {
 KERNELS_NAMES = "_kernel_repo _kernel_funcs _CACHED_LAYER"  # their module has moved between versions
 # Our code reaches these only on models that have them, and transformers 5.17 has none.
 NEWER_HOMES = {
+    "transformers.integrations.hub_kernels": "_kernels_device",
     "transformers.integrations.moe": "_is_expert_parallel",
     "transformers.models.ergo.modeling_ergo": "_apply_post_expert_norm",
 }

@@ -10,7 +10,8 @@ from ...config import format_bytes, parse_bytes
 from ...core import RunContext, switched_off
 from ...utils import compat, system
 from ...utils.distributed import world_size
-from ...utils.model import find_head, input_embeddings
+from ...utils.hub_kernels import choose_kernels_for
+from ...utils.model import find_head, input_embeddings, without_peft
 from ...utils.pages import MappedFiles, can_drop_pages
 from ...utils.patch import is_offloaded, swap
 from ...utils.quantised import keep_4bit_trainable
@@ -125,6 +126,7 @@ def start(model: nn.Module, context: RunContext, available: float) -> Streamer:
     slice_ends(model, streamer, _LARGEST_SHARE_OF_THE_HEAD * free)
     streamer.room = max(0.0, free)
     _move_the_rest(model, streamer, device)
+    choose_kernels_for(without_peft(model), device)
     system.trim_heap()
     return streamer
 

@@ -2,7 +2,7 @@
 
 An entry is a folder with a safetensors file for each weight. It is written under another name and renamed when it is
 complete, so two processes can write the same one. Its name holds the source's sizes and times, so a changed source is
-never served from it. A file that is mapped stays readable after it is deleted.
+never served from it. A file that is mapped stays readable after it is deleted, so any entry may be pruned.
 """
 
 import hashlib
@@ -12,6 +12,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,8 @@ from torch import Tensor, nn
 from ...utils.nf4 import NF4Stack
 
 _MANIFEST, _PARTIAL = "manifest.json", ".partial-"
-_ABANDONED_AFTER = 24 * 3600  # seconds
+_ABANDONED_AFTER, _UNUSED_AFTER = 24 * 3600, 30 * 24 * 3600  # seconds
+_MOST_BYTES = 64 << 30  # beside the entry that was used last
 
 
 def cache_folder() -> Path:
@@ -35,11 +37,39 @@ def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:24]
 
 
+def _state_of(sources: Sequence[str]) -> str:
+    return _digest([(each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in map(os.stat, sources)])
+
+
+def prune_cache() -> None:
+    """Delete what killed processes have left, the entries whose source has gone or changed, and those used least."""
+    sizes = []
+    for folder in sorted(cache_folder().glob("*/*"), key=_age):
+        if folder.name.startswith(_PARTIAL):
+            is_kept = _age(folder) < _ABANDONED_AFTER
+        elif (size := _size_if_current(folder)) is not None and _age(folder) < _UNUSED_AFTER:
+            sizes.append(size)
+            is_kept = sum(sizes[1:]) <= _MOST_BYTES
+        else:
+            is_kept = False
+        if not is_kept:
+            shutil.rmtree(folder, ignore_errors=True)
+            with suppress(OSError):  # it holds other entries
+                folder.parent.rmdir()
+
+
+def _size_if_current(folder: Path) -> int | None:
+    try:
+        is_current = _state_of(json.loads((folder / _MANIFEST).read_text())["sources"]) == folder.name
+        return sum(file.stat().st_size for file in folder.iterdir()) if is_current else None
+    except (OSError, ValueError, KeyError):
+        return None
+
+
 class Entry:
     def __init__(self, files: Sequence[str], settings: object) -> None:
-        paths = [Path(file).resolve() for file in files]
-        states = [(each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in map(os.stat, paths)]
-        self.folder = cache_folder() / _digest((paths, settings)) / _digest(states)
+        self.sources = [str(Path(file).resolve()) for file in files]
+        self.folder = cache_folder() / _digest((self.sources, settings)) / _state_of(self.sources)
         self.partial: Path | None = None
         self.names: list[str] = []
 
@@ -47,6 +77,8 @@ class Entry:
         """The notes, and the parts of each weight; None if the entry is absent or no longer whole."""
         try:
             manifest = json.loads((self.folder / _MANIFEST).read_text())
+            with suppress(PermissionError):
+                os.utime(self.folder)
             return manifest, {name: load_file(self.folder / str(at)) for at, name in enumerate(manifest["weights"])}
         except (OSError, ValueError, SafetensorError):
             if self.folder.exists():
@@ -58,7 +90,6 @@ class Entry:
         try:
             if self.partial is None:
                 self.folder.parent.mkdir(parents=True, exist_ok=True)
-                self._remove_outdated()
                 self.partial = Path(tempfile.mkdtemp(prefix=_PARTIAL, dir=self.folder.parent))
             file = self.partial / str(len(self.names))
             save_file({key: part.detach().cpu().contiguous() for key, part in parts.items()}, file)
@@ -76,7 +107,7 @@ class Entry:
         if self.partial is None:
             return
         try:
-            (self.partial / _MANIFEST).write_text(json.dumps(notes | {"weights": self.names}))
+            (self.partial / _MANIFEST).write_text(json.dumps(notes | {"weights": self.names, "sources": self.sources}))
             self.partial.rename(self.folder)
         except OSError:  # another process has finished first. These weights stay mapped either way
             return
@@ -84,13 +115,6 @@ class Entry:
     def discard_unfinished(self) -> None:
         if self.partial is not None:
             shutil.rmtree(self.partial, ignore_errors=True)
-
-    def _remove_outdated(self) -> None:
-        """Entries for earlier states of the same source, and what killed processes have left."""
-        for other in set(self.folder.parent.iterdir()) - {self.folder}:
-            is_in_use = other.name.startswith(_PARTIAL) and _age(other) < _ABANDONED_AFTER
-            if not is_in_use:
-                shutil.rmtree(other, ignore_errors=True)
 
 
 def _age(path: Path) -> float:

@@ -1,5 +1,6 @@
 """A checkpoint's tensors, mapped from its files, with errors that name the file."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,7 +11,19 @@ from transformers.modeling_utils import load_state_dict
 
 from ...utils.pages import MappedFiles
 
+ONE_AT_A_TIME = {"<no module>": "disk"}  # with this in its map, transformers starts no threads that read ahead
 _REMEDY = "Copy or download the checkpoint again; for a model from the Hub, pass force_download=True."
+
+
+def weight_files(folder: Path) -> list[str]:
+    """Those of a whole model. The list is empty if the folder holds none."""
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / name).is_file():
+            return [str(folder / name)]
+        if (index := folder / f"{name}.index.json").is_file():
+            shards = json.loads(index.read_text(encoding="utf-8"))["weight_map"].values()
+            return [str(folder / shard) for shard in sorted(set(shards))]
+    return []
 
 
 def read_file(file: str | Path) -> dict[str, Tensor]:
@@ -40,6 +53,11 @@ class Checkpoint:
         form = tensor.data_ptr(), tensor.shape, tensor.dtype
         stored = ((name, self.tensors[name]) for name in self.in_use)
         return next((name for name, each in stored if (each.data_ptr(), each.shape, each.dtype) == form), None)
+
+    def release_all(self) -> None:
+        for pages in self.mapped.whole_files(self.tensors.values()):
+            pages.drop()
+        self.in_use.clear()
 
     def release(self) -> None:
         for name in self.in_use:

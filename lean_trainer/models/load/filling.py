@@ -5,9 +5,11 @@ into its module. There it is quantised, and if it is to stay on the host it is e
 """
 
 import importlib.metadata
+import io
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stderr
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import convert_and_load_state_dict_in_model
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ...utils import compat, system
 from ...utils.model import is_experts, stack_names
@@ -23,15 +26,17 @@ from ...utils.nf4 import NF4Stack
 from ...utils.patch import swap
 from ...utils.quantised import is_4bit
 from .cache import Entry, parts_of, weight_of
-from .files import Checkpoint
+from .files import ONE_AT_A_TIME, Checkpoint
 
-_LAYOUT_OF_ENTRIES = 1
-_ONE_AT_A_TIME = {"<no module>": "disk"}  # with this in its map, transformers starts no threads that read ahead
+MOST_OF_A_CARD = 0.75  # a larger model would leave no room to train
+_LAYOUT_OF_ENTRIES = 2
+_SMALL = 1 << 30  # bytes of a model that is not worth caching on a machine without a GPU
 
 
 @dataclass(frozen=True)
 class Treatment:
-    quantises: bool
+    quantises: bool = False
+    quantises_experts: bool = False
     worker: torch.device | None = None  # quantises weights that stay on the host
 
 
@@ -42,8 +47,15 @@ class Filling:
         self.model, self.settings, self.treatment = model, settings, treatment
         self.checkpoint = Checkpoint(files)
         self.unconverted: list[str] = []
-        is_on_host = set(map(str, (settings.device_map or {"": "cpu"}).values())) == {"cpu"}
-        self.entry = Entry(files, self._description()) if is_on_host else None
+        self.entry = Entry(files, self._description()) if self._is_worth_caching() else None
+
+    def _is_worth_caching(self) -> bool:
+        """A dense model that the trainer will move to the card waits in memory, if the host has the room."""
+        if set(map(str, (self.settings.device_map or {"": "cpu"}).values())) != {"cpu"}:
+            return False
+        size = sum(each.nbytes for each in self.model.parameters())
+        room = MOST_OF_A_CARD * system.capacity(torch.device("cuda")) if torch.cuda.is_available() else _SMALL
+        return self.treatment.quantises or size > min(room, system.host_available() / 2)
 
     def _description(self) -> tuple[object, ...]:
         """All that decides the converted weights beside the source."""
@@ -52,7 +64,7 @@ class Filling:
             (name, each.shape, each.dtype, type(each)) for name, each in self.model.state_dict(keep_vars=True).items()
         ]
         conversions = [(each.source_patterns, each.target_patterns) for each in self.settings.weight_mapping]
-        quantisation = getattr(self.model.config, "quantization_config", None), self.treatment.quantises
+        quantisation = getattr(self.model.config, "quantization_config", None), self.treatment.quantises_experts
         versions = _LAYOUT_OF_ENTRIES, list(map(importlib.metadata.version, libraries))
         return versions, weights, conversions, quantisation, self.settings.dtype_plan
 
@@ -77,7 +89,7 @@ class Filling:
     def _convert(self, names: Sequence[str]) -> Any:
         places = self.settings.device_map or {"": "cpu"}
         places = places if self.treatment.worker is None else {"": self.treatment.worker}
-        settings = replace(self.settings, device_map=places | _ONE_AT_A_TIME)
+        settings = replace(self.settings, device_map=places | ONE_AT_A_TIME)
         return convert_and_load_state_dict_in_model(self.model, self.checkpoint.lazily(names), settings)[0]
 
     def _finish(self, entry: Entry, missing: set[str]) -> None:
@@ -128,9 +140,41 @@ class Filling:
         return is_experts(module) and name in stack_names(module)
 
     def _quantised(self, module: nn.Module, name: str, weight: Tensor) -> Tensor:
-        if self._is_stack(module, name):
+        if self._is_stack(module, name) and self.treatment.quantises_experts:
             return nn.Parameter(NF4Stack.quantise(weight), False)
         if is_4bit(module) and name == "weight" and type(weight) is nn.Parameter:  # it was stored in another format
             settings = vars(module.weight) | {"requires_grad": False}
             return sys.modules["bitsandbytes.nn"].Params4bit(weight.detach(), **settings).to(weight.device)
         return weight
+
+
+class BriefFilling(Filling):
+    """Leaves nothing in memory or on disk. Experts that have to be stacked are read again for each of their calls."""
+
+    def __init__(self, model: PreTrainedModel, files: Sequence[str], settings: Any) -> None:
+        super().__init__(model, files, settings, Treatment())
+        self.stacked_from: dict[nn.Module, dict[str, list[str]]] = defaultdict(dict)
+        for layer in (each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)):
+            layer.register_forward_hook(lambda *_: self.checkpoint.release_all())
+
+    def _is_worth_caching(self) -> bool:
+        return False
+
+    def _place(self, path: str, module: nn.Module, name: str, weight: Tensor) -> None:
+        if self._is_stack(module, name) and self.checkpoint.name_of(weight) is None:
+            if module not in self.stacked_from:
+                module.register_forward_pre_hook(self._stack)
+                module.register_forward_hook(self._forget)
+            self.stacked_from[module][name] = list(self.checkpoint.in_use)
+            weight = nn.Parameter(weight.new_zeros(()).expand(weight.shape), False)
+        nn.Module.register_parameter(module, name, compat.marked_as_loaded(weight))
+        self.checkpoint.release()
+
+    def _stack(self, module: nn.Module, args: object) -> None:
+        with redirect_stderr(io.StringIO()):  # its progress bar
+            self._convert([stored for names in self.stacked_from[module].values() for stored in names])
+
+    def _forget(self, module: nn.Module, args: object, output: object) -> None:
+        for name in self.stacked_from[module]:
+            weight = getattr(module, name)
+            weight.data = weight.new_zeros(()).expand(weight.shape)

@@ -1,0 +1,139 @@
+"""Where a model was loaded from, and what it was trained with. A model from `from_pretrained` says only its name.
+
+What has been found out is kept beside the model for as long as it lives, so a change of directory does not lose it.
+"""
+
+import json
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import constants, snapshot_download
+from huggingface_hub.errors import HfHubHTTPError
+from safetensors import safe_open
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
+
+from ..utils.pages import MappedFiles
+from ..utils.walk import all_parameters
+
+_COMPARED_TENSORS = 16
+
+
+@dataclass
+class Provenance:
+    folder: Path | None = None  # that holds the checkpoint
+    is_complete: bool = False  # the Hub has been asked for the small files that loading did not fetch
+    tokenizer: Any = None  # or the processor, that a lean trainer had
+    chat_template: str | None = None  # that was trained in place of the tokenizer's own
+
+
+_known: weakref.WeakKeyDictionary[PreTrainedModel, Provenance] = weakref.WeakKeyDictionary()
+
+
+def provenance_of(model: PreTrainedModel) -> Provenance:
+    """Its folder is None if the checkpoint is not on this machine."""
+    known = _known.setdefault(model, Provenance())
+    if known.folder is None and model.name_or_path:
+        is_local = Path(model.name_or_path).is_dir()
+        known.folder = Path(model.name_or_path).resolve() if is_local else _snapshot_of(model, known.tokenizer)
+    return known
+
+
+def note_source(model: PreTrainedModel, folder: Path) -> None:
+    _known[model] = Provenance(folder.absolute())
+
+
+def note_training(model: PreTrainedModel, tokenizer: object, chat_template: str | None) -> None:
+    known = _known.setdefault(model, Provenance())
+    if isinstance(tokenizer, PreTrainedTokenizerBase | ProcessorMixin):
+        known.tokenizer = tokenizer
+    known.chat_template = chat_template
+    provenance_of(model)  # while the weights are still the checkpoint's
+
+
+def source_config(folder: Path | None) -> dict[str, Any] | None:
+    """As it is stored."""
+    return PreTrainedConfig.get_config_dict(folder)[0] if folder and (folder / "config.json").is_file() else None
+
+
+def hub_place(folder: Path | None) -> dict[str, str]:
+    """The options with which `from_pretrained` finds this folder again, if it lies in a cache of the Hub."""
+    if folder is None:
+        return {}
+    snapshot = next((each for each in (folder, *folder.parents) if each.parent.name == "snapshots"), None)
+    if snapshot is None or not snapshot.parents[1].name.startswith("models--"):
+        return {}
+    place = {"revision": snapshot.name}
+    if snapshot != folder:
+        place["subfolder"] = str(folder.relative_to(snapshot))
+    if snapshot.parents[2].resolve() != Path(constants.HF_HUB_CACHE).resolve():
+        place["cache_dir"] = str(snapshot.parents[2])
+    return place
+
+
+def downloaded(name: str, folder: Path | None, patterns: list[str]) -> Path | None:
+    """`folder`, with the repository's files that `from_pretrained` had no need for, as far as the Hub answers."""
+    place: dict[str, Any] = hub_place(folder)
+    if not name or Path(name).is_dir() or (folder is not None and not place) or constants.HF_HUB_OFFLINE:
+        return folder
+    subfolder = place.pop("subfolder", "")
+    try:
+        root = snapshot_download(name, allow_patterns=[str(Path(subfolder, each)) for each in patterns], **place)
+    except (OSError, ValueError, HfHubHTTPError):
+        return folder
+    return folder or Path(root)
+
+
+def mapped_files(model: PreTrainedModel) -> set[Path]:
+    """The files in which the model's weights lie."""
+    mapped = MappedFiles()
+    pages = (mapped.pages_of(weight.data) for weight in all_parameters(model) if type(weight) is nn.Parameter)
+    return {Path(each.mapping.path) for each in pages if each is not None}
+
+
+def files_by_tensor(folder: Path) -> dict[str, Path]:
+    if (folder / "model.safetensors").is_file():
+        with safe_open(folder / "model.safetensors", "pt") as file:
+            return dict.fromkeys(file.keys(), folder / "model.safetensors")
+    if (index := folder / "model.safetensors.index.json").is_file():
+        places = json.loads(index.read_text(encoding="utf-8"))["weight_map"]
+        return {name: folder / file for name, file in places.items() if (folder / file).is_file()}
+    return {}
+
+
+def _snapshot_of(model: PreTrainedModel, tokenizer: object) -> Path | None:
+    """Of the cached revisions, the one that is most like the model."""
+    name, mapped = "models--" + model.name_or_path.replace("/", "--"), mapped_files(model)
+    hints = [*mapped, *files_of(tokenizer)]
+    repositories = {parent for file in hints for parent in file.parents if parent.name == name}
+    repositories.add(Path(constants.HF_HUB_CACHE, name))
+    configs = sorted(file for repository in repositories for file in repository.glob("snapshots/**/config.json"))
+    if len(configs) < 2:
+        return configs[0].parent if configs else None
+    return max((file.parent for file in configs), key=lambda folder: _likeness(model, folder, mapped))
+
+
+def files_of(tokenizer: object) -> Iterator[Path]:
+    """Those that a tokenizer was loaded from, as far as it remembers them."""
+    options = getattr(getattr(tokenizer, "tokenizer", tokenizer), "init_kwargs", {})
+    paths = [value for key, value in options.items() if key.endswith("_file")]
+    return (Path(path) for path in (*paths, getattr(tokenizer, "vocab_file", None)) if isinstance(path, str))
+
+
+def _likeness(model: PreTrainedModel, folder: Path, mapped: set[Path]) -> tuple[int, ...]:
+    files, fields = files_by_tensor(folder), model.config.to_dict()
+    weights = {name: each for name, each in model.named_parameters() if name in files and type(each) is nn.Parameter}
+    equal = 0
+    weights = {name: each for name, each in weights.items() if not each.is_meta}
+    for name in sorted(weights, key=lambda name: weights[name].numel())[:_COMPARED_TENSORS]:
+        with safe_open(files[name], "pt") as file:
+            equal += file.get_tensor(name).to(weights[name]).equal(weights[name])
+    stored = source_config(folder) or {}
+    rope = fields.get("rope_parameters") or {}
+    differing = sum((fields | rope).get(name, value) != value for name, value in stored.items())
+    main = folder.parents[1] / "refs/main"
+    is_main = main.is_file() and main.read_text().strip() == folder.name
+    return bool(mapped & {file.resolve() for file in files.values()}), equal, bool(files), -differing, is_main
