@@ -40,7 +40,7 @@ from .step.run import Run, start_run
 from .step.step import Step
 from .step.trial import verify_trainer
 from .step.work import Place
-from .utils.compat import checkpointing_flag
+from .utils.compat import RUN_FOLDER, checkpointing_flag
 from .utils.distributed import is_first_rank, sharding_of
 from .utils.model import without_peft
 from .utils.patch import swap
@@ -259,7 +259,7 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         return bool(self.is_deepspeed_enabled or self.is_fsdp_enabled or sharding_of(self.model))
 
     def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
-        with checkpoints.staged_checkpoint(self, Path(self._get_output_dir(trial))):
+        with checkpoints.staged_checkpoint(self, Path(getattr(self, RUN_FOLDER)(trial))):
             super()._save_checkpoint(model, trial)
 
     def save_model(self, *args: object, **kwargs: object) -> None:

@@ -236,7 +236,7 @@ def _is_real(x):
 
 def in_a_check():
     """Whether the caller runs inside a probe, an audit or the measurement of the cost."""
-    frame, checks = sys._getframe(), (".probes", ".audit", ".real_size", "models.outputs", ".cost")
+    frame, checks = sys._getframe(), (".probes", ".audit", ".real_size", "models.note", ".cost")
     while frame and not frame.f_globals.get("__name__", "").endswith(checks):
         frame = frame.f_back
     return frame is not None

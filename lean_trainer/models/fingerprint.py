@@ -62,7 +62,8 @@ def _kind(name: str) -> str:
 
 
 def _text(blocks: Iterable[Tensor]) -> str:
-    product, squares = sum((block.cpu().double() for block in blocks), torch.zeros(2, dtype=torch.float64)).tolist()
+    pairs = [block.tolist() for block in blocks]
+    product, squares = sum(pair[0] for pair in pairs), sum(pair[1] for pair in pairs)
     return f"{product:.9g} {math.sqrt(squares):.9g}"
 
 

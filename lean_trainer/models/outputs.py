@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..layers.experts import expert_forwards, outermost
 from ..layers.install import installed
+from ..utils import compat
 from ..utils.distributed import reshard, sharding_of
 from ..utils.model import input_embeddings
 from ..utils.precision import autocast, narrowest_dtype, rounds_like_half
@@ -43,14 +44,16 @@ def outputs_of(model: nn.Module) -> Outputs | None:
         keep_4bit_trainable(model)
         torch.default_generator.manual_seed(0)
         try:
-            result = call(input_ids=ids, attention_mask=torch.ones_like(ids))[0]
+            outputs = call(input_ids=ids, attention_mask=torch.ones_like(ids))
         except Exception as error:  # a model refuses what it does not support in any way it likes
             if is_machine_fault(error):
                 raise
             return None
     if is_sharded:
         reshard(model)
-    if not isinstance(result, Tensor) or not result.isfinite().any():
+    tensors = [each for each in compat.tree_leaves(outputs) if isinstance(each, Tensor)]
+    result = next((each for each in tensors if each.ndim > 1), None)  # a router loss may come first
+    if result is None or not result.isfinite().any():
         return None
     rows = result.reshape(-1, result.shape[-1])
     values = rows[:, :: max(1, rows.shape[-1] // _COLUMNS)].float().cpu().nan_to_num(0, 0, 0)

@@ -119,7 +119,7 @@ def _snapshot_of(model: PreTrainedModel, tokenizer: object) -> Path | None:
 def files_of(tokenizer: object) -> Iterator[Path]:
     """Those that a tokenizer was loaded from, as far as it remembers them."""
     options = getattr(getattr(tokenizer, "tokenizer", tokenizer), "init_kwargs", {})
-    paths = [value for key, value in options.items() if key.endswith("_file")]
+    paths = [value for key, value in options.items() if key.endswith("file")]
     return (Path(path) for path in (*paths, getattr(tokenizer, "vocab_file", None)) if isinstance(path, str))
 
 

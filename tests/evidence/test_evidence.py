@@ -461,7 +461,7 @@ def test_the_checks_before_the_first_step_make_five_passes_through_the_layers(mo
     model, passes = with_lora(tiny_model(model_type)), []
     model.base_model.model.model.layers[-1].register_forward_pre_hook(lambda *_: passes.append(in_a_check()))
     train(model, args=arguments(max_steps=2))
-    assert sum(passes) == 5
+    assert sum(passes[:-1]) == 5  # the last gives the outputs that a saved adapter is checked by
 
 
 # Foreign code at the real length
