@@ -163,7 +163,7 @@ def _prepare(options, contender, model, rows, folder):
     import transformers
 
     import lean_trainer
-    from lean_trainer.utils.compat import checkpointing_flag
+    from lean_trainer.compat import checkpointing_flag
 
     flag = checkpointing_flag(transformers.TrainingArguments)
     settings = {
@@ -210,7 +210,7 @@ def _prepare(options, contender, model, rows, folder):
 
 
 def _stored_parts(parameter):
-    from lean_trainer.models.load.cache import parts_of
+    from lean_trainer.models.filling import parts_of
 
     return parts_of(parameter).values()
 

@@ -29,7 +29,7 @@ def work(options):
     from transformers import TrainerCallback, TrainingArguments
 
     from lean_trainer import LeanTrainer, load_model
-    from lean_trainer.utils.compat import checkpointing_flag
+    from lean_trainer.compat import checkpointing_flag
 
     class Watch(TrainerCallback):
         times, gradients = [], []

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 from .adapters.prepare import prepare_for_training
 from .adapters.qalora import get_qalora_model
 from .config import LeanConfig
-from .labels.callback import LabelCheckCallback, NoSupervisedTokensError
-from .labels.chat import tokenize_chat
-from .labels.dataset import tokenize_dataset
+from .data.chat import tokenize_chat
+from .data.label_check import LabelCheckCallback, NoSupervisedTokensError
+from .data.tokenize import tokenize_dataset
+from .estimate import estimate_memory
 from .loss.functional import fused_linear_cross_entropy
 from .memory.checkpointing import offloaded_checkpointing
-from .memory.estimate import estimate_memory
 from .models.export import save_merged
-from .models.load.model import load_model
+from .models.load import load_model
 from .trainer import LeanMixin, LeanTrainer
 from .trl import contracts as _contracts  # noqa: F401  defining them is what makes the mixin know these trainers
 

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
@@ -13,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from .config import LeanConfig
-from .plan import Decision
+
+IGNORE = -100
 
 
 @dataclass(frozen=True)
@@ -300,40 +300,3 @@ class Objective(Protocol):
 
     def finish(self, real_tokens: Sequence[int], training: bool) -> None:
         """A global batch has run. Called on all ranks together."""
-
-
-class Saving:
-    """One way to do the same computation in less memory or time. `docs/contributing.md` shows how to add one."""
-
-    name: str  # of its row in the plan, and of its field in LeanConfig if it has one
-    obstacle: str | None = None  # why it does not apply to this model and run; `setup` decides
-    failure: str | None = None  # why a check switched it off for the rest of the run
-
-    def setup(self, model: nn.Module, context: RunContext, capabilities: Capabilities) -> None:
-        """Look at the model without running it. This is called again after the probes, and if the model changes."""
-
-    def apply(self, pack: Pack) -> AbstractContextManager[object]:
-        """Be in effect from the pack's forward to the end of its backward, and count what ran in `pack.record`."""
-        return nullcontext()
-
-    def status(self, record: Record) -> dict[str, Decision]:
-        """Its rows of the plan."""
-        return {}
-
-    def report(self, record: Record) -> dict[str, Decision]:
-        """`status`, with any obstacle, failure or fallback in place of its own row."""
-        why = self.why_off or record.fallbacks.get(self.name)
-        return self.status(record) | ({self.name: Decision(False, why)} if why else {})
-
-    @property
-    def why_off(self) -> str | None:
-        return self.obstacle or self.failure
-
-    @property
-    def is_on(self) -> bool:
-        return not self.why_off
-
-
-def switched_off(name: str) -> str:
-    """The plan's reason for a saving that the config turns off."""
-    return f"{name}=False; set it to True to turn this on"

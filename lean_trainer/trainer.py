@@ -11,40 +11,35 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, Trainer
 
 from .adapters.prepare import mend_precision
+from .checks.guard import Guard
+from .checks.verify import Verification
+from .compat import RUN_FOLDER, checkpointing_flag
 from .config import LeanConfig, as_config
 from .core import MicroBatch
-from .evidence.guard import Guard
-from .evidence.verify import Verification
-from .labels.callback import attach_label_check
-from .labels.nested import flattening
-from .labels.peek import PEEKED_LOADER
-from .labels.preview import Preview, preview
-from .labels.repairs import repairing, tokenizer_of
-from .labels.trained_template import trained_template
+from .data.collators import flattening, repairing, tokenizer_of
+from .data.label_check import attach_label_check
+from .data.peek import PEEKED_LOADER
+from .data.preview import Preview, preview
+from .data.tokenize import trained_template
+from .memory import placement
 from .memory.checkpointing import refuses_checkpointing
-from .memory.weights import placement
 from .models import checkpoints
+from .models.checkpoints import restore
 from .models.note import Note, note_base, proof_of
-from .models.resume import restore
 from .models.source import note_training
-from .packing.sequences import Batch, batch_shape
+from .modules.parts import sharding_of, staying_in_place, streamer_of, without_peft
 from .plan import Decision, Plan, show
-from .savings import added_names
+from .planning.sequences import Batch, batch_shape
+from .runner.runner import added_names
 from .step import optimizer
-from .step.context import read_context, read_setup
 from .step.contract import contract_of
 from .step.evaluation import Evaluation
-from .step.history import History
-from .step.metrics import Meter
-from .step.run import Run, start_run
-from .step.step import Step
+from .step.retry import History
+from .step.run import Meter, Run, read_context, read_setup, start_run
+from .step.step import Place, Step
 from .step.trial import verify_trainer
-from .step.work import Place
-from .utils.compat import RUN_FOLDER, checkpointing_flag
-from .utils.distributed import is_first_rank, sharding_of
-from .utils.model import without_peft
+from .utils.distributed import is_first_rank
 from .utils.patch import swap
-from .utils.streamed import staying_in_place, streamer_of
 
 _Base = Trainer if TYPE_CHECKING else object
 

@@ -89,7 +89,7 @@ def scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def no_unexpected_fallback(request, monkeypatch):
     """A fallback gives the right gradient, and so would hide a broken saving from a test that compares gradients."""
-    from lean_trainer.evidence.knowledge import Knowledge
+    from lean_trainer.checks.knowledge import Knowledge
 
     reasons, warn_of = [], Knowledge.warn_of
     monkeypatch.setattr(Knowledge, "warn_of", lambda known, *why: reasons.append(why) or warn_of(known, *why))
@@ -99,4 +99,4 @@ def no_unexpected_fallback(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def only_the_packages_savings(monkeypatch):
-    monkeypatch.setattr("lean_trainer.savings.ADDED", [])
+    monkeypatch.setattr("lean_trainer.runner.runner.ADDED", [])

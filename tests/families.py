@@ -7,8 +7,8 @@ import re
 import tempfile
 
 from .helpers import ROOT, arguments, collator_for, positions, pretrained, train
-from .packing.test_mixers import behind_one_prompt
-from .packing.test_multimodal import built
+from .runner.test_mixers import behind_one_prompt
+from .runner.test_multimodal import built
 from .zoo import tiny_model
 
 PAGE = ROOT / "docs/families.md"

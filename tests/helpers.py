@@ -17,9 +17,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, TrainerCallback, TrainingArguments
 
 from lean_trainer import LeanTrainer
-from lean_trainer.memory.checkpointing import Layers
-from lean_trainer.utils.compat import checkpointing_flag
-from lean_trainer.utils.model import find_backbone
+from lean_trainer.compat import checkpointing_flag
+from lean_trainer.memory.layer_scope import Layers
+from lean_trainer.modules.parts import find_backbone
 
 from .zoo import FIRST_TOKEN, VOCAB, tiny_model
 
@@ -236,7 +236,7 @@ def _is_real(x):
 
 def in_a_check():
     """Whether the caller runs inside a probe, an audit or the measurement of the cost."""
-    frame, checks = sys._getframe(), (".probes", ".audit", ".real_size", "models.note", ".cost")
+    frame, checks = sys._getframe(), (".backbone", ".audit", ".unpadding", "models.note", ".cost")
     while frame and not frame.f_globals.get("__name__", "").endswith(checks):
         frame = frame.f_back
     return frame is not None

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 
 from lean_trainer import LeanDPOTrainer, LeanMixin, LeanTrainer, NoSupervisedTokensError, save_merged
-from lean_trainer.memory.budget import Budget
+from lean_trainer.planning.policy import Budget
 
-from .evidence.test_evidence import TERMS, EveryStep, with_term
+from .checks.test_foreign_code import TERMS, EveryStep, with_term
 from .helpers import (
     arguments,
     assert_same,
@@ -24,8 +24,8 @@ from .helpers import (
     weights,
     with_lora,
 )
-from .packing.test_count import masked
-from .packing.test_unpad import trainer_for
+from .runner.test_count import masked
+from .runner.test_unpad import trainer_for
 from .step.test_objectives import changed, penalty_without_a_value, two_adapters, with_the_other_adapter
 from .zoo import tiny_model
 

@@ -10,8 +10,8 @@ from packaging.requirements import Requirement
 from .helpers import ROOT, run_python
 
 ORDER = (
-    "__init__ trl trainer step labels evidence savings memory packing loss models layers adapters "
-    "chats core plan config ops utils"
+    "__init__ trl trainer estimate models step data checks runner probes planning memory sequence loss layers adapters "
+    "modules ops saving core plan config utils compat"
 )
 
 
@@ -19,7 +19,8 @@ def imports(path):
     package = ".".join(path.relative_to(ROOT).parent.parts)
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom):
-            yield importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
         elif isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
 

@@ -95,7 +95,7 @@ sys.modules["trl"] = sys.modules["datasets"] = None
 import torch
 from lean_trainer import *
 import lean_trainer
-assert not torch.cuda.is_initialized() and "lean_trainer.ops.triton_cross_entropy" not in sys.modules
+assert not torch.cuda.is_initialized() and "lean_trainer.ops.triton_kernels" not in sys.modules
 loss = fused_linear_cross_entropy(torch.ones(2, 3), torch.ones(5, 3), torch.tensor([1, 2]))
 try:
     lean_trainer.LeanSFTTrainer

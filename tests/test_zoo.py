@@ -42,7 +42,7 @@ def test_an_accumulated_step_matches(model_type, monkeypatch, request):
     assert model_type not in PACKS or "packed" in trainer.plan["regroup"].reason
     assert model_type not in WIDTH_DEPENDENT or not trainer.plan["regroup"].enabled
 
-    monkeypatch.setattr("lean_trainer.memory.planner.tile_tokens", lambda device: 8)
+    monkeypatch.setattr("lean_trainer.runner.planner.tile_tokens", lambda device: 8)
     args, rows = arguments(*shape, learning_rate=0.0, checkpointing={}), shared_rows()
     trainer = train(model, rows, collator=collator, args=args, lean={"offload": "disk"})
     if model_type in ROUNDS_BADLY:

@@ -10,10 +10,9 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from ..utils import compat
-from ..utils.model import find_head, input_embeddings
-from ..utils.precision import autocast_dtype
-from ..utils.quantised import is_quantised, keep_4bit_trainable
+from .. import compat
+from ..modules.parts import find_head, input_embeddings, is_quantised, keep_4bit_trainable, sharding_of
+from ..ops.tensors import autocast_dtype
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -157,3 +156,29 @@ def mend_precision(model: nn.Module, accelerator: Accelerator) -> None:
             "Load the model with dtype=torch.float16, and set fp16=True, bf16=False.",
             stacklevel=2,
         )
+
+
+def adapters_of(model: nn.Module) -> dict[str, Any]:
+    """The configs of its adapters, by name."""
+    return getattr(model, "peft_config", None) or {}
+
+
+def unsaved_weights(model: nn.Module) -> dict[str, Tensor]:
+    """The weights that train beside an adapter, and that PEFT does not save."""
+    adapters = list(adapters_of(model))
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    suspects = [name for name in trained if adapters and not set(name.split(".")) & set(adapters)]
+    if not suspects or not hasattr(model, "get_base_model") or sharding_of(model):
+        return {}
+    from peft import get_peft_model_state_dict
+
+    tensors = [each for name in adapters for each in get_peft_model_state_dict(model, adapter_name=name).values()]
+    saved = {tensor.data_ptr() for tensor in tensors}
+    return {name: trained[name] for name in suspects if trained[name].data_ptr() not in saved}
+
+
+def describe_unsaved(names: list[str]) -> str:
+    return (
+        f"{len(names):,} weights outside the adapter train, such as {names[0]}, but checkpoints hold only the adapter "
+        "and would leave them out. Name their modules in the adapter's modules_to_save, in place of unfreezing them."
+    )

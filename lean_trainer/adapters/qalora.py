@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..utils import compat, quantised
-from ..utils.model import lora_layers
+from .. import compat
+from ..modules.parts import group_size, is_hqq, lora_layers
 from .pooled import PooledLinear
 
 _WITHOUT_GROUPS = 32  # the paper's choice
@@ -38,7 +38,7 @@ def get_qalora_model(model: nn.Module, lora_config: Any, *, group_size: int | No
         raise ValueError("The model has LoRA adapters already. Pass the base model, after merging or unloading them.")
     config = copy.deepcopy(lora_config)
     config.use_qalora = False  # PEFT's own, for GPTQ, saves another format
-    if hqq := next((module for module in model.modules() if quantised.is_hqq(module)), None):
+    if hqq := next((module for module in model.modules() if is_hqq(module)), None):
         from .qalora_hqq import FoldingLoraLinear
 
         compat.register_lora_layer(config, type(hqq), FoldingLoraLinear)
@@ -65,7 +65,7 @@ def _size_for(name: str, layer: Any, asked: int | None) -> int:
     name = name.removeprefix("base_model.model.")
     if "default" not in layer.lora_A or type(layer.lora_A["default"]) is not nn.Linear or layer.lora_variant:
         raise ValueError(f"QA-LoRA covers plain adapters on linear layers, and {name} is not one. Leave it out.")
-    size = asked or quantised.group_size(layer.get_base_layer()) or _WITHOUT_GROUPS
+    size = asked or group_size(layer.get_base_layer()) or _WITHOUT_GROUPS
     if layer.in_features % size:
         raise ValueError(
             f"A group size of {size} does not divide the {layer.in_features} inputs of {name}. "

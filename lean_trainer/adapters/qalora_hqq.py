@@ -9,7 +9,7 @@ import torch
 from peft.tuners.lora.hqq import HqqLoraLinear
 from peft.tuners.tuners_utils import check_adapters_to_merge
 
-from ..utils.quantised import group_size
+from ..modules.parts import group_size
 
 
 class FoldingLoraLinear(HqqLoraLinear):

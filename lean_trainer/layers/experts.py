@@ -12,20 +12,19 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from ..core import Capabilities, Pack, Record, RunContext, Saving, switched_off
+from .. import compat
+from ..core import Capabilities, Pack, Record, RunContext
+from ..modules.forwards import has_hooks, is_offloaded
+from ..modules.parts import expert_modules, is_4bit, is_experts, stack_names
+from ..modules.walk import all_modules
 from ..ops.experts import ExpertsCall, Stack, run_experts
+from ..ops.tensors import compute_dtype
 from ..plan import NO_EXPERTS, Decision
-from ..utils import compat
-from ..utils.fallback import Switch
-from ..utils.model import expert_modules, is_experts, stack_names
+from ..saving import Saving, Switch, switched_off
 from ..utils.nf4 import EXPERTS_IMPLEMENTATION, NF4Stack
-from ..utils.patch import has_hooks, is_offloaded, swap_item
-from ..utils.precision import compute_dtype
-from ..utils.quantised import is_4bit
-from ..utils.walk import all_modules
-from .install import FusedForward, installed
-from .linear import is_untouched
-from .lora import why_layers_stay
+from ..utils.patch import swap_item
+from .forwards import FusedForward, installed
+from .lora import is_untouched, why_layers_stay
 
 _KNOWN_IMPLEMENTATIONS = (None, "auto", "eager", "grouped_mm", "batched_mm", EXPERTS_IMPLEMENTATION)
 LEFT_WHOLE = (

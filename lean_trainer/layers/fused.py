@@ -1,18 +1,190 @@
-"""The saving that fuses RMS norms, gated MLPs and rotary embeddings."""
+"""The saving that fuses RMS norms, gated MLPs and rotary embeddings.
 
+RMS norms
+    Finding a model's RMS norms, and running them through the one that saves only its input. Each modelling file has its
+    own class for this. One is recognised by what it computes: a trial compares its output and gradients with the
+    formula's.
+
+Rotary embeddings
+    Running an attention layer's rotary embedding through the fused one. transformers gives each attention layer its own
+    wrapper of `apply_rotary_pos_emb`, so that a kernel can take its place. The function is recognised by what it
+    computes, for each shape of head and of angles that it is called with.
+"""
+
+from collections.abc import Collection, Hashable
 from contextlib import AbstractContextManager
+from functools import partial
+from types import MethodType
+from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from ..core import Capabilities, Pack, Record, RunContext, Saving, switched_off
+from .. import compat
+from ..core import Capabilities, Pack, Record, RunContext
+from ..modules.forwards import computes_as_its_class, has_class_forward, is_offloaded
+from ..modules.trial import plain_settings, settings_of, trial
+from ..modules.walk import all_modules
+from ..ops.kernel_choice import rotate_for
+from ..ops.layers import Formula, Rotation, rms_norm, rope, torch_rotate
+from ..ops.tensors import autocast_dtype
 from ..plan import Decision, counted
-from ..utils.fallback import Switch
-from ..utils.probing import plain_settings
+from ..saving import Saving, Switch, switched_off
+from ..utils.patch import swap_item
+from .forwards import FusedForward, installed, mark_recomputable
 from .gated_mlp import FusedMlp, find_mlps
-from .install import FusedForward, installed
 from .lora import why_layers_stay
-from .rms_norm import find_norms, norm_forwards
-from .rope import rope_forwards
+
+Norms = list[tuple[nn.Module, Formula]]
+_HOST = torch.device("cpu")
+
+
+def find_norms(model: nn.Module) -> Norms:
+    known: dict[Any, Formula | None] = {}
+    norms = []
+    for module in all_modules(model):
+        weights = {name: weight for name, weight in compat.own_parameters(module).items() if weight is not None}
+        weight = weights.pop("weight", None)
+        simple = weight is None or (type(weight) is nn.Parameter and weight.ndim == 1 and weight.itemsize <= 4)
+        if weights or not simple or compat.own_children(module) or compat.own_buffers(module):
+            continue
+        epsilons = [value for value in vars(module).values() if type(value) is float and 0 < value < 0.01]
+        if not epsilons or not computes_as_its_class(module) or is_offloaded(module):
+            continue
+        key = type(module), None if weight is None else weight.shape, settings_of(module)
+        if key not in known:
+            known[key] = _formula(module, weight, epsilons)
+        if (formula := known[key]) is not None:
+            norms.append((module, formula))
+    return norms
+
+
+def _formula(module: nn.Module, own_weight: Tensor | None, epsilons: list[float]) -> Formula | None:
+    generator, width = torch.Generator().manual_seed(0), 24 if own_weight is None else len(own_weight)
+    with _HOST, torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        scales = torch.tensor([1e-4, 1e-2, 1.0, 1e3])[:, None]  # small enough for epsilon to show
+        x = (torch.randn(2, 4, width, generator=generator).add_(0.5) * scales).requires_grad_()
+        weight = None if own_weight is None else torch.randn(width, generator=generator).requires_grad_()
+        upstream = torch.randn(x.shape, generator=generator)
+
+        def results(output: Tensor) -> Tensor:
+            d_x, *d_weight = torch.autograd.grad(output, [x] if weight is None else [x, weight], upstream)
+            return torch.cat([part.flatten() for part in (output, d_x * scales, *d_weight)])
+
+        expected = []
+        for training in (False, True):
+            try:
+                with trial(module, _HOST, training), swap_item(compat.own_parameters(module), "weight", weight):
+                    expected.append(results(type(module).forward(module, x)))
+            except (RuntimeError, TypeError, ValueError, AttributeError, IndexError):  # it is something else
+                return None
+        for formula in (Formula(epsilon, offset) for epsilon in epsilons for offset in (0.0, 1.0)):
+            got = results(rms_norm(x, weight, formula))
+            if all(torch.allclose(got, each, rtol=1e-4, atol=1e-4) for each in expected):
+                return formula
+    return None
+
+
+def fused_norms(norms: Norms, record: Record | None = None) -> AbstractContextManager[None]:
+    return installed(norm_forwards(norms), record)
+
+
+def norm_forwards(norms: Norms) -> list["FusedNorm"]:
+    formulas: dict[Hashable, Formula] = {}
+    return [FusedNorm(module, formula, formulas) for module, formula in norms]
+
+
+class FusedNorm(FusedForward):
+    """`formulas` is shared by a model's norms, and adds the dtype that each class returns for each kind of input."""
+
+    def __init__(self, module: nn.Module, formula: Formula, formulas: dict[Hashable, Formula]) -> None:
+        super().__init__(module)
+        self.formula, self.formulas = formula, formulas
+
+    def __call__(self, *args: Any, **kwargs: object) -> Tensor:
+        weight = compat.own_parameters(self.module).get("weight")
+        x = args[0] if len(args) == 1 and not kwargs and not self.is_outdated() else None
+        if x is None or x.itemsize > 4 or not x.numel() or (weight is not None and x.shape[-1] != weight.shape[0]):
+            return self.run_stock(*args, **kwargs)
+        code = getattr(self.stock, "__func__", None)
+        key = code, self.formula, x.dtype, None if weight is None else weight.dtype, autocast_dtype(x.device)
+        if key not in self.formulas:
+            with torch.no_grad():
+                self.formulas[key] = self.formula._replace(dtype=self.run_stock(x[(slice(1),) * (x.ndim - 1)]).dtype)
+        formula = self.formulas[key]
+        output = rms_norm(x, weight, formula)
+        if torch.is_grad_enabled():
+            mark_recomputable(output, partial(rms_norm, formula=formula), x, weight)
+        self.record.note("fused norm", id(self.module))
+        return output
+
+
+class _RopeForm(NamedTuple):
+    rotation: Rotation
+    dtype: torch.dtype  # of the output
+
+
+def rope_forwards(model: nn.Module, foreign: Collection[nn.Module] = ()) -> list["FusedRope"]:
+    forms: dict[object, _RopeForm | None] = {}
+    modules = [module for module in all_modules(model) if module not in foreign]
+    wrappers = [compat.kernel_functions(module).get("rotary_pos_emb") for module in modules]
+    return [FusedRope(each, forms) for each in wrappers if each is not None and computes_as_its_class(each)]
+
+
+class FusedRope(FusedForward):
+    """`forms` is shared by a model's layers, and holds what the trials have found."""
+
+    def __init__(self, wrapper: nn.Module, forms: dict[object, _RopeForm | None]) -> None:
+        super().__init__(wrapper)
+        self.forms = forms
+        self.has_hub_kernel = not has_class_forward(wrapper)
+        self.replacement = MethodType(self, wrapper)  # the `kernels` library expects a bound method
+
+    def __call__(self, wrapper: nn.Module, *args: Any, **kwargs: object) -> Any:
+        if kwargs or len(args) != 4 or not _are_usual(*args):
+            return self.run_stock(*args, **kwargs)
+        query, key, cos, sin = args
+        kind = type(wrapper), query.shape[-1], cos.shape[-1], query.dtype, cos.dtype
+        if kind not in self.forms:
+            self.forms[kind] = _rope_form(wrapper, *kind[1:])
+        form, rotate = self.forms[kind], rotate_for(query)
+        if form is None or (rotate is torch_rotate and self.has_hub_kernel):
+            return self.run_stock(*args)
+        self.record.note("fused rotary embedding", id(wrapper))
+        return rope(query, key, cos, sin, *form, rotate)
+
+
+def _are_usual(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> bool:
+    if not all(type(x) is Tensor for x in (query, key, cos, sin)) or (query.ndim, key.ndim, cos.ndim) != (4, 4, 3):
+        return False
+    batch, _, tokens, width = query.shape
+    fit = key.shape == (batch, key.shape[1], tokens, width) and cos.shape[:2] in ((1, tokens), (batch, tokens))
+    alike = (
+        key.dtype == query.dtype and sin.dtype == cos.dtype and sin.shape == cos.shape and cos.device == query.device
+    )
+    return fit and alike and query.itemsize <= 4 and query.numel() > 0 and not (cos.requires_grad or sin.requires_grad)
+
+
+def _rope_form(
+    wrapper: nn.Module, width: int, angles: int, dtype: torch.dtype, angle_dtype: torch.dtype
+) -> _RopeForm | None:
+    generator = torch.Generator().manual_seed(0)
+    shapes = (2, 3, 5, width), (2, 1, 5, width), (2, 5, angles), (2, 5, angles)
+    with torch.device("cpu"), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        operands = [torch.randn(shape, generator=generator) for shape in shapes]
+        narrowed = [x.to(each) for x, each in zip(operands, (dtype, dtype, angle_dtype, angle_dtype), strict=True)]
+        try:
+            expected = type(wrapper).forward(wrapper, *operands)
+            output_dtype = type(wrapper).forward(wrapper, *narrowed)[0].dtype
+        except (RuntimeError, TypeError, ValueError, IndexError):  # it is something else
+            return None
+        for rotation in (Rotation(angles // 2, angles // 2), Rotation(angles, 0)):
+            if rotation.half + rotation.second != angles or 2 * rotation.half > width:
+                continue
+            got = rope(operands[0], operands[1], operands[2], operands[3], rotation, torch.float32, torch_rotate)
+            if all(a.shape == b.shape and a.allclose(b, atol=1e-5) for a, b in zip(got, expected, strict=True)):
+                return _RopeForm(rotation, output_dtype)
+    return None
 
 
 class FusedLayers(Saving):

@@ -15,21 +15,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .. import compat
 from ..core import Record
-from ..ops.gate import ACTIVATIONS, Activation
+from ..modules.forwards import computes_as_its_class, has_class_forward, has_hooks, own_forward, without_default_kernels
+from ..modules.snapshot import Outline
+from ..modules.trial import settings_of, trial
+from ..modules.walk import all_modules
 from ..ops.kernel_choice import gate_for
-from ..utils import compat
-from ..utils.autograd import Context
-from ..utils.fallback import Switch, first_order
-from ..utils.hub_kernels import computes_as_its_class, without_default_kernels
-from ..utils.outline import Outline
-from ..utils.patch import has_class_forward, has_hooks, own_forward, swap
-from ..utils.probing import settings_of, trial
-from ..utils.walk import all_modules
-from .inputs import keep_input
-from .install import FusedForward, installed
-from .linear import OPERANDS, SAVED, BaseLayer, LinearCall, is_untouched
-from .lora import FusedLayer
+from ..ops.layers import ACTIVATIONS, Activation
+from ..ops.tensors import Context, first_order
+from ..saving import Switch
+from ..utils.patch import swap
+from .forwards import FusedForward, installed, keep_input
+from .lora import OPERANDS, SAVED, BaseLayer, FusedLayer, LinearCall, is_untouched
 
 _HOST, _WIDTH = torch.device("cpu"), 12
 

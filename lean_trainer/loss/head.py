@@ -15,18 +15,17 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from ..core import Capabilities, Counted, MicroBatch, Pack, Record, Regrouped, RunContext, Saving, switched_off
+from .. import compat
+from ..core import Capabilities, Counted, MicroBatch, Pack, Record, Regrouped, RunContext
+from ..modules.forwards import has_class_forward, own_forward, swap_forward
+from ..modules.parts import dequantiser, find_head
+from ..ops.tensors import autocast, autocast_dtype, borrowed_randomness, compute_dtype, wide_dtype
 from ..plan import Decision, counted
-from ..utils import compat
-from ..utils.fallback import Switch
-from ..utils.model import find_head
-from ..utils.patch import has_class_forward, own_forward, swap_forward, swap_item
-from ..utils.precision import autocast, autocast_dtype, compute_dtype
-from ..utils.quantised import dequantiser
-from ..utils.state import borrowed_randomness
+from ..saving import Saving, Switch, switched_off
+from ..utils.patch import swap_item
+from .chunked import Projection, Weights
 from .head_call import HeadCall, LossOptions
 from .lazy_logits import lazy_logits
-from .projection import Projection, Weights
 
 
 def is_linear(head: nn.Module) -> bool:
@@ -209,3 +208,14 @@ class _DenseForward:
     def __call__(self, hidden: Tensor) -> Tensor:
         bias = None if self.module.bias is None else self.module.bias.to(self.weight.dtype)
         return nn.functional.linear(hidden.to(self.weight.dtype), self.weight, bias).to(hidden.dtype)
+
+
+def scoring(head: nn.Module, scored: Tensor) -> AbstractContextManager[Any]:
+    """Make the head return the logits of these flat tokens. Lazy logits record that, and copy nothing."""
+
+    def select(module: nn.Module, args: Sequence[Any], logits: Tensor) -> Tensor:
+        if type(logits) is Tensor and logits.requires_grad:  # a shared token's gradient is a sum over its sequences
+            logits = logits.to(wide_dtype(logits.dtype))
+        return logits[:, scored.to(logits.device)]
+
+    return head.register_forward_hook(select)

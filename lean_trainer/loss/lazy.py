@@ -12,9 +12,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ..utils import compat
-from ..utils.autograd import Context
-from ..utils.fallback import Fallback, Switch
+from .. import compat
+from ..ops.tensors import Context
+from ..saving import Fallback, Switch
 
 _METADATA = compat.TENSOR_METADATA | (
     {"shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "dtype", "device", "layout"}

@@ -27,14 +27,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..utils import compat
-from ..utils.autograd import Context, differentiated
-from .head_call import TOKEN_MEAN, CrossEntropy, HeadCall, LossOptions, Terms, mark_token_mean
+from .. import compat
+from ..ops.tensors import Context, differentiated
+from .chunked import Projection, Weights
+from .head_call import TOKEN_MEAN, CrossEntropy, HeadCall, LogitsView, LossOptions, Terms, mark_token_mean
 from .lazy import LONGEST_CHAIN, PASSED_BY, LazyTensor, Reveal, is_wrapper
 from .lazy_rows import derive
-from .projection import Projection, Weights
 from .rowwise import Logits
-from .view import LogitsView
 
 Operation = Callable[[Tensor], Tensor]
 

@@ -12,14 +12,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..utils import compat
-from ..utils.autograd import Context
-from ..utils.fallback import Switch, first_order
-from ..utils.precision import autocast_dtype
-from .head_call import mark_token_mean
+from .. import compat
+from ..ops.tensors import Context, autocast_dtype, first_order
+from ..saving import Switch
+from .head_call import LogitsView, mark_token_mean
 from .lazy import LONGEST_CHAIN, PASSED_BY, LazyTensor, Reveal
 from .rowwise import Apply, Node, Operand, Select, Sweep, evaluate, first_call, inputs_of
-from .view import LogitsView
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "pow")
 _ELEMENTWISE = frozenset(

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from ..core import MicroBatches, RouterLoss
-from ..utils.fallback import Fallback, Switch
-from ..utils.patch import own_forward, swap_forward
-from ..utils.precision import autocast
+from ..modules.forwards import own_forward, swap_forward
+from ..ops.tensors import autocast
+from ..saving import Fallback, Switch
 
 NOT_BALANCED_BY_THE_MODEL = {"output_router_logits": False}
 

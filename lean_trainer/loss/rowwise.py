@@ -13,11 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import compat
 from ..ops.matmul import linear
-from ..utils import compat
-from ..utils.autograd import Context, differentiated
-from ..utils.precision import autocast, wide_dtype
-from ..utils.twins import Watch, unwatched
+from ..ops.tensors import Context, autocast, differentiated, wide_dtype
+from ..ops.twins import Watch, unwatched
 from .chunked import MIN_CHUNK_TOKENS, default_chunk_tokens
 from .head_call import HeadCall
 

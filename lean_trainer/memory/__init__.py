@@ -1,1 +1,1 @@
-"""Checkpointing, offload, tiling, and the budget that chooses among them."""
+"""Keeping activations and weights off the device, or not keeping them at all."""

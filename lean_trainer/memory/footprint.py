@@ -7,11 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from ..config import format_bytes
-from ..utils.quantised import is_quantised
-from ..utils.walk import all_buffers, all_parameters
-from .cost import Head
+from ..modules.parts import is_quantised
+from ..modules.walk import all_buffers, all_parameters
 
 DEVICE_RESERVE = 768 << 20  # an accelerator's driver context and its libraries' workspaces
+
+
+@dataclass
+class Head:
+    vocab: int = 0
+    width: int = 0
+    itemsize: int = 4  # of the compute dtype
+    extra: int = 0  # bytes that the loss holds whatever the chunk: a cast or dequantised weight, a gradient's sum
 
 
 @dataclass(frozen=True)

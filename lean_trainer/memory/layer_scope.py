@@ -17,15 +17,15 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from .. import compat
 from ..core import MemoryPolicy, Record
-from ..packing.attention import running
-from ..utils import compat, streamed
-from ..utils.model import feeds_prefix_through_cache, without_peft
+from ..modules.parts import STREAMED, feeds_prefix_through_cache, without_peft
+from ..modules.snapshot import Settings
+from ..modules.walk import all_modules
+from ..sequence.attention import running
 from ..utils.patch import swap
-from ..utils.settings import Settings
 from ..utils.system import HeapWatch
-from ..utils.walk import all_modules
-from .offload.hooks import Offloader
+from .activations import Offloader
 
 Checkpoint = Callable[..., object]  # as transformers calls it: with a layer's function, and then its arguments
 Surround = Callable[[], AbstractContextManager[object]]
@@ -148,7 +148,7 @@ class _LayerRun:
         heap: HeapWatch | None,
     ) -> None:
         self.function, self.heap = function, heap
-        self.weights = vars(layer).get(streamed.ATTRIBUTE)
+        self.weights = vars(layer).get(STREAMED)
         self.settings, self.layout, self.tiling = contexts
         self.has_run = False
 

@@ -18,13 +18,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..core import Capabilities, Pack, Record, RunContext, Saving, switched_off
+from .. import compat
+from ..core import Capabilities, Pack, Record, RunContext
+from ..modules.forwards import has_hooks, own_forward, swap_forward
+from ..modules.trial import switch_off_dropout, trial
+from ..ops.agree import difference, tolerances
+from ..ops.tensors import Context
 from ..plan import Decision
-from ..utils import compat
-from ..utils.autograd import Context
-from ..utils.fallback import Switch
-from ..utils.patch import has_hooks, own_forward, swap, swap_forward
-from ..utils.probing import difference, switch_off_dropout, tolerances, trial
+from ..saving import Saving, Switch, switched_off
+from ..utils.patch import swap
 from .checkpointing import Checkpointing
 
 _MIXERS = (compat.Convolution, compat.BatchNorm)

@@ -17,14 +17,13 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
+from .. import compat
 from ..config import parse_bytes
-from ..ops.rounding import round_stochastically
-from ..utils import compat, system
-from ..utils.distributed import all_agree, is_first_rank, sharding_of, world_size
-from ..utils.model import without_peft
-from ..utils.quantised import dense_weight, is_4bit, keep_4bit_trainable
+from ..modules.parts import dense_weight, is_4bit, keep_4bit_trainable, sharding_of, streamer_of, without_peft
+from ..ops.tensors import round_stochastically
+from ..utils import system
+from ..utils.distributed import all_agree, is_first_rank, world_size
 from ..utils.replacing import replacing
-from ..utils.streamed import streamer_of
 from .companions import (
     complete_source,
     is_a_models_file,
@@ -32,12 +31,11 @@ from .companions import (
     tokenizer_in,
     write_chat_template,
     write_companions,
+    write_configs,
 )
-from .configs import write_configs
-from .load.model import load_briefly
+from .load import load_briefly
 from .merge import Merged, merged_tensors
-from .note import CONFIG, frozen_dtype, own_class, plain_attention
-from .outputs import Outputs, difference_from, outputs_of
+from .note import CONFIG, Outputs, difference_from, frozen_dtype, outputs_of, own_class, plain_attention
 from .saved import adapter_folder, load_adapter
 from .source import mapped_files, provenance_of
 from .stored import Ties, skipped_on_loading, under_stored_names

@@ -15,12 +15,11 @@ from accelerate.utils import align_module_device
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ..utils import compat
+from .. import compat
+from ..modules.forwards import is_offloaded
+from ..modules.parts import dense_weight, holding, is_quantised
+from ..ops.tensors import wide_dtype
 from ..utils.nf4 import NF4Stack
-from ..utils.patch import is_offloaded
-from ..utils.precision import wide_dtype
-from ..utils.quantised import dense_weight, is_quantised
-from ..utils.streamed import holding
 
 
 class Merged(NamedTuple):

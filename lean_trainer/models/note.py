@@ -2,32 +2,199 @@
 
 PEFT's config names the base, and nothing more. The note stands under `auto_mapping`, which is PEFT's field for finding
 the base, and whose other keys PEFT and vLLM ignore.
+
+The fingerprint
+    A fingerprint of a model's frozen weights that survives another device's rounding, and says which weights differ.
+    Each weight is reduced to its norm and to one product `u @ weight @ v` with fixed vectors. Those are summed over the
+    layers, so there are two numbers for each kind of weight.
+
+The outputs
+    A model's outputs on a few made-up tokens, by which a rebuilt or an exported model is shown to be the trained one.
 """
 
 import json
+import math
+import re
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from accelerate.utils import align_module_device
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..utils import compat
-from ..utils.model import is_causal_lm, without_peft
+from .. import compat
+from ..adapters.prepare import adapters_of
+from ..layers.experts import expert_forwards, outermost
+from ..layers.forwards import installed
+from ..modules.forwards import is_offloaded
+from ..modules.parts import (
+    dense_weight,
+    holding,
+    input_embeddings,
+    is_causal_lm,
+    is_quantised,
+    keep_4bit_trainable,
+    narrowest_dtype,
+    reshard,
+    sharding_of,
+    streamer_of,
+    without_peft,
+)
+from ..modules.trial import dithered, trial, trial_ids
+from ..modules.walk import all_parameters
+from ..ops.tensors import autocast, rounds_like_half
 from ..utils.nf4 import NF4Stack
-from ..utils.quantised import is_quantised
-from .fingerprint import digest, fingerprint
-from .outputs import Outputs, outputs_of
+from ..utils.system import is_machine_fault
+from .merge import is_adapted, whole, without_wrapper
 from .source import hub_place, provenance_of
 
+_BLOCK = 1 << 20  # elements that are widened at a time
+_BOUND, _BOUND_IF_QUANTISED = 2e-5, 1e-3
+Fingerprint = dict[str, str]  # for each kind of weight, its product and its norm
+_TOKENS, _COLUMNS = 24, 8
+_BOUND_IN_FP32, _BOUND_IN_HALF, _NOISE_MARGIN = 2e-3, 0.1, 10
 CONFIG = "adapter_config.json"
 NOTE = "base_model_loading"
 Note = dict[str, Any]
 
 
-def adapters_of(model: nn.Module) -> dict[str, Any]:
-    """The configs of its adapters, by name."""
-    return getattr(model, "peft_config", None) or {}
+@torch.no_grad()
+def fingerprint(base: nn.Module, dtype: torch.dtype) -> Fingerprint:
+    """Of the values in `dtype`. It leaves out the kinds of which any trains. Sharded ranks call this together."""
+    sums: dict[str, list[Tensor]] = defaultdict(list)
+    trained, streamer = set(), streamer_of(base)
+    for name, weight, trains in _weights(base, ""):
+        if trains:
+            trained.add(_kind(name))
+            continue
+        for block in _sketches(name, weight, dtype):
+            sums[_kind(name)].append(block)
+            if streamer is not None and not re.search(r"\.\d+\.", name):  # the embeddings or the head
+                streamer.drop_pages()
+    return {kind: _text(blocks) for kind, blocks in sums.items() if kind not in trained}
+
+
+@torch.no_grad()
+def digest(tensors: Mapping[str, Tensor]) -> str:
+    """The same two numbers for a whole adapter. Its names do not count, as PEFT converts some."""
+    return _text([block for tensor in tensors.values() for block in _sketches("", tensor, torch.float32)])
+
+
+def differs(got: str | None, expected: str, is_quantised: bool = False) -> bool:
+    if got is None:
+        return True
+    (product, norm), (other_product, other_norm) = (map(float, text.split()) for text in (got, expected))
+    gap = max(abs(product - other_product), abs(norm - other_norm))
+    return gap > (_BOUND_IF_QUANTISED if is_quantised else _BOUND) * other_norm
+
+
+def _kind(name: str) -> str:
+    return re.sub(r"\.\d+(?=\.)", ".*", name)
+
+
+def _text(blocks: Iterable[Tensor]) -> str:
+    pairs = [block.tolist() for block in blocks]
+    product, squares = sum(pair[0] for pair in pairs), sum(pair[1] for pair in pairs)
+    return f"{product:.9g} {math.sqrt(squares):.9g}"
+
+
+def _sketches(name: str, weight: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
+    """For each block of rows, the product and the sum of squares."""
+    if not weight.numel() or not weight.is_floating_point():
+        return
+    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    width = weight.shape[-1] if weight.ndim else 1
+    right = torch.randn(width, generator=generator, device="cpu")
+    for matrix in map(weight.__getitem__, range(len(weight))) if weight.ndim > 2 else [weight]:  # expert by expert
+        rows = matrix.reshape(-1, width)
+        left = torch.randn(len(rows), generator=generator, device="cpu").to(rows.device)
+        step = max(1, _BLOCK // width)
+        for part, block in zip(left.split(step), rows.split(step), strict=True):
+            block = block.to(dtype).float().nan_to_num(0, 0, 0)
+            products = (block * right.to(block.device)).sum(1)  # a matmul could round to TF32
+            yield torch.stack([(products * part).sum(), block.square().sum()])
+
+
+def _weights(module: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor, bool]]:
+    """Each dense or dequantised weight without its adapter, under its plain name, and whether it trains."""
+    while is_adapted(module := without_wrapper(module)):
+        module = module.get_submodule("base_layer")
+    dequantised = dense_weight(module)
+    with align_module_device(module, "cpu") if is_offloaded(module) else nullcontext():
+        for name, weight in compat.own_parameters(module).items():
+            if isinstance(weight, NF4Stack):
+                yield prefix + name, weight, False
+            elif weight is not None and not is_quantised(weight):
+                yield prefix + name, whole(weight), weight.requires_grad
+            elif weight is not None and dequantised is not None:
+                yield prefix + name, dequantised(), False
+    for name, child in compat.own_children(module).items():
+        if child is not None:
+            with holding(child):
+                yield from _weights(child, f"{prefix}{name}.")
+
+
+class Outputs(NamedTuple):
+    values: Tensor  # a few columns at each position
+    is_rough: bool  # they were computed in half precision or on quantised weights
+
+
+@torch.no_grad()
+def outputs_of(model: nn.Module) -> Outputs | None:
+    """None if the model does not run on token ids alone. With sharded weights, all ranks call this together."""
+    embeddings, streamer, is_sharded = input_embeddings(model), streamer_of(model), bool(sharding_of(model))
+    if embeddings is None:
+        return None
+    device = streamer.device if streamer is not None else next(embeddings.parameters()).device
+    device = torch.device("cpu") if device.type == "meta" else device  # accelerate's hooks then move the inputs
+    ids = trial_ids(model, _TOKENS).to(device)[None]
+    # Without the instance's own forward, in which accelerate has turned autocast on.
+    call: Callable[..., Any] = model if is_sharded else type(model).forward.__get__(model)
+    experts = installed([] if is_sharded else expert_forwards(outermost(model)))  # PEFT's way would copy them all
+    with trial(model, device), autocast(device, None), experts:
+        keep_4bit_trainable(model)
+        torch.default_generator.manual_seed(0)
+        try:
+            outputs = call(input_ids=ids, attention_mask=torch.ones_like(ids))
+        except Exception as error:  # a model refuses what it does not support in any way it likes
+            if is_machine_fault(error):
+                raise
+            return None
+    if is_sharded:
+        reshard(model)
+    tensors = [each for each in compat.tree_leaves(outputs) if isinstance(each, Tensor)]
+    result = next((each for each in tensors if each.ndim > 1), None)  # a router loss may come first
+    if result is None or not result.isfinite().any():
+        return None
+    rows = result.reshape(-1, result.shape[-1])
+    values = rows[:, :: max(1, rows.shape[-1] // _COLUMNS)].float().cpu().nan_to_num(0, 0, 0)
+    is_rough = is_sharded or rounds_like_half(narrowest_dtype(model, device), device)
+    return Outputs(values, is_rough or any(map(is_quantised, all_parameters(model))))
+
+
+def difference_from(expected: Outputs, model: nn.Module) -> float | None:
+    """How far the model's outputs are from the expected ones, or None if that is no more than rounding."""
+    got = outputs_of(model)
+    if got is None or got.values.shape != expected.values.shape:
+        return float("inf")
+    is_rough = got.is_rough or expected.is_rough
+    error = _outputs_error(got.values, expected.values)
+    if error <= (_BOUND_IN_HALF if is_rough else _BOUND_IN_FP32):
+        return None
+    with dithered(model, torch.bfloat16) if is_rough else nullcontext():
+        noisy = outputs_of(model)
+    return None if noisy is not None and error <= _NOISE_MARGIN * _outputs_error(noisy.values, got.values) else error
+
+
+def _outputs_error(got: Tensor, expected: Tensor) -> float:
+    """At the median position, since rounding may flip a choice of expert at a few."""
+    size = expected.norm(dim=1).mean().clamp(min=1e-6)
+    return float((got - expected).norm(dim=1).median() / size)
 
 
 def note_base(model: nn.Module, proof: Note | None = None) -> None:

@@ -11,12 +11,10 @@ from torch import Tensor, nn
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers.quantizers import AutoQuantizationConfig
 
-from ..utils.model import input_embeddings
-from .fingerprint import differs, fingerprint
-from .load.model import HUB_OPTIONS, load_as, named_class, stored_format
-from .note import CONFIG, NOTE, Note, digest_of, noted_outputs
-from .outputs import difference_from
-from .resume import load_adapter_weights
+from ..modules.parts import input_embeddings
+from .checkpoints import load_adapter_weights
+from .load import HUB_OPTIONS, load_as, named_class, stored_format
+from .note import CONFIG, NOTE, Note, difference_from, differs, digest_of, fingerprint, noted_outputs
 from .source import provenance_of
 
 _BY_HAND = "load the adapter onto its base yourself, and pass that model to save_merged"

@@ -1,25 +1,32 @@
 """Where a model was loaded from, and what it was trained with. A model from `from_pretrained` says only its name.
 
 What has been found out is kept beside the model for as long as it lives, so a change of directory does not lose it.
+
+Mapped checkpoints
+    A checkpoint's tensors, mapped from its files, with errors that name the file.
 """
 
 import json
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import constants, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError
-from safetensors import safe_open
-from torch import nn
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
+from transformers.modeling_utils import load_state_dict
 
-from ..utils.pages import MappedFiles
-from ..utils.walk import all_parameters
+from ..modules.walk import all_parameters
+from ..utils.system import MappedFiles
 
 _COMPARED_TENSORS = 16
+ONE_AT_A_TIME = {"<no module>": "disk"}  # with this in its map, transformers starts no threads that read ahead
+_REMEDY = "Copy or download the checkpoint again; for a model from the Hub, pass force_download=True."
 
 
 @dataclass
@@ -137,3 +144,71 @@ def _likeness(model: PreTrainedModel, folder: Path, mapped: set[Path]) -> tuple[
     main = folder.parents[1] / "refs/main"
     is_main = main.is_file() and main.read_text().strip() == folder.name
     return bool(mapped & {file.resolve() for file in files.values()}), equal, bool(files), -differing, is_main
+
+
+def weight_files(folder: Path) -> list[str]:
+    """Those of a whole model. The list is empty if the folder holds none."""
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / name).is_file():
+            return [str(folder / name)]
+        if (index := folder / f"{name}.index.json").is_file():
+            shards = json.loads(index.read_text(encoding="utf-8"))["weight_map"].values()
+            return [str(folder / shard) for shard in sorted(set(shards))]
+    return []
+
+
+def read_file(file: str | Path) -> dict[str, Tensor]:
+    if not Path(file).is_file():
+        raise FileNotFoundError(f"The checkpoint's file {file} is missing. {_REMEDY}")
+    try:
+        return load_file(file) if str(file).endswith(".safetensors") else load_state_dict(str(file))
+    except (SafetensorError, RuntimeError, OSError, ValueError) as error:
+        raise OSError(f"The checkpoint's file {file} is cut short or damaged ({error}). {_REMEDY}") from error
+
+
+class Checkpoint:
+    """It notes which tensors have been asked for, so that their pages can be dropped once they are converted."""
+
+    def __init__(self, files: Sequence[str]) -> None:
+        self.tensors = {name: tensor for file in files for name, tensor in read_file(file).items()}
+        self.mapped = MappedFiles()
+        self.in_use: list[str] = []
+
+    def lazily(self, names: Sequence[str]) -> dict[str, "_Stored"]:
+        return {name: _Stored(self, name) for name in names}
+
+    def name_of(self, tensor: Tensor) -> str | None:
+        """Of the stored tensor that this one is, unconverted."""
+        if type(tensor.data) is not Tensor or not tensor.is_cpu or not tensor.is_contiguous():
+            return None
+        form = tensor.data_ptr(), tensor.shape, tensor.dtype
+        stored = ((name, self.tensors[name]) for name in self.in_use)
+        return next((name for name, each in stored if (each.data_ptr(), each.shape, each.dtype) == form), None)
+
+    def release_all(self) -> None:
+        for pages in self.mapped.whole_files(self.tensors.values()):
+            pages.drop()
+        self.in_use.clear()
+
+    def release(self) -> None:
+        for name in self.in_use:
+            if pages := self.mapped.pages_of(self.tensors[name]):
+                pages.drop()
+        self.in_use.clear()
+
+
+class _Stored:
+    """Stands for one of safetensors' slices, which transformers reads with `[...]`."""
+
+    def __init__(self, checkpoint: Checkpoint, name: str) -> None:
+        self.checkpoint, self.name = checkpoint, name
+
+    def __getitem__(self, index: object) -> Tensor:
+        self.checkpoint.in_use.append(self.name)
+        return self.checkpoint.tensors[self.name]
+
+    def is_floating_point(self) -> bool:
+        return self.checkpoint.tensors[self.name].is_floating_point()
+
+    def get_dtype(self) -> str:
+        return "F" if self.is_floating_point() else "I"

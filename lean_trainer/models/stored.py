@@ -19,7 +19,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
-from ..utils import compat
+from .. import compat
 from ..utils.patch import swap
 from .source import files_by_tensor, provenance_of, source_config
 

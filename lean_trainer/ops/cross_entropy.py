@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..utils.precision import wide_dtype
+from .tensors import wide_dtype
 
 _CPU_BLOCK_ELEMENTS = 400_000  # 1.6 MB of fp32, shared by the threads' caches
 _DEVICE_BLOCK_ELEMENTS = 1 << 25  # enough work per launch to keep an accelerator busy

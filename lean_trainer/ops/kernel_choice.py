@@ -11,8 +11,7 @@ from torch import Tensor
 
 from ..utils.system import is_machine_fault, on_device_of
 from .cross_entropy import RowResult, RowSpec, torch_row_step
-from .gate import Activation, Gate
-from .rope import Rotate, Rotation, rope, torch_rotate
+from .layers import Activation, Gate, Rotate, Rotation, rope, torch_rotate
 
 RowStep = Callable[[Tensor, Tensor, RowSpec, float | None], RowResult]
 Kernel = TypeVar("Kernel")
@@ -76,7 +75,7 @@ def _require_close(got: object, expected: object, dtype: torch.dtype) -> None:
 @functools.cache
 def checked_row_step(device: torch.device, dtype: torch.dtype, variant: RowSpec, gradient: bool) -> RowStep:
     def try_triton() -> RowStep:
-        from .triton_cross_entropy import triton_row_step
+        from .triton_kernels import triton_row_step
 
         vocab = 5008  # more than one block, and not a whole number of them
         ours = _values(device, dtype, 3, vocab)
@@ -94,7 +93,7 @@ def checked_row_step(device: torch.device, dtype: torch.dtype, variant: RowSpec,
 @functools.cache
 def checked_gate(device: torch.device, dtype: torch.dtype, activation: Activation) -> type[Gate]:
     def try_triton() -> type[Gate]:
-        from .triton_gate import TritonGate
+        from .triton_kernels import TritonGate
 
         gate, up, upstream = _values(device, dtype, 3, 3, 2560)
         ours, theirs = TritonGate(activation, gate, up), Gate(activation, gate, up)
@@ -108,7 +107,7 @@ def checked_gate(device: torch.device, dtype: torch.dtype, activation: Activatio
 @functools.cache
 def checked_rotate(device: torch.device, dtype: torch.dtype) -> Rotate:
     def try_triton() -> Rotate:
-        from .triton_rope import triton_rotate
+        from .triton_kernels import triton_rotate
 
         query, key = _values(device, dtype, 2, 5, 12, 64).transpose(1, 2).split([10, 2], 1)
         cos, sin = _values(device, dtype, 2, 2, 5, 48) / 4

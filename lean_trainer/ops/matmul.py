@@ -14,9 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..utils import compat
-from ..utils.autograd import Context
-from ..utils.precision import is_ampere_or_later
+from .. import compat
+from .tensors import Context, is_ampere_or_later
 
 _BLOCK = 1024  # on each side, so that the three copies take at most 12 MiB
 _MOST_RANKS = 16  # a left-hand matrix this short is an adapter's

@@ -15,12 +15,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..utils import compat
-from ..utils.autograd import Context
-from ..utils.fallback import Switch, first_order
-from ..utils.precision import autocast, is_ampere_or_later, rounds_like_half
+from .. import compat
+from ..saving import Switch
 from ..utils.system import is_machine_fault
 from .attention import dense_attention, has_flash
+from .tensors import Context, autocast, first_order, is_ampere_or_later, rounds_like_half
 
 _CAUSAL_FROM_BOTTOM_RIGHT = 2
 _ALIGNMENT = 8

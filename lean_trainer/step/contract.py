@@ -1,15 +1,125 @@
-"""What the step may assume of a trainer. A family of trainers declares more by subclassing `Contract`."""
+"""What the step may assume of a trainer, and the objectives that are a mean over tokens.
+
+A family of trainers declares more by subclassing `Contract`.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any, ClassVar
 
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
 from transformers import Trainer
 from transformers.trainer_pt_utils import LabelSmoother
+from transformers.utils import ModelOutput
 
-from ..core import Objective, Saving
-from ..utils import compat
-from .objectives import ModelLoss, NextTokenLoss
+from .. import compat
+from ..core import IGNORE, Capabilities, Counted, Counting, Objective, Routed, RunContext
+from ..loss.router import NOT_BALANCED_BY_THE_MODEL, balancing_loss, taking_router_logits
+from ..modules.parts import logits_of, loss_of
+from ..probes.backbone import ROUTER_LOSS, with_limits
+from ..saving import Saving
+from ..utils.patch import swap
+
+UNWEIGHTED = "it would not weight this model's micro-batches by their targets"
+
+
+class ModelLoss:
+    """Whatever the model returns when it is given labels."""
+
+    is_the_models = True
+
+    def adjust(self, found: Capabilities, model: nn.Module, context: RunContext) -> Capabilities:
+        return replace(found, unlike_trainer=_why_trainer_differs(found, context))
+
+    def __call__(self, model: Callable[..., Any], inputs: dict[str, Any], pack: Counted) -> tuple[Tensor, Any]:
+        if not isinstance(pack, Routed):
+            outputs = model(**inputs)
+            return loss_of(outputs), outputs
+        with taking_router_logits(pack.router) as logits:
+            outputs = model(**inputs | NOT_BALANCED_BY_THE_MODEL)
+        loss = loss_of(outputs)
+        balance = balancing_loss(logits, pack.router.chosen, pack.micro_batches)
+        return loss + pack.router.coefficient() * balance.to(loss.device), outputs
+
+    def begin(self) -> None:
+        pass
+
+    def finish(self, real_tokens: Sequence[int], training: bool) -> None:
+        pass
+
+
+def _why_trainer_differs(found: Capabilities, context: RunContext) -> str | None:
+    if context.accumulates and context.trainer_passes_count and (found.extra_terms or found.router_loss):
+        return "it would add the loss's extra term once for each micro-batch"
+    if context.accumulates and not (context.trainer_passes_count and found.honours_count):
+        return UNWEIGHTED
+    if context.trainer_passes_count and context.trainer_counts_first_label != found.counting.first:
+        return "it would miscount a label at position 0"
+    return None
+
+
+class NextTokenLoss(ModelLoss):
+    """Cross-entropy of each position against the next label, taken outside the model, as for label smoothing."""
+
+    is_the_models = False
+
+    def __init__(self, smoothing: float) -> None:
+        self.smoothing = smoothing
+
+    def adjust(self, found: Capabilities, model: nn.Module, context: RunContext) -> Capabilities:
+        own = replace(found, counting=Counting(first=found.has_prefix), count_is_exact=True, extra_terms=None)
+        own = with_limits(replace(own, router_loss=None), model)
+        return replace(own, extra_terms=None) if own.extra_terms == ROUTER_LOSS else own  # it needs the labels
+
+    def __call__(self, model: Callable[..., Any], inputs: dict[str, Any], pack: Counted) -> tuple[Tensor, Any]:
+        logits, targets, outputs = self.forward(model, inputs)
+        return F.cross_entropy(logits, targets, label_smoothing=self.smoothing), outputs
+
+    def forward(self, model: Callable[..., Any], inputs: dict[str, Any]) -> tuple[Tensor, Tensor, Any]:
+        """Flat logits, their targets, and the model's outputs."""
+        outputs = model(**{key: value for key, value in inputs.items() if key not in ("labels", "shift_labels")})
+        logits = logits_of(outputs, has_loss=False)
+        targets = inputs.get("shift_labels")
+        if targets is None:
+            targets = F.pad(inputs["labels"], (logits.shape[1] - inputs["labels"].shape[1], 1), value=IGNORE)[:, 1:]
+        return logits.float().flatten(0, 1), targets.flatten().to(logits.device), outputs
+
+
+class LazyLabelSmoother:
+    """Trainer's `LabelSmoother` in terms of `F.cross_entropy`, so that lazy logits stay lazy."""
+
+    def __init__(self, epsilon: float, ignore_index: int) -> None:
+        self.epsilon, self.ignore_index = epsilon, ignore_index
+
+    def __call__(
+        self,
+        outputs: ModelOutput,
+        labels: Tensor,
+        shift_labels: bool = False,
+        num_items_in_batch: Tensor | int | None = None,
+    ) -> Tensor:
+        logits = logits_of(outputs, has_loss=False)
+        if shift_labels:
+            logits, labels = logits[..., :-1, :], labels[..., 1:]
+        total = F.cross_entropy(
+            logits.float().flatten(0, -2),
+            labels.flatten().to(logits.device),
+            ignore_index=self.ignore_index,
+            label_smoothing=self.epsilon,
+            reduction="sum",
+        )
+        count = (labels != self.ignore_index).sum() if num_items_in_batch is None else num_items_in_batch
+        return total / torch.as_tensor(count, device=total.device)
+
+
+def lazy_smoothing(trainer: Trainer, fused_loss: Saving) -> AbstractContextManager[None]:
+    smoother = trainer.label_smoother
+    if type(smoother) is not LabelSmoother or not fused_loss.is_on:
+        return nullcontext()
+    return swap(trainer, "label_smoother", LazyLabelSmoother(smoother.epsilon, smoother.ignore_index))
 
 
 class Contract:

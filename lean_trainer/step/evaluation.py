@@ -11,17 +11,15 @@ import torch
 from torch import Tensor
 from transformers import Trainer
 
-from ..core import Counted, CountedMicroBatch, MicroBatch
-from ..evidence.guard import Guard
-from ..evidence.regrouping import regrouped
+from ..checks.guard import Guard
+from ..checks.schedule import regrouped
+from ..core import IGNORE, Counted, CountedMicroBatch, MicroBatch
 from ..loss.lazy import materialize
-from ..loss.targets import IGNORE
-from ..packing.sequences import Batch, batch_shape, real_tokens, to_host
+from ..planning.sequences import Batch, batch_shape, real_tokens, to_host
 from ..utils.distributed import gather
 from ..utils.patch import swap
-from .history import History
-from .objectives import lazy_smoothing
-from .retry import Retry
+from .contract import lazy_smoothing
+from .retry import History, Retry
 from .run import Run
 
 Prediction = tuple[Any, Any, Any]  # loss, logits, labels

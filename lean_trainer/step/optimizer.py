@@ -13,12 +13,12 @@ from transformers import Trainer, TrainingArguments
 
 from ..config import format_bytes
 from ..memory.footprint import optimizer_bytes
+from ..modules.parts import find_head, input_embeddings
+from ..modules.walk import all_parameters
+from ..ops.tensors import borrowed_randomness
 from ..plan import Decision
-from ..utils.model import find_head, input_embeddings
 from ..utils.patch import swap
-from ..utils.state import borrowed_randomness
 from ..utils.system import is_machine_fault
-from ..utils.walk import all_parameters
 
 FALLBACK = "adamw_torch"
 # Optimizers that need another library or a kernel, for a smaller or faster state.

@@ -1,21 +1,109 @@
 """What happens when work is lost, in training or evaluation: it is repeated if it may be, and otherwise the run stops.
 
 Work is lost when a saving turns out to be wrong for it, a hook begins to act, fp16 overflows or memory runs out.
+
+The history
+    What the calls of a step have logged and drawn, so that a repeat of them starts where they did. Only this package's
+    objectives and declared ones are ever repeated, so nothing here looks at a user's state.
+
+The loss scale
+    Keeping fp16 from skipping a step that Trainer would take. A shared token gets the sum of its sequences' gradients,
+    and a pack sums over several micro-batches. In fp16 such a sum can overflow at a loss scale that suits each of its
+    terms. The step is then repeated at a lower scale.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NoReturn, TypeVar
 
-from ..evidence.guard import Doubt
-from ..utils import compat, system
-from ..utils.distributed import world_size
-from ..utils.fallback import ACTING_HOOK, Fallback
-from .history import History
-from .loss_scale import Overflow
+import torch
+from torch import nn
+
+from .. import compat
+from ..checks.guard import Doubt
+from ..core import Record, RunContext
+from ..modules.walk import all_parameters
+from ..ops.tensors import RandomState
+from ..saving import ACTING_HOOK, Fallback
+from ..utils import system
+from ..utils.distributed import gather, world_size
+from .contract import Contract
 from .run import Run
 
+_BACKOFF = 4.0
 Result = TypeVar("Result")
+
+
+class History:
+    """Trainer's loop, the callbacks and generation run between the calls, and their changes stay."""
+
+    def __init__(self, contract: Contract) -> None:
+        self.contract = contract
+        self.undoers: list[Callable[[], object]] = []
+        self.starts: list[RandomState] = []  # of each call
+        self.calls = 0  # since the latest undoing
+        self.has_gradients = False  # a backward has begun since then
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        if self.calls < len(self.starts):
+            self.starts[self.calls].restore()
+        else:
+            self.starts.append(RandomState(self.contract.trainer.args.device))
+        self.calls += 1
+        with self.contract.recording(self.undoers):
+            yield
+
+    def undo(self) -> None:
+        while self.undoers:
+            self.undoers.pop()()
+        if self.has_gradients:
+            self.contract.trainer.model.zero_grad()
+        self.calls, self.has_gradients = 0, False
+
+
+class Overflow(Exception):
+    """The loss scale has been lowered, so the step has to be run again."""
+
+
+@dataclass
+class LossScale:
+    """The loss scale during the attempts at one step."""
+
+    scaler: torch.amp.GradScaler | None
+    model: nn.Module
+    context: RunContext
+    lowered_by: float = 1.0
+
+    def check(self, records: Sequence[Record], micro_batches: int) -> None:
+        """Raise `Overflow` if the step that made these records is worth repeating. All ranks call this together."""
+        scaler, context = self.scaler, self.context
+        if scaler is None or not scaler.is_enabled() or context.is_trial:
+            return
+        if context.sharding or not context.may_discard_gradients:
+            return
+        terms = max([1, *(count for record in records for count in record.noted("summed sequences"))])
+        if any(record.counts["packs"] for record in records):
+            terms *= micro_batches
+        overflows, counts = gather([terms > 1 and self._has_overflowed(), terms], context.device)
+        if not any(overflows):
+            return
+        if self.lowered_by >= max(counts):  # Trainer's step would overflow too, so the scaler skips it as usual
+            scaler.update(scaler.get_scale() * self.lowered_by)
+            return
+        scaler.update(scaler.get_scale() / _BACKOFF)
+        self.lowered_by *= _BACKOFF
+        raise Overflow
+
+    def _has_overflowed(self) -> bool:
+        groups: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
+        for parameter in all_parameters(self.model):
+            gradient = parameter.grad
+            if gradient is not None and gradient.dtype != torch.bfloat16:
+                values = gradient.coalesce().values() if gradient.is_sparse else gradient
+                groups.setdefault((values.device, values.dtype), []).append(values)
+        return any(map(compat.any_not_finite, groups.values()))
 
 
 @dataclass(frozen=True)

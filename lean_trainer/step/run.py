@@ -1,20 +1,112 @@
-"""The parts of one run. Each keeps its own state, and nothing replaces them while the run lasts."""
+"""One run: its circumstances, read off the trainer, and its parts, which nothing replaces while it lasts."""
 
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
+import torch
 from torch import nn
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
 
+from .. import compat
+from ..checks.knowledge import Knowledge, Subject
+from ..checks.schedule import Evidence
 from ..core import RunContext
-from ..evidence.backbone import Backbone
-from ..evidence.checks import Evidence
-from ..evidence.knowledge import Knowledge, Subject
-from ..memory.planner import Planner
+from ..modules.parts import is_causal_lm, sharding_of
+from ..modules.walk import all_modules
 from ..plan import Decision, Notices
-from ..savings import ModelSavings, Savings
-from .context import other_models
+from ..probes.unpadding import Backbone
+from ..runner.planner import Planner
+from ..runner.runner import ModelSavings, Savings
+from ..utils.system import peak_bytes
 from .contract import Contract, contract_of
+
+
+def read_context(trainer: Trainer) -> RunContext:
+    args, accelerator, contract = trainer.args, trainer.accelerator, contract_of(trainer)
+    optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+    name = getattr(args.optim, "value", args.optim)
+    # The class tells what a fallback or the user put there; only the name tells how many bits bitsandbytes keeps.
+    kept_as = name if optimizer is None or "bitsandbytes" in type(optimizer).__module__ else type(optimizer).__name__
+    steps_in_backward = "lomo" in name or "layerwise" in name
+    unsupported = _unsupported(trainer)
+    zero = getattr(accelerator.state.deepspeed_plugin, "zero_stage", 0) if trainer.is_deepspeed_enabled else 0
+    sharding = sharding_of(trainer.model)
+    options = getattr(args, f"{compat.checkpointing_flag(args)}_kwargs") or {}
+    return RunContext(
+        config=trainer.lean,
+        device=args.device,
+        autocast={"bf16": torch.bfloat16, "fp16": torch.float16}.get(accelerator.mixed_precision),
+        optimizer=kept_as,
+        stock_trainer=contract.name,
+        users_objective=unsupported or _users_objective(contract, steps_in_backward),
+        masks_padding=contract.masks_padding(),
+        unsupported=unsupported,
+        sharding=sharding,
+        optimizer_shards=args.world_size if zero in (1, 2) else 1,
+        optimizer_has_state=bool(getattr(optimizer, "state", None)),
+        compiled=args.torch_compile or any(map(compat.is_compiled, all_modules(trainer.model))),
+        noisy_embeddings=trainer.neftune_noise_alpha is not None,
+        average_across_ranks=args.average_tokens_across_devices,
+        may_discard_gradients=not (trainer.is_deepspeed_enabled or steps_in_backward),
+        steps_in_backward=steps_in_backward,
+        wants_offload=bool(options.get("offload")) or contract.wants_offload(),
+        accumulates=args.gradient_accumulation_steps * args.world_size > 1,
+        trainer_passes_count=trainer.model_accepts_loss_kwargs,
+        trainer_counts_first_label=not compat.counts_shifted_labels(trainer),
+    )
+
+
+def read_setup(trainer: Trainer, model: nn.Module) -> RunContext:
+    """What the placement of the weights depends on. Trainer asks for that before it has set most of its attributes."""
+    args = trainer.args
+    return RunContext(
+        config=trainer.lean,
+        device=args.device,
+        optimizer=getattr(args.optim, "value", args.optim),
+        unsupported="nn.DataParallel copies the model to each GPU" if args.n_gpu > 1 else None,
+        sharding="DeepSpeed" if trainer.is_deepspeed_enabled else sharding_of(model),
+        compiled=args.torch_compile or any(map(compat.is_compiled, all_modules(model))),
+    )
+
+
+def other_models(trainer: Trainer) -> dict[str, nn.Module]:
+    """The reference, teacher and reward models among the trainer's attributes, by their names there."""
+    found: dict[str, nn.Module] = {}
+    seen = {trainer.model}
+    for name, value in vars(trainer).items():
+        is_few = isinstance(value, dict | list | tuple) and len(value) <= 16
+        for each in (value.values() if isinstance(value, dict) else value) if is_few else [value]:
+            while isinstance(each, nn.Module) and isinstance(compat.own_children(each).get("module"), nn.Module):
+                each = each.module  # inside DDP's or DeepSpeed's wrapper
+            if isinstance(each, nn.Module) and each not in seen:
+                seen.add(each)
+                inner = next((module for module in each.modules() if isinstance(module, PreTrainedModel)), None)
+                if inner is not None and all(inner is not module for module in all_modules(trainer.model)):
+                    found[name + "'" * sum(key.startswith(name) for key in found)] = each
+    return found
+
+
+def _unsupported(trainer: Trainer) -> str | None:
+    if trainer.args.n_gpu > 1:
+        return "nn.DataParallel's replicas would share a swapped forward; launch one process per GPU"
+    sizes = {"tensor": trainer.get_tp_size(), "context": trainer.get_cp_size(), "sequence": trainer.get_sp_size()}
+    if kind := next((kind for kind, size in sizes.items() if size > 1), None):
+        return f"{kind} parallelism is in use"
+    return "XLA compiles for fixed shapes" if trainer.args.device.type == "xla" else None
+
+
+def _users_objective(contract: Contract, steps_in_backward: bool) -> str | None:
+    trainer = contract.trainer
+    if name := next((name for name in compat.OBJECTIVE_METHODS if contract.overrides(name)), None):
+        return f"`{name}` is overridden, so the batches and the scaling stay as they are"
+    if contract.has_custom_loss():
+        return "a custom loss is given, so the batches and the scaling stay as they are"
+    if steps_in_backward:
+        return "this optimizer steps during backward"
+    return None if is_causal_lm(trainer.model) else "the model is not a causal LM"
 
 
 @dataclass(frozen=True)
@@ -52,3 +144,28 @@ def start_run(trainer: Trainer, context: RunContext, why_no_savings: str = "") -
     subject = Subject(model, trainer.model_wrapped if context.sharding else model, contract.objective(), context)
     known = Knowledge(subject, savings, planner, notices)
     return Run(context, contract, savings, planner, known, Evidence(known, partial(other_models, trainer)), notices)
+
+
+class Meter:
+    def __init__(self) -> None:
+        self.tokens = self.logged_tokens = 0.0
+        self.start = self.logged_at = time.perf_counter()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        began = time.perf_counter()
+        try:
+            yield
+        finally:
+            pause = time.perf_counter() - began
+            self.start, self.logged_at = self.start + pause, self.logged_at + pause
+
+    def fields(self, device: torch.device, whole_run: bool) -> dict[str, float]:
+        """The rate is that since the last log, or that of the whole run."""
+        now = time.perf_counter()
+        tokens, since = (self.tokens, self.start) if whole_run else (self.tokens - self.logged_tokens, self.logged_at)
+        self.logged_tokens, self.logged_at = self.tokens, now
+        fields = {"peak_memory_mib": round(peak_bytes(device) / 2**20, 1)}
+        if self.tokens:  # a loss without labels per token has none to count
+            fields["supervised_tokens_per_second"] = round(tokens / (now - since), 2)
+        return fields

@@ -14,23 +14,23 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import Trainer
 
+from .. import compat
+from ..checks.verify import Result, Verification, Way, verify
 from ..config import LeanConfig
-from ..evidence.verify import Result, Verification, Way, verify
-from ..labels.peek import first_batches, loader_of
+from ..data.peek import first_batches, loader_of
 from ..memory.layer_scope import Layers
-from ..packing.sequences import Batch
-from ..utils import compat, system
-from ..utils.distributed import gather, reshard, sharding_of, world_size
-from ..utils.model import input_embeddings
+from ..modules.parts import input_embeddings, reshard, sharding_of, streamer_of
+from ..modules.trial import detached_twins, switch_off_dropout, trial
+from ..ops.tensors import borrowed_randomness
+from ..planning.sequences import Batch
+from ..utils import system
+from ..utils.distributed import gather, world_size
 from ..utils.patch import swap
-from ..utils.probing import detached_twins, switch_off_dropout, trial
-from ..utils.state import borrowed_randomness
-from ..utils.streamed import streamer_of
-from .context import other_models, read_context
-from .run import Run, start_run
+from .run import Run, other_models, read_context, start_run
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
+
 
 _FP16_SCALE = 256.0
 _STOCK = "this is the stock way"

@@ -12,15 +12,13 @@ from typing import Any
 
 import torch
 
-from ..chats.marks import common_length
-from ..chats.messages import UnusableRowError, has_parts, is_conversation, read_messages, read_tools
-from ..chats.sequences import Tokens
-from ..chats.template import Processor, Template, remembered
-from ..labels.dataset import chat_sequences
-from ..labels.files import without_filler
-from ..labels.formats import Chat
-from ..labels.nested import CollatorWrapper
-from ..loss.targets import IGNORE
+from ..core import IGNORE
+from ..data.collators import CollatorWrapper
+from ..data.files import without_filler
+from ..data.formats import Chat, UnusableRowError, has_parts, is_conversation, read_messages, read_tools
+from ..data.template import Processor, Template, common_length, remembered
+from ..data.tokenize import chat_sequences
+from ..data.turns import Tokens
 
 Row = Mapping[str, Any]
 ANSWERS = "completion", "chosen", "rejected"

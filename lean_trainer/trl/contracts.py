@@ -1,6 +1,7 @@
 """What the step may assume of each of TRL's trainers. Classes are known by name, so that trl need not be imported."""
 
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -8,17 +9,52 @@ from typing import Any
 
 from transformers import Trainer
 
-from ..core import Objective, Saving
-from ..labels.nested import collators_in, library_of
+from .. import compat
+from ..core import Objective
+from ..data.collators import collators_in, library_of
+from ..data.label_check import NoSupervisedTokensError
+from ..ops.tensors import RandomState
+from ..saving import Saving
 from ..step.contract import Contract
-from ..utils import compat, system
+from ..utils import system
+from ..utils.distributed import is_first_rank
 from ..utils.patch import swap
-from ..utils.state import RandomState
-from . import data, limits, traps
+from . import data
+from .data import is_default, limit_of
 from .head import TrlHead
 from .sft import SFTLoss, resume_token_count
 
+_PATIENCE = 4  # steps
+_ALL_MASKED = "_lean_all_masked"  # set for as long as no completion of the run has ended
+_TOLD = "_lean_told_of_masked_completions"
 _GIVEN_MODEL = "_lean_given_model"
+
+
+def begin_counting(trainer: Trainer) -> None:
+    """A resumed run has work to lose, and so is only warned."""
+    if not trainer.state.global_step and trainer.is_in_train:
+        vars(trainer)[_ALL_MASKED] = True
+
+
+def check_masked_completions(trainer: Trainer) -> None:
+    """After a micro-batch has been prepared. TRL's ratio is that of all ranks, so they stop together."""
+    own, mode, step = vars(trainer), trainer.lean.label_check, trainer.state.global_step + 1
+    if not getattr(trainer.args, "mask_truncated_completions", False) or mode == "off":
+        return
+    clipped = compat.trl_metrics(trainer)["train"].get("completions/clipped_ratio")
+    if clipped and clipped[-1] < 1:
+        own.pop(_ALL_MASKED, None)
+        return
+    cause = (
+        f"reached max_completion_length={trainer.args.max_completion_length} and was masked by "
+        "mask_truncated_completions, so the gradient is 0. Raise max_completion_length, or set "
+        "mask_truncated_completions=False."
+    )
+    if _ALL_MASKED in own and step >= min(_PATIENCE, trainer.state.max_steps) and mode == "error":
+        raise NoSupervisedTokensError(f"Every completion up to step {step} {cause}")
+    if clipped and _TOLD not in own and is_first_rank():
+        own[_TOLD] = True
+        warnings.warn(f"Every completion of step {step} {cause}", stacklevel=2)
 
 
 class AnyTrlTrainer(Contract):
@@ -64,7 +100,7 @@ class AnyTrlTrainer(Contract):
     def limit(self, config: object) -> int | None:
         """The `max_length` that holds. The trainer prepares its data before it has a model."""
         own = vars(self.trainer)
-        return limits.limit_of(config, own["model"] if "model" in own else own[_GIVEN_MODEL])
+        return limit_of(config, own["model"] if "model" in own else own[_GIVEN_MODEL])
 
     def max_length(self) -> int | None:
         config = self.trainer.args
@@ -73,7 +109,7 @@ class AnyTrlTrainer(Contract):
     def mend_collator(self) -> None:
         """Some of TRL's collators cut the sequences themselves."""
         collator, config = collators_in(self.trainer.data_collator)[-1], self.trainer.args
-        is_own = library_of(collator) == "trl" and self.name != Contract.name and limits.is_default(config)
+        is_own = library_of(collator) == "trl" and self.name != Contract.name and is_default(config)
         if is_own and getattr(collator, "max_length", None) is config.max_length:
             collator.max_length = self.limit(config)
 
@@ -156,14 +192,14 @@ class Generating(Scoring):
         self.generates = all(map(self.covers, self.owners("training_step")))  # a user's expects the prompts
 
     def begin_training(self) -> None:
-        traps.begin_counting(self.trainer)
+        begin_counting(self.trainer)
 
     def prepare(self, batch: object) -> Any:
         began = time.perf_counter()
         with self._sampling_twice_if_need_be():
             prepared = super().prepare(batch)
         vars(self.trainer)[compat.TRL_STEP_SECONDS] += time.perf_counter() - began  # its log includes generation
-        traps.check_masked_completions(self.trainer)
+        check_masked_completions(self.trainer)
         return prepared
 
     def _sampling_twice_if_need_be(self) -> AbstractContextManager[None]:

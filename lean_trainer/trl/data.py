@@ -1,12 +1,22 @@
-"""The datasets of TRL's trainers. TRL tokenizes them whole; then what it lost is put back, and long rows are cut."""
+"""The datasets of TRL's trainers. TRL tokenizes them whole; then what it lost is put back, and long rows are cut.
 
+The length
+    TRL's `max_length`. Its default cuts nothing that the model can hold, and a chosen one is obeyed and counted.
+
+Untidy rows
+    Conversations that `SFTTrainer` would misread: ShareGPT's roles, and a string `prompt` beside `messages`.
+"""
+
+import itertools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import fields
 from functools import partial
 from typing import Any
 
 from transformers import (
+    AutoConfig,
     AutoProcessor,
     PreTrainedConfig,
     PreTrainedTokenizerBase,
@@ -15,16 +25,116 @@ from transformers import (
     TrainingArguments,
 )
 
-from ..labels.callback import NoSupervisedTokensError
-from ..labels.nested import flat_dataset, flatten, has_nested_features, is_nested
-from ..labels.peek import lengths_of_rows
-from ..loss.targets import IGNORE
+from .. import compat
+from ..core import IGNORE
+from ..data.collators import flat_dataset, flatten, has_nested_features, is_nested
+from ..data.formats import ROLES, is_conversation
+from ..data.label_check import NoSupervisedTokensError
+from ..data.peek import lengths_of_rows
+from ..utils.distributed import is_first_rank
 from ..utils.patch import swap
 from .chats import COLUMNS, AnswersOnly, Labeller
-from .limits import STREAM_SAMPLE, is_default, report_long_rows, sample_of
-from .rows import is_untidy, tidy
 
+STREAM_SAMPLE = 256
+_COLUMNS = ("messages", "conversations")
 _LABELS_CHATS = "_lean_labels_chats"  # set where TRL cannot label the assistant's turns; True once ours has
+
+
+def is_default(config: Any) -> bool:
+    """The default is the very object that the class holds, where an equal number from the user is another one."""
+    default = next((field.default for field in fields(config) if field.name == "max_length"), None)
+    return default is not None and config.max_length is default
+
+
+def limit_of(config: Any, model: Any) -> int | None:
+    """`model` is the trainer's first argument, which may be a name."""
+    if not is_default(config):
+        return config.max_length
+    if isinstance(model, str):
+        given = {"trust_remote_code": getattr(config, "trust_remote_code", False)} | (config.model_init_kwargs or {})
+        hub = ("trust_remote_code", "revision", "subfolder", "cache_dir", "token", "max_position_embeddings")
+        model_config = AutoConfig.from_pretrained(model, **{name: given[name] for name in hub if name in given})
+    else:
+        model_config = model.config
+    positions = getattr(model_config.get_text_config(), "max_position_embeddings", None)
+    return max(positions, config.max_length) if isinstance(positions, int) else None
+
+
+def sample_of(dataset: Any) -> Any:
+    """The whole of a dataset, or the first rows of a stream; none of a stream that may be unable to start again."""
+    if hasattr(dataset, "__len__"):
+        return dataset
+    return list(itertools.islice(dataset, STREAM_SAMPLE)) if compat.is_read_from_tables(dataset) else []
+
+
+def report_long_rows(rows: Any, dropped: int, limit: int, name: str) -> None:
+    """`rows` come from `sample_of`, and are not cut yet."""
+    lengths: Sequence[int] = lengths_of_rows(rows)
+    cut = sum(length > limit for length in lengths)
+    findings = [f"TRL dropped {dropped:,} rows"] if dropped > 0 else []
+    if cut:
+        longest = max(lengths)
+        findings.append(f"it cuts {cut:,} of the {len(lengths):,} rows checked, whose longest has {longest:,} tokens")
+    if findings and is_first_rank():
+        warnings.warn(
+            f"The {name} dataset has rows longer than max_length={limit}: {', and '.join(findings)}. The model does "
+            "not learn from what is left out; raise max_length or shorten the prompts.",
+            stacklevel=2,
+        )
+
+
+def _first_row(dataset: Any) -> Mapping[str, Any]:
+    """Empty where reading it could lose it."""
+    if not hasattr(dataset, "column_names") or "input_ids" in (dataset.column_names or ()):
+        return {}
+    if hasattr(dataset, "__len__"):
+        return dataset[0] if len(dataset) and dataset.format["type"] != "custom" else {}
+    if compat.is_read_from_tables(dataset) or "conversations" in (dataset.column_names or ()):
+        return next(iter(dataset), {})
+    return {}
+
+
+def _column(row: Mapping[str, Any]) -> str | None:
+    return next((name for name in _COLUMNS if is_conversation(row.get(name))), None)
+
+
+def _has_stray_prompt(row: Mapping[str, Any]) -> bool:
+    return "prompt" in row and "completion" not in row
+
+
+def _role(message: Mapping[str, Any]) -> str:
+    return message.get("role") or message["from"]
+
+
+def is_untidy(dataset: object) -> bool:
+    row = _first_row(dataset)
+    name = _column(row)
+    if name is None:
+        return False
+    return _has_stray_prompt(row) or any(_role(each) in ROLES or "from" in each for each in row[name])
+
+
+def tidy(dataset: Any, template: str) -> Any:
+    if not is_untidy(dataset):
+        return dataset
+    row = _first_row(dataset)
+    if _has_stray_prompt(row):
+        dataset = dataset.remove_columns("prompt")
+    return dataset.map(_with_usual_roles, fn_kwargs={"name": _column(row), "template": template})
+
+
+def _with_usual_roles(row: Mapping[str, Any], name: str, template: str) -> dict[str, Any]:
+    """A role that the template names itself stays."""
+    messages = []
+    for message in row[name]:
+        role = _role(message)
+        is_known = f"'{role}'" in template or f'"{role}"' in template
+        if role == "function_call" and not is_known:
+            raise ValueError("SFTTrainer cannot read ShareGPT's `function_call` turns. Pass tokenize_dataset's result.")
+        messages.append(
+            message | {"role" if message.get("role") else "from": role if is_known else ROLES.get(role, role)}
+        )
+    return {name: messages}
 
 
 @contextmanager

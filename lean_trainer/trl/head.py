@@ -9,17 +9,15 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from ..core import Capabilities, MicroBatch, Pack, Record, RunContext, Saving, switched_off
-from ..loss.chunked import LossInputs, chunked_loss
-from ..loss.projection import Projection
-from ..loss.targets import IGNORE
+from .. import compat
+from ..core import IGNORE, Capabilities, MicroBatch, Pack, Record, RunContext
+from ..loss.chunked import LossInputs, Projection, chunked_loss
+from ..modules.forwards import own_forward, swap_forward
+from ..modules.parts import without_peft
 from ..ops.cross_entropy import RowSpec
+from ..ops.tensors import autocast, compute_dtype
 from ..plan import Decision, counted
-from ..utils import compat
-from ..utils.fallback import Switch
-from ..utils.model import without_peft
-from ..utils.patch import own_forward, swap_forward
-from ..utils.precision import autocast, compute_dtype
+from ..saving import Saving, Switch, switched_off
 
 
 class TrlHead(Saving):

@@ -14,17 +14,16 @@ from torch.nn import functional as F
 from transformers import Trainer
 from transformers.utils import ModelOutput
 
-from ..core import Capabilities, Counted, Routed, RouterLoss, RunContext
-from ..evidence.limits import ROUTER_LOSS
+from .. import compat
+from ..core import IGNORE, Capabilities, Counted, Routed, RouterLoss, RunContext
 from ..loss.head_call import CrossEntropy, Terms
 from ..loss.lazy import materialize
 from ..loss.lazy_logits import LazyLogits
 from ..loss.router import NOT_BALANCED_BY_THE_MODEL, balancing_loss, taking_router_logits
-from ..loss.targets import IGNORE
-from ..step.objectives import UNWEIGHTED, NextTokenLoss
-from ..utils import compat
+from ..modules.parts import find_backbone, text_config
+from ..probes.backbone import ROUTER_LOSS
+from ..step.contract import UNWEIGHTED, NextTokenLoss
 from ..utils.distributed import gather
-from ..utils.model import find_backbone, text_config
 
 _STATE_KEY = "lean_trainer"
 

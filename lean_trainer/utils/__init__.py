@@ -1,1 +1,1 @@
-"""Helpers that depend on nothing else in the package."""
+"""Helpers that know nothing of the rest of this package."""

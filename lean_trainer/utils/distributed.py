@@ -6,8 +6,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .walk import all_modules, all_parameters
-
 
 def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
@@ -29,18 +27,3 @@ def gather(values: Sequence[float] | Tensor, device: torch.device) -> list[list[
 
 def all_agree(verdict: bool, device: torch.device) -> bool:
     return all(gather([verdict], device)[0])
-
-
-def sharding_of(model: torch.nn.Module) -> str | None:
-    """Which library has split this model's weights between the ranks, if any has."""
-    for parameter in all_parameters(model):
-        if hasattr(parameter, "ds_id") or type(parameter).__name__ == "DTensor":
-            return "ZeRO-3" if hasattr(parameter, "ds_id") else "FSDP"
-    return None
-
-
-def reshard(model: torch.nn.Module) -> None:
-    """After a forward without a backward, such as a probe's, FSDP still holds some of the gathered parameters."""
-    for module in all_modules(model):
-        if callable(release := getattr(module, "reshard", None)):
-            release()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from . import compat
+from .. import compat
 
 _BLOCK = 64  # weights that share a scale
 BYTES_PER_WEIGHT = 0.5 + 4 / _BLOCK

@@ -7,9 +7,9 @@ import pytest
 import torch
 from peft.tuners.lora import config as lora_configs
 
-from lean_trainer.evidence.origin import POSITION_WISE_METHODS, read_origin
+from lean_trainer.probes.origin import POSITION_WISE_METHODS, read_origin
 
-from ..evidence.test_evidence import same_as_trainer
+from ..checks.test_foreign_code import same_as_trainer
 from ..helpers import assert_step_matches, llama, shared_rows
 
 TARGETS = {"target_modules": ["q_proj", "v_proj", "down_proj"], "task_type": "CAUSAL_LM"}

@@ -3,7 +3,7 @@ import torch
 from peft import LoraConfig, PeftModel
 
 from lean_trainer import get_qalora_model
-from lean_trainer.layers.lora import lora_layers
+from lean_trainer.modules.parts import lora_layers
 
 from ..helpers import arguments, assert_same, make_trainer, run_python, train, wake_adapters, weights, with_lora
 from .bases import FORMATS, needs_hqq, quantised

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from lean_trainer import prepare_for_training
-from lean_trainer.layers import linear
+from lean_trainer.layers import lora as linear
 from lean_trainer.layers.gated_mlp import find_mlps, fused_mlps
-from lean_trainer.layers.lora import fused_lora, lora_layers
-from lean_trainer.utils.quantised import dequantiser
+from lean_trainer.layers.lora import fused_lora
+from lean_trainer.modules.parts import dequantiser, lora_layers
 
 from ..helpers import (
     Allocations,

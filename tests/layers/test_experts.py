@@ -10,9 +10,9 @@ from peft import LoraConfig
 from transformers import Trainer
 
 from lean_trainer import LeanTrainer
+from lean_trainer.modules.parts import expert_modules, stack_names
 from lean_trainer.ops import experts as node
-from lean_trainer.ops import segments
-from lean_trainer.utils.model import expert_modules, stack_names
+from lean_trainer.ops import experts as segments
 
 from ..helpers import (
     Allocations,
@@ -29,7 +29,7 @@ from ..helpers import (
     wake_adapters,
     with_lora,
 )
-from ..packing.test_unpad import compare
+from ..runner.test_unpad import compare
 from ..zoo import BUILDABLE, tiny_model
 
 # Plain; transposed with biases and its own gate; without a gate; with a norm after each expert; with shared experts.

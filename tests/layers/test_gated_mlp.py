@@ -2,10 +2,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from lean_trainer.layers.fused import find_norms, fused_norms
 from lean_trainer.layers.gated_mlp import find_mlps, fused_mlps
 from lean_trainer.layers.lora import fused_lora
-from lean_trainer.layers.rms_norm import find_norms, fused_norms
-from lean_trainer.utils.model import find_backbone, lora_layers
+from lean_trainer.modules.parts import find_backbone, lora_layers
 
 from ..adapters.bases import FORMATS, quantised
 from ..helpers import assert_same, assert_step_matches, llama, shared_rows, with_lora

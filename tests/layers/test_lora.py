@@ -4,10 +4,10 @@ import pytest
 import torch
 from peft import LoraConfig
 
+from lean_trainer.layers.fused import find_norms, fused_norms
 from lean_trainer.layers.gated_mlp import find_mlps, fused_mlps
 from lean_trainer.layers.lora import fused_lora
-from lean_trainer.layers.rms_norm import find_norms, fused_norms
-from lean_trainer.utils.model import lora_layers
+from lean_trainer.modules.parts import lora_layers
 
 from ..helpers import (
     Allocations,
@@ -124,7 +124,7 @@ def test_rms_norms_are_found_by_what_they_compute(model_type, count):
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma2", "qwen3"])
 def test_norms_match_across_their_blocks_of_rows(model_type, monkeypatch):
-    monkeypatch.setattr("lean_trainer.ops.rms_norm.block_rows", lambda width, device: 7)
+    monkeypatch.setattr("lean_trainer.ops.layers.block_rows", lambda width, device: 7)
     model = tiny_model(model_type, num_hidden_layers=2)
     assert_same(step(model, True)[0], step(model, False)[0])
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from lean_trainer.core import Record
-from lean_trainer.layers.install import installed
-from lean_trainer.layers.rope import rope_forwards
+from lean_trainer.layers.forwards import installed
+from lean_trainer.layers.fused import rope_forwards
 
 from ..helpers import assert_same, gradients
 from ..zoo import tiny_model

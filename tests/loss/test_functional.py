@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from lean_trainer import fused_linear_cross_entropy as fused
-from lean_trainer.loss.chunked import LossInputs, chunked_loss, default_chunk_tokens
-from lean_trainer.loss.projection import Projection
+from lean_trainer.loss.chunked import LossInputs, Projection, chunked_loss, default_chunk_tokens
 
 from ..helpers import Allocations, assert_same
 

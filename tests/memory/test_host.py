@@ -7,10 +7,9 @@ import pytest
 import torch
 
 from lean_trainer.core import MemoryPolicy, Record
+from lean_trainer.memory.activations import Offloader
 from lean_trainer.memory.layer_scope import LayerScope
-from lean_trainer.memory.offload.disk import DiskStore
-from lean_trainer.memory.offload.hooks import Offloader
-from lean_trainer.memory.offload.host import HostStore, Streams
+from lean_trainer.memory.store import DiskStore, HostStore, Streams
 
 from ..helpers import assert_same, collate, gradients, llama, make_rows, reference
 from .fake_streams import FakeStreams

@@ -12,8 +12,8 @@ import torch
 from transformers import TrainerCallback
 
 from lean_trainer import offloaded_checkpointing
-from lean_trainer.memory.checkpointing import Layers
-from lean_trainer.memory.offload import disk
+from lean_trainer.memory import store as disk
+from lean_trainer.memory.layer_scope import Layers
 from lean_trainer.utils import system
 
 from ..helpers import (

@@ -12,9 +12,9 @@ from lean_trainer import LeanMixin, LeanTrainer, load_model
 from lean_trainer.config import parse_bytes
 from lean_trainer.core import Shape
 from lean_trainer.loss import chunked
-from lean_trainer.memory.budget import HEADROOM
-from lean_trainer.memory.costing import run_footprint
-from lean_trainer.memory.planner import Planner
+from lean_trainer.planning.policy import HEADROOM
+from lean_trainer.probes.cost import run_footprint
+from lean_trainer.runner.planner import Planner
 
 from ..adapters.bases import quantised
 from ..helpers import (
@@ -33,7 +33,7 @@ from ..helpers import (
     weights,
     with_lora,
 )
-from ..packing.test_unpad import forward, one_pass, trainer_for
+from ..runner.test_unpad import forward, one_pass, trainer_for
 from ..zoo import tiny_config
 
 
@@ -61,9 +61,9 @@ def test_sizes_parse(text, size):
 def tensors_only(monkeypatch):
     """Leave the libraries out of the budget, as on an accelerator, so that tiny models can be planned for."""
     monkeypatch.setattr(
-        "lean_trainer.memory.planner.run_footprint", lambda *args: replace(run_footprint(*args), other=0)
+        "lean_trainer.runner.planner.run_footprint", lambda *args: replace(run_footprint(*args), other=0)
     )
-    monkeypatch.setattr("lean_trainer.memory.weights.placement._beside_the_model", lambda *args: 0)
+    monkeypatch.setattr("lean_trainer.memory.placement._beside_the_model", lambda *args: 0)
 
 
 def as_dataset(rows):
@@ -324,7 +324,7 @@ def test_a_measured_peak_above_the_budget_warns_and_tightens(monkeypatch):
 
 
 def test_a_cost_that_cannot_be_measured_is_in_the_plan_and_keeps_the_checkpointing(monkeypatch):
-    monkeypatch.setattr("lean_trainer.memory.costing.measure", lambda *args: 1 / 0)
+    monkeypatch.setattr("lean_trainer.probes.cost.measure", lambda *args: 1 / 0)
     plan = train(llama(), args=arguments(checkpointing={}), lean={"memory_budget": "20GB"}).plan
     assert "could not be measured (ZeroDivisionError" in plan["memory_budget"].reason and plan["checkpointing"].enabled
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from lean_trainer.memory.checkpointing import Layers
+from lean_trainer.memory.layer_scope import Layers
 from lean_trainer.memory.tiling import Tiler
 
 from ..helpers import (
@@ -87,7 +87,7 @@ class Smeared(torch.nn.Module):
     ],
 )
 def test_a_block_that_sees_other_positions_is_not_tiled(mix, monkeypatch):
-    monkeypatch.setattr("lean_trainer.memory.planner.tile_tokens", lambda device: 8)
+    monkeypatch.setattr("lean_trainer.runner.planner.tile_tokens", lambda device: 8)
     model = llama()
     for layer in model.model.layers:
         layer.mlp = Smeared(layer.mlp, mix)

@@ -15,10 +15,12 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 from lean_trainer import load_model, save_merged
+from lean_trainer.memory import pieces as sliced
+from lean_trainer.memory import placement
 from lean_trainer.memory.footprint import footprint
-from lean_trainer.memory.weights import placement, sliced
-from lean_trainer.utils import pages, system
-from lean_trainer.utils.streamed import streamer_of
+from lean_trainer.modules.parts import streamer_of
+from lean_trainer.utils import system
+from lean_trainer.utils import system as pages
 
 from ..helpers import (
     Allocations,

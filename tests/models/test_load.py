@@ -19,8 +19,8 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TorchAoConfig
 
 from lean_trainer import load_model, prepare_for_training, save_merged
 from lean_trainer.memory.footprint import footprint
-from lean_trainer.models.load import cache
-from lean_trainer.utils.model import expert_modules
+from lean_trainer.models import filling as cache
+from lean_trainer.modules.parts import expert_modules
 from lean_trainer.utils.nf4 import NF4Stack
 
 from ..helpers import (
@@ -37,7 +37,7 @@ from ..helpers import (
     with_lora,
 )
 from ..layers.test_experts import adapted, all_fused, moe
-from ..packing.test_multimodal import built
+from ..runner.test_multimodal import built
 from ..zoo import tiny_model
 
 IDS = torch.arange(10, 22)[None]
@@ -78,7 +78,7 @@ def assert_same_logits(model, other, tolerance=1e-5):
     ids=["tied", "cast", "stacked, with buffers", "multimodal"],
 )
 def test_it_gives_what_from_pretrained_gives_also_from_the_cache(build, options, monkeypatch):
-    monkeypatch.setattr("lean_trainer.models.load.filling._SMALL", 0)
+    monkeypatch.setattr("lean_trainer.models.filling._SMALL", 0)
     model = build()
     expected = type(model).from_pretrained(saved(model, max_shard_size="100KB"), **options)
     for again in ("first", "cached"):

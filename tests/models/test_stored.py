@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from lean_trainer import load_model, save_merged
 
 from ..helpers import collator_for, llama, make_rows, run_python, with_lora
-from ..packing.test_multimodal import built
+from ..runner.test_multimodal import built
 from ..zoo import BUILDABLE, in_tiers, tiny_model
 from .test_export import IDS
 

@@ -35,7 +35,7 @@ def test_a_triton_kernel_that_disagrees_falls_back(monkeypatch):
     def wrong(logits, targets, spec, gain):
         return torch_row_step(logits, targets, spec, gain * 1.01)
 
-    monkeypatch.setattr("lean_trainer.ops.triton_cross_entropy.triton_row_step", wrong)
+    monkeypatch.setattr("lean_trainer.ops.triton_kernels.triton_row_step", wrong)
     with pytest.warns(UserWarning, match="not close"):
         assert check(torch.device("cpu"), torch.float32, RowSpec(), True) is torch_row_step
 

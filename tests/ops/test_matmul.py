@@ -4,12 +4,12 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lean_trainer import fused_linear_cross_entropy
-from lean_trainer.layers.lora import fused_lora, lora_layers
+from lean_trainer import compat, fused_linear_cross_entropy
+from lean_trainer.layers.lora import fused_lora
+from lean_trainer.modules.parts import lora_layers
 from lean_trainer.ops import matmul
-from lean_trainer.utils import compat
 
-from ..evidence.test_evidence import same_as_trainer
+from ..checks.test_foreign_code import same_as_trainer
 from ..helpers import Allocations, assert_same, gradients, llama, shared_rows, with_lora
 
 

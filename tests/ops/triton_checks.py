@@ -6,12 +6,10 @@ import sys
 import torch
 
 from lean_trainer.ops import kernel_choice as kernels
-from lean_trainer.ops import triton_gate
+from lean_trainer.ops import triton_kernels as triton_gate
 from lean_trainer.ops.cross_entropy import RowSpec, torch_row_step
-from lean_trainer.ops.gate import ACTIVATIONS
-from lean_trainer.ops.rope import Rotation, rope, torch_rotate
-from lean_trainer.ops.triton_cross_entropy import row_kernel, triton_row_step
-from lean_trainer.ops.triton_rope import rope_kernel, triton_rotate
+from lean_trainer.ops.layers import ACTIVATIONS, Rotation, rope, torch_rotate
+from lean_trainer.ops.triton_kernels import rope_kernel, row_kernel, triton_rotate, triton_row_step
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 SPECS = [

@@ -6,8 +6,9 @@ from transformers import Trainer
 
 from lean_trainer import LeanTrainer
 from lean_trainer.core import MemoryPolicy, Shape
-from lean_trainer.packing import attention_calls, masks
-from lean_trainer.packing.layout import lay_out, shape_of
+from lean_trainer.sequence import backends as attention_calls
+from lean_trainer.sequence import masks
+from lean_trainer.sequence.layout import lay_out, shape_of
 
 from ..helpers import llama, make_rows, shared_rows
 from ..zoo import tiny_model

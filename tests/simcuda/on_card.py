@@ -9,10 +9,10 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from transformers import LlamaConfig, Trainer
 
 from lean_trainer import LeanTrainer, estimate_memory
-from lean_trainer.layers.rms_norm import find_norms, fused_norms
-from lean_trainer.memory import pack_size
+from lean_trainer.layers.fused import find_norms, fused_norms
 from lean_trainer.ops import varlen
-from lean_trainer.utils.precision import rounds_like_half
+from lean_trainer.ops.tensors import rounds_like_half
+from lean_trainer.planning import policy as pack_size
 
 from ..helpers import (
     ROOT,
@@ -26,7 +26,7 @@ from ..helpers import (
     shared_rows,
     with_lora,
 )
-from ..packing.test_unpad import PerSequence
+from ..runner.test_unpad import PerSequence
 from ..test_scripts import logged_losses
 from ..zoo import tiny_model
 from . import simcuda

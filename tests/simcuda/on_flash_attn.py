@@ -7,7 +7,7 @@ import torch
 from lean_trainer import LeanTrainer
 
 from ..helpers import assert_same, distinct, make_rows, shared_rows, with_lora
-from ..packing.test_unpad import PerSequence
+from ..runner.test_unpad import PerSequence
 from ..zoo import tiny_model
 from .steps import GROUPED, assert_matches, loaded, only_on, run
 

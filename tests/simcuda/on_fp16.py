@@ -7,7 +7,7 @@ from transformers import Trainer, TrainerCallback
 from lean_trainer import LeanTrainer, prepare_for_training
 
 from ..helpers import arguments, assert_same, collate, llama, make_trainer, reference, with_lora
-from ..packing.test_unpad import PerSequence
+from ..runner.test_unpad import PerSequence
 from .steps import GROUPED, loaded, only_on
 
 pytestmark = only_on(75)

@@ -8,9 +8,9 @@ import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from transformers import Trainer
 
-from lean_trainer.evidence.origin import read_origin
+from lean_trainer.probes.origin import read_origin
 
-from ..evidence.test_evidence import our_warnings
+from ..checks.test_foreign_code import our_warnings
 from ..helpers import assert_same, llama, make_rows, shared_rows, with_lora
 from ..zoo import tiny_model
 from . import hub

@@ -8,8 +8,8 @@ from lean_trainer import LeanTrainer, load_model
 
 from ..helpers import assert_same, make_rows, shared_rows, with_lora
 from ..models.test_load import saved
-from ..packing.test_mixers import behind_one_prompt
-from ..packing.test_unpad import PerSequence
+from ..runner.test_mixers import behind_one_prompt
+from ..runner.test_unpad import PerSequence
 from ..zoo import tiny_model
 from . import scans
 from .steps import assert_matches, loaded, only_on, run

@@ -5,11 +5,12 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AutoModelForCausalLM
 
 from lean_trainer import load_model, save_merged
+from lean_trainer.memory import pieces as sliced
+from lean_trainer.memory import placement
 from lean_trainer.memory.footprint import DEVICE_RESERVE, footprint
-from lean_trainer.memory.offload.host import Streams
-from lean_trainer.memory.weights import placement, sliced
-from lean_trainer.utils.hub_kernels import has_default_kernel
-from lean_trainer.utils.streamed import streamer_of
+from lean_trainer.memory.store import Streams
+from lean_trainer.modules.forwards import has_default_kernel
+from lean_trainer.modules.parts import streamer_of
 
 from ..helpers import assert_same, collate, llama, reference, with_lora
 from ..memory.test_weights import MODELS, ROWS, SIZES

@@ -5,7 +5,7 @@ from transformers import Trainer
 from lean_trainer import LeanTrainer
 
 from ..helpers import Allocations, arguments, collate, llama, make_rows, make_trainer, reference, with_lora
-from ..packing.test_count import masked
+from ..runner.test_count import masked
 from ..zoo import VOCAB
 
 

@@ -19,9 +19,9 @@ from transformers import Trainer
 
 from lean_trainer import LeanConfig, LeanMixin, LeanTrainer
 from lean_trainer.loss import rowwise
-from lean_trainer.memory.budget import Budget
+from lean_trainer.planning.policy import Budget
 
-from ..evidence.test_evidence import mixing, same_as_trainer
+from ..checks.test_foreign_code import mixing, same_as_trainer
 from ..helpers import (
     Allocations,
     arguments,
@@ -38,7 +38,7 @@ from ..helpers import (
     with_lora,
 )
 from ..memory.test_planner import Fault
-from ..packing.test_unpad import forward, one_pass, trainer_for
+from ..runner.test_unpad import forward, one_pass, trainer_for
 from ..zoo import tiny_model
 
 

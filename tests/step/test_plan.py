@@ -6,11 +6,11 @@ from peft import AdaLoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, Trainer
 
 from lean_trainer import LeanMixin
-from lean_trainer.core import switched_off
 from lean_trainer.plan import Decision
+from lean_trainer.saving import switched_off
 
 from ..helpers import ROOT, arguments, assert_same, collate, llama, make_rows, train, with_lora
-from ..packing.test_unpad import compare, one_pass, trainer_for
+from ..runner.test_unpad import compare, one_pass, trainer_for
 from ..zoo import tiny_model
 
 

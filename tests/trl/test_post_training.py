@@ -12,7 +12,7 @@ from peft import LoraConfig
 
 import lean_trainer
 
-from ..evidence.test_evidence import our_warnings
+from ..checks.test_foreign_code import our_warnings
 from ..helpers import (
     ROOT,
     arguments,

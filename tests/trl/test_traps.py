@@ -11,12 +11,12 @@ from PIL import Image
 from trl import SFTConfig
 
 from lean_trainer import LeanSFTTrainer, NoSupervisedTokensError, tokenize_dataset
-from lean_trainer.labels.nested import flatten
+from lean_trainer.data.collators import flatten
 
-from ..evidence.test_evidence import our_warnings
+from ..checks.test_foreign_code import our_warnings
+from ..data.test_chat import TEMPLATES, says
 from ..helpers import arguments, llama
-from ..labels.test_chat import TEMPLATES, says
-from ..packing.test_unpad import TOWER
+from ..runner.test_unpad import TOWER
 from .test_post_training import DATA, build
 from .test_sft import CHATS, COMPLETIONS, PAIRS, VOCAB, sft, tokenizer  # noqa: F401
 

@@ -1,0 +1,1 @@
+"""The training data: reading it, labelling it, and checking the labels."""

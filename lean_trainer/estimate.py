@@ -1,0 +1,362 @@
+"""Will it fit? The planner's arithmetic on a model made of fake tensors, so no weight is loaded or allocated."""
+
+import copy
+import math
+import os
+import textwrap
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+)
+
+from . import compat
+from .config import check_choice, format_bytes, parse_bytes
+from .core import MemoryPolicy, Shape
+from .layers.experts import expert_forwards, outermost
+from .layers.forwards import installed
+from .layers.fused import find_norms, fused_norms
+from .layers.gated_mlp import find_mlps, fused_mlps
+from .layers.lora import fused_lora, is_dense
+from .loss.chunked import default_chunk_tokens
+from .memory.activations import room_for_offload
+from .memory.footprint import DEVICE_RESERVE, Footprint, footprint, head_cost
+from .memory.layer_scope import Layers
+from .memory.pieces import SLICE_BYTES
+from .memory.streamer import Copier, Mapper
+from .memory.tiling import Tiler, tile_tokens
+from .modules.forwards import own_forward, swap_forward
+from .modules.parts import find_backbone, find_head, input_embeddings, lora_layers, text_config, without_peft
+from .plan import html_table
+from .planning.cost import Cost, on_layout, price_experts, price_weight_copies, stacks_of
+from .planning.policy import HEADROOM, MOST_TOKENS, Choices, pack_tokens
+from .probes.cost import measure, trial_length
+from .utils.nf4 import BYTES_PER_WEIGHT
+
+_FROM_THE_HOST, _FROM_A_DISK = 12e9, 1e9  # bytes a second: PCIe 3 from pinned memory, and an ordinary SSD
+_LONGEST = 1 << 24
+Size = int | str
+
+
+@dataclass(frozen=True, repr=False)
+class Streaming:
+    """The bytes of weights that wait in `host` memory and on `disk`. Each pack fetches them twice, in `seconds`."""
+
+    host: int
+    disk: int
+    seconds: float
+
+    @staticmethod
+    def of(streamed: int, host_room: int, on_a_cpu: bool) -> "Streaming":
+        """On a CPU, what the host has room for is read from the system's cache at no cost."""
+        host = min(streamed, host_room)
+        disk = streamed - host
+        return Streaming(host, disk, 2 * ((0 if on_a_cpu else streamed) / _FROM_THE_HOST + disk / _FROM_A_DISK))
+
+    def __repr__(self) -> str:
+        if not self.host + self.disk:
+            return "No weights are streamed."
+        return (
+            f"{format_bytes(self.host)} of weights wait in host memory and {format_bytes(self.disk)} on disk. Fetching "
+            f"them takes about {self.seconds:.1f} s for each pack, at 12 GB/s from the host and 1 GB/s from the disk. "
+            "A pack that computes for longer than that hides it."
+        )
+
+
+def streamable_bytes(model: nn.Module, layers: Sequence[nn.Module], quantised: bool, device: torch.device) -> int:
+    def size(weight: Tensor) -> float:
+        return weight.numel() * (BYTES_PER_WEIGHT if quantised else weight.itemsize)
+
+    sizes = [
+        sum(size(each) for each in layer.parameters() if each.ndim > 1 and not each.requires_grad) for layer in layers
+    ]
+    ends: set[Any] = {each.weight for each in (input_embeddings(model), find_head(model)) if each is not None}
+    mover, kind = (Mapper, "cpu") if device.type == "cpu" else (Copier, "accelerator")
+    in_flight = mover.layers_in_flight * max(sizes) + 2 * SLICE_BYTES[kind]
+    return max(0, int(sum(sizes) + sum(each.nbytes for each in ends) - in_flight))
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Bytes at the peak of a step. `host` is what offload has moved off the device, and is not in `total`."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    loss: int
+    host: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.activations + self.loss
+
+
+@dataclass(frozen=True, repr=False)
+class MemoryEstimate:
+    """`lean` and `stock` are what `LeanTrainer` and `Trainer` would hold. It prints as a table."""
+
+    lean: Usage
+    stock: Usage
+    title: str
+    _sides: tuple["_Side", "_Side"] = field(compare=False)
+    _note: str = field(default="", compare=False)
+
+    def fits(self, memory: Size, *, host: Size | None = None, disk: Size | None = None) -> bool:
+        """Whether `LeanTrainer` fits a device of this size, with room for its driver and allocator.
+
+        Offloaded activations and streamed weights need room in the `host`'s free memory or on the `disk`. With neither
+        given, both are this machine's.
+        """
+        return self._sides[0].fits(self.lean, parse_bytes(memory), sum(_room(host, disk)))
+
+    def streaming(self, memory: Size, *, host: Size | None = None, disk: Size | None = None) -> Streaming:
+        """Which weights a device of this size would have to stream, and what that would cost each pack."""
+        streamed = self._sides[0].streamed(self.lean, parse_bytes(memory))
+        return Streaming.of(streamed, max(0, _room(host, disk)[0] - self.lean.host), self._sides[0].on_a_cpu)
+
+    def longest_row(
+        self, memory: Size, *, stock: bool = False, host: Size | None = None, disk: Size | None = None
+    ) -> int:
+        """The most tokens in one sequence that fit in that way, whatever the model's own context length."""
+        side, sizes = self._sides[stock], (parse_bytes(memory), sum(_room(host, disk)))
+        return bisect_left(range(1, _LONGEST), True, key=lambda n: not side.fits(side.usage(Shape.of(1, n)), *sizes))
+
+    def _rows(self) -> list[tuple[str, ...]]:
+        names = ("weights", "gradients", "optimizer", "activations", "loss", "total", "host")
+        rows = [(name, *(format_bytes(getattr(side, name)) for side in (self.lean, self.stock))) for name in names]
+        return [("estimate", "LeanTrainer", "Trainer"), *rows]
+
+    def __repr__(self) -> str:
+        rows = [f"  {a:<12}{b:>12}{c:>12}" for a, b, c in self._rows()]
+        return "\n".join([self.title, *rows, *textwrap.wrap(self._note, 100)])
+
+    def _repr_html_(self) -> str:
+        heading, *rows = self._rows()
+        return html_table([(self.title, *heading[1:]), *rows]) + f"<p>{self._note}</p>"
+
+
+@dataclass(frozen=True)
+class _Side:
+    fixed: Footprint
+    cost: Cost
+    choices: Choices
+    is_lean: bool
+    streamable: int = 0  # bytes of weights, less those that have to be on the device at once
+    on_a_cpu: bool = False
+
+    def usage(self, shape: Shape) -> Usage:
+        if self.is_lean:  # regrouping can send each sequence alone
+            shape = Shape.of(1, shape.longest)
+        policy = self.choices.usual(shape, self.cost) if self.is_lean else MemoryPolicy(self.choices.requested)
+        activations, loss = self.cost.parts(shape, policy)
+        fixed, host = self.fixed, self.cost.offloaded(shape, policy)
+        return Usage(fixed.weights, fixed.gradients, fixed.optimizer, int(activations), int(loss), int(host))
+
+    def streamed(self, usage: Usage, device: int) -> int:
+        missing = self.fixed.total + (usage.activations + usage.loss) * HEADROOM - device
+        return min(self.streamable, max(0, math.ceil(missing)))
+
+    def fits(self, usage: Usage, device: int, elsewhere: int) -> bool:
+        """What has no room `elsewhere` stays on the device."""
+        streamed = min(self.streamed(usage, device), max(0, elsewhere - usage.host))
+        kept = usage.activations + usage.loss + max(0, usage.host - elsewhere)
+        return self.fixed.total - streamed + kept * HEADROOM <= device
+
+
+def _room(host: Size | None, disk: Size | None) -> tuple[int, int]:
+    if host is None and disk is None:
+        return room_for_offload()
+    return 0 if host is None else parse_bytes(host, "host"), 0 if disk is None else parse_bytes(disk, "disk")
+
+
+def estimate_memory(
+    model_or_id: Any,
+    *,
+    seq_len: int,
+    batch_size: int = 1,
+    method: str = "lora",
+    lora_rank: int = 16,
+    dtype: torch.dtype = torch.bfloat16,
+    optim: str = "adamw_torch",
+    checkpointing: bool = True,
+    device: str = "cuda",
+    compute_capability: tuple[int, int] | None = None,
+    stream_weights: bool = True,
+) -> MemoryEstimate:
+    """Estimate a training step's peak memory under `LeanTrainer` and under `Trainer`, from a config alone.
+
+    Args:
+        model_or_id: a hub id, a folder, a config, or a model whose config is used.
+        seq_len, batch_size: the shape of a micro-batch.
+        method: "full", "lora" (on all linear layers, in fp32) or "qlora" (the same on a 4-bit base, which for
+            `LeanTrainer` is `load_model`'s, with its experts quantised too).
+        lora_rank: the adapters' rank.
+        dtype: of the base weights and the activations.
+        optim: as in `TrainingArguments`.
+        checkpointing: whether every layer is checkpointed, and under `LeanTrainer` offloaded and tiled.
+        device: the kind of device to plan for. It need not be present.
+        compute_capability: of the card, such as (7, 5) for a T4. By default that of this machine's card, or (8, 0).
+        stream_weights: whether `fits` and `longest_row` may count on streaming frozen weights. It needs checkpointing.
+    """
+    check_choice("method", method, ("full", "lora", "qlora"))
+    for name, value in {"seq_len": seq_len, "batch_size": batch_size, "lora_rank": lora_rank}.items():
+        if type(value) is not int or value < 1:
+            raise ValueError(f"{name} is {value!r}; use a positive integer.")
+    target = torch.device(device)
+    with torch.random.fork_rng(devices=[], device_type="cpu"):
+        model = _skeleton(_config(model_or_id), method, lora_rank, dtype)
+    layers = Layers(model)
+    count = 0 if layers.obstacle else len(layers.all)
+    if compute_capability is None:
+        is_present = target.type == "cuda" and torch.cuda.is_available()
+        compute_capability = torch.cuda.get_device_capability(target) if is_present else (8, 0)
+    lacks_flash = target.type == "cuda" and (compute_capability[0] < 8 or dtype.itemsize > 2)
+    stock, lean = _costs(model, layers, lacks_flash and batch_size == 1)
+    if not getattr(text_config(model), "attention_chunk_size", None):
+        on_layout(lean, model, target)
+    price_experts(stock.layers, layers.all, dtype, target, fused=False)
+    price_experts(lean.layers, layers.all, dtype, target, fused=True, quantised=method == "qlora")
+    for cost in (stock, lean):
+        price_weight_copies(cost.layers, layers.all, dtype, quantised=method == "qlora")
+    fixed = stock_fixed = replace(footprint(model, optim), other=0 if target.type == "cpu" else DEVICE_RESERVE)
+    if method == "qlora":  # only `load_model` quantises stacked experts
+        linear = [each.weight for layer in layers.all or [model] for each in layer.modules() if is_dense(each)]
+        stock_fixed = _quantised(fixed, [weight for weight in linear if not weight.requires_grad])
+        fixed = _quantised(stock_fixed, stacks_of(model))
+
+    chunk = default_chunk_tokens(lean.head.vocab, dtype, target)
+    choices = Choices(count, tuple(range(count * checkpointing)), "auto", tile_tokens(target), chunk)
+    may_stream = stream_weights and checkpointing and count and method != "full"
+    streamable = streamable_bytes(model, layers.all, method == "qlora", target) if may_stream else 0
+    sides = (
+        _Side(fixed, lean, choices, True, streamable, target.type == "cpu"),
+        _Side(stock_fixed, stock, choices, False),
+    )
+    shape = Shape.of(batch_size, seq_len)
+    title = f"{method}, {batch_size} x {seq_len:,} tokens, checkpointing {'on' if count and checkpointing else 'off'}"
+    note = _note_on_packs(sides[0], shape, pack_tokens(layers.all, target, method == "qlora"), target)
+    if streamable:
+        note += f" Up to {format_bytes(streamable)} of the weights can be streamed; streaming(memory) gives the cost."
+    return MemoryEstimate(sides[0].usage(shape), sides[1].usage(shape), title, sides, note.strip())
+
+
+def _quantised(fixed: Footprint, weights: list[Tensor]) -> Footprint:
+    saved = sum(weight.numel() * (weight.itemsize - BYTES_PER_WEIGHT) for weight in weights)
+    return replace(fixed, weights=int(fixed.weights - saved), is_quantised=True)
+
+
+def _note_on_packs(side: _Side, micro_batch: Shape, tokens: int, device: torch.device) -> str:
+    """The table gives the least that a step needs. On an accelerator it takes more where that is free and buys time."""
+    tokens = max(tokens, min(micro_batch.tokens, MOST_TOKENS))
+    if device.type == "cpu" or tokens <= micro_batch.longest:
+        return ""
+    shape = Shape(tokens, tokens * micro_batch.longest, micro_batch.longest)
+    held = side.cost.peak(shape, side.choices.usual(shape, side.cost))
+    return (
+        f"Where memory is free, LeanTrainer saves time by joining sequences into packs of up to {tokens:,} tokens, "
+        f"whose activations and loss take {format_bytes(int(held))}. Set max_tokens_per_forward to keep them smaller."
+    )
+
+
+def _config(source: object) -> Any:
+    if isinstance(source, str | os.PathLike):
+        return AutoConfig.from_pretrained(source)
+    config = source if isinstance(source, PreTrainedConfig) else getattr(source, "config", None)
+    if not isinstance(config, PreTrainedConfig):
+        raise TypeError(f"model_or_id is a {type(source).__name__}; pass a hub id, a folder, a config or a model.")
+    return copy.deepcopy(config)
+
+
+def _skeleton(config: PreTrainedConfig, method: str, rank: int, dtype: torch.dtype) -> nn.Module:
+    with torch.device("meta"):
+        is_causal_lm = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+        model = (AutoModelForCausalLM if is_causal_lm else AutoModelForImageTextToText).from_config(config, dtype=dtype)
+        if method != "full":
+            from peft import LoraConfig, get_peft_model
+
+            model = get_peft_model(model, LoraConfig(r=rank, target_modules="all-linear"))
+    return model.train()
+
+
+def _costs(model: nn.Module, layers: Layers, lacks_kernel: bool) -> tuple[Cost, Cost]:
+    """Trainer's and ours. Fake CPU tensors, unlike meta ones, choose an attention kernel that is linear in memory.
+
+    With `lacks_kernel`, Trainer gives SDPA grouped keys and no mask where only the quadratic kernel takes them.
+    """
+    config, dtype = text_config(model), without_peft(model).dtype
+    # A multimodal wrapper looks for images among the ids, which fake tensors do not allow.
+    backbone = find_backbone(model) or without_peft(model)
+    whole = without_peft(model) if config is without_peft(model).config else backbone
+    is_grouped = (getattr(config, "num_key_value_heads", None) or math.inf) < getattr(config, "num_attention_heads", 0)
+    norms, mlps, head = find_norms(model), find_mlps(model), head_cost(find_head(model), dtype)
+    tokens, blocks = trial_length(model, 251), Tiler(layers.all).blocks
+    costs = []
+    with compat.fake_tensors():
+        _make_fake(model)
+        for fused in (False, True):
+            with ExitStack() as stack:
+                stack.enter_context(torch.autocast("cpu", dtype, enabled=dtype.itemsize == 2))
+                if fused:
+                    stack.enter_context(fused_lora(lora_layers(model)))
+                    stack.enter_context(fused_norms(norms))
+                    stack.enter_context(fused_mlps(mlps))
+                    stack.enter_context(installed(expert_forwards(outermost(model))))
+                elif lacks_kernel and is_grouped:
+                    stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+                firsts = _run_each_kind_once(layers.all, stack)
+                forward = partial(_call_with_cache, backbone if fused else whole)  # the fused loss saves no logits
+                cost = measure(model, forward, tokens, layers.all, blocks, head)
+            costs.append(replace(cost, layers=[cost.layers[first] for first in firsts]))
+    return costs[0], costs[1]
+
+
+def _call_with_cache(model: nn.Module, tokens: int) -> object:
+    """With a cache, the model does not search fake positions for packed rows and build a mask for them."""
+    return model(input_ids=torch.zeros(1, tokens, dtype=torch.long), use_cache=True)
+
+
+def _make_fake(model: nn.Module) -> None:
+    twins: dict[int, Any] = {}
+    originals = [*model.parameters(), *model.buffers()]  # kept alive, so that their ids stay theirs
+    for tensor in originals:
+        fake = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        twins[id(tensor)] = nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake
+    for table in (
+        table for module in model.modules() for table in (compat.own_parameters(module), compat.own_buffers(module))
+    ):
+        table.update({name: twins.get(id(tensor), tensor) for name, tensor in table.items()})
+
+
+def _run_each_kind_once(layers: list[Any], stack: ExitStack) -> list[int]:
+    """Make a layer repeat the output of an earlier one of the same build. Returns whose cost stands for each."""
+    seen: dict[Any, int] = {}
+    outputs: dict[int, Any] = {}
+    firsts = []
+    for index, layer in enumerate(layers):
+        settings = [
+            v for m in layer.modules() for k, v in vars(m).items() if isinstance(v, bool | str) or "window" in k
+        ]
+        # The first layer is a kind of its own: its input may need no gradient.
+        first = seen.setdefault((index == 0, repr(settings), tuple(p.shape for p in layer.parameters())), index)
+        firsts.append(first)
+        stack.enter_context(swap_forward(layer, partial(_once, outputs, first, own_forward(layer))))
+    return firsts
+
+
+def _once(outputs: dict[int, Any], key: int, forward: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
+    if key not in outputs:
+        outputs[key] = forward(*args, **kwargs)
+    return outputs[key]

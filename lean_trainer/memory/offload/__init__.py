@@ -1,1 +1,0 @@
-"""Moving the inputs of checkpointed layers to host memory or to disk until backward needs them."""

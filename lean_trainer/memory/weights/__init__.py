@@ -1,1 +1,0 @@
-"""Frozen weights that wait off the device, and are fetched one layer ahead."""

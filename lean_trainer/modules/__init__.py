@@ -1,0 +1,1 @@
+"""Reading a model's modules, and changing them for a while."""

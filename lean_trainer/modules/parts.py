@@ -1,0 +1,273 @@
+"""What can be read off a model without running it.
+
+Quantised layers
+    What the package knows about bitsandbytes, torchao and HQQ layers. None of them is imported unless it is in use.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from transformers.utils import ModelOutput
+
+from .. import compat
+from ..core import RunContext
+from ..ops.tensors import autocast_dtype
+from ..utils.nf4 import NF4Stack
+from ..utils.patch import swap
+from .forwards import own_forward
+from .walk import all_modules, all_parameters
+
+# Weight-only torchao formats: those that also quantise their input are not a matmul with a dense weight.
+_TORCHAO_WEIGHTS = ("Int8Tensor", "IntxUnpackedToInt8Tensor")
+STREAMED = "lean_trainer_weights"  # of each decoder layer
+ENDS = "lean_trainer_ends"  # of each module whose call may read streamed embeddings or a streamed head
+
+
+def without_peft(model: Any) -> Any:
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def find_head(model: nn.Module) -> nn.Module | None:
+    """The module that makes the logits: the active copy, where PEFT keeps the head in `modules_to_save`."""
+    getter = getattr(model, "get_output_embeddings", None)
+    head: Any = (getter() if getter else None) or getattr(model, "lm_head", None)
+    copies = getattr(head, "modules_to_save", None)
+    if isinstance(copies, nn.ModuleDict) and not head.disable_adapters:
+        head = next((copies[name] for name in head.active_adapters if name in copies), head)
+    return head if isinstance(head, nn.Module) else None
+
+
+def find_backbone(model: nn.Module) -> nn.Module | None:
+    """The decoder that turns token ids or their embeddings into hidden states. Of a VLM, its language model."""
+    outermost = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+    if outermost is None or outermost.config.is_encoder_decoder:
+        return None
+    backbone = outermost.get_decoder()
+    while find_head(backbone) is not None and backbone is not getattr(backbone, "base_model", backbone):
+        backbone = backbone.base_model
+    takes = inspect.signature(type(backbone).forward).parameters
+    return backbone if find_head(backbone) is None and {"input_ids", "attention_mask"} <= takes.keys() else None
+
+
+def lora_layers(model: nn.Module) -> list[Any]:
+    peft = sys.modules.get("peft.tuners.lora.layer")
+    return [module for module in all_modules(model) if peft and isinstance(module, peft.LoraLayer)]
+
+
+def is_experts(module: nn.Module) -> bool:
+    """Whether it uses transformers' experts interface, which sets these flags."""
+    return {"has_gate", "has_bias", "is_transposed"} <= vars(module).keys()
+
+
+def expert_modules(model: nn.Module) -> list[Any]:
+    return list(filter(is_experts, all_modules(model)))
+
+
+def stack_names(experts: nn.Module) -> tuple[str, str]:
+    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+
+
+def is_causal_lm(model: nn.Module) -> bool:
+    """Whether it has a language-model head, and is neither an encoder-decoder nor a masked LM."""
+    model = without_peft(model)
+    if find_head(model) is None or getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+        return False
+    names = {kind.__name__ for kind in type(model).__mro__}
+    if names & set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()):
+        return True
+    return not names & set(MODEL_FOR_MASKED_LM_MAPPING_NAMES.values()) and not type(model).__name__.endswith("Training")
+
+
+def text_config(model: nn.Module) -> Any:
+    """The language model's config; None for a model that has none."""
+    model = without_peft(model)
+    return model.config.get_text_config() if isinstance(model, PreTrainedModel) else None
+
+
+def configs(model: nn.Module) -> Iterator[Any]:
+    """Each config object that a module of this model reads."""
+    found = {id(config): config for module in all_modules(model) if (config := vars(module).get("config")) is not None}
+    return (config for config in found.values() if compat.attention_name(config))
+
+
+def input_embeddings(model: Any) -> Any:
+    try:
+        return model.get_input_embeddings()
+    except (AttributeError, NotImplementedError):
+        return next((module for module in model.modules() if isinstance(module, nn.Embedding)), None)
+
+
+def input_vocab(model: nn.Module) -> int | None:
+    size = getattr(text_config(model), "vocab_size", None)
+    return size or getattr(input_embeddings(model), "num_embeddings", None)
+
+
+def feeds_prefix_through_cache(model: nn.Module) -> bool:
+    """Prefix tuning reaches the layers in the key-value cache, which a checkpointed layer drops."""
+    kind = getattr(getattr(model, "active_peft_config", None), "peft_type", None)
+    return kind in ("PREFIX_TUNING", "CARTRIDGE")
+
+
+def logits_of(outputs: ModelOutput, has_loss: bool) -> Tensor:
+    if isinstance(outputs, dict):
+        return outputs["logits"]
+    return outputs[int(has_loss)] if isinstance(outputs, tuple | list) else outputs
+
+
+def loss_of(outputs: ModelOutput) -> Tensor:
+    return outputs["loss"] if isinstance(outputs, dict) else outputs[0]
+
+
+def placeholder_tokens(model: nn.Module) -> set[int]:
+    """The ids that stand for an image, a video or audio in a multimodal model's input."""
+    config = getattr(without_peft(model), "config", None)
+    names = (f"{kind}_token_{suffix}" for kind in ("image", "video", "audio") for suffix in ("id", "index"))
+    return {token for name in names if isinstance(token := getattr(config, name, None), int)}
+
+
+def _is(module: nn.Module, library: str, name: str) -> bool:
+    return library in sys.modules and type(module) is getattr(sys.modules[library], name)
+
+
+def is_4bit(module: nn.Module) -> bool:
+    return _is(module, "bitsandbytes.nn", "Linear4bit")
+
+
+def is_hqq(module: nn.Module) -> bool:
+    return _is(module, "hqq.core.quantize", "HQQLinear")
+
+
+def _is_torchao(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) and type(module.weight).__module__.startswith("torchao.")
+
+
+def is_quantised(parameter: Tensor) -> bool:
+    is_of_a_library = type(parameter).__module__.startswith(("bitsandbytes.", "torchao."))
+    return not parameter.is_floating_point() or is_of_a_library or isinstance(parameter, NF4Stack)
+
+
+def dequantiser(module: Any, forward: Callable[..., Any] | None = None) -> Callable[[], Tensor] | None:
+    """A function giving the dense weight for which the module is `F.linear`, or None if there is no such weight."""
+    if getattr(forward or own_forward(module), "__func__", None) is not type(module).forward:
+        return None
+    if is_4bit(module):
+        state = module.weight.quant_state
+        if state is None or getattr(state, "packing_format_for_cpu", False):
+            return None
+        return lambda: sys.modules["bitsandbytes.functional"].dequantize_4bit(module.weight.data, state)
+    if _is(module, "bitsandbytes.nn", "Linear8bitLt"):
+        # In evaluation, and always on CUDA, it quantises its input too.
+        return dense_weight(module) if module.training and module.weight.device.type in ("cpu", "xpu") else None
+    if is_hqq(module):
+        return module.dequantize
+    if _is_torchao(module) and type(module) is nn.Linear and type(module.weight).__name__ in _TORCHAO_WEIGHTS:
+        weight: Any = module.weight
+        activations = getattr(weight, "act_quant_kwargs", None) or getattr(weight, "activation_quantization", None)
+        return None if activations or getattr(weight, "act_pre_scale", None) is not None else weight.dequantize
+    return None
+
+
+def dense_weight(module: Any) -> Callable[[], Tensor] | None:
+    """`dequantiser` for export, where it does not matter how the layer's own forward rounds its input."""
+    if _is(module, "bitsandbytes.nn", "Linear8bitLt"):
+        scales = module.state.SCB if module.weight.SCB is None else module.weight.SCB
+        return None if scales is None else lambda: module.weight.data * (scales[:, None] / 127)
+    return dequantiser(module)
+
+
+def group_size(module: Any) -> int | None:
+    """How many adjacent inputs share a scale; None for a dense layer or one with a single scale per output."""
+    if is_4bit(module):
+        return module.weight.blocksize
+    if is_hqq(module):
+        return module.meta["group_size"] if module.meta["axis"] == 1 else None
+    if _is_torchao(module):
+        size = getattr(module.weight, "block_size", [module.in_features])[-1]
+        return size if size < module.in_features else None
+    return None
+
+
+def keep_4bit_trainable(model: nn.Module) -> None:
+    """Stop bitsandbytes from repacking 4-bit weights for inference, and undo it where it has happened.
+
+    On a CPU with avx512_bf16 one forward in eval mode repacks them, and no gradient passes a repacked layer.
+    """
+    for module in all_modules(model):
+        if is_4bit(module):
+            layer: Any = module
+            layer.support_avx512bf16_for_cpu = False
+            if getattr(layer.weight.quant_state, "packing_format_for_cpu", False):
+                weight = layer.weight
+                weight.data, weight.quant_state = compat.unpack_4bit(weight.data, weight.quant_state)
+            state = layer.weight.quant_state
+            if state is not None and state.absmax.ndim == 2:  # its own unpacking leaves the scales transposed
+                state.absmax = state.absmax.T.flatten().float()
+
+
+def streamer_of(model: nn.Module) -> Any:
+    layers = (vars(module).get(STREAMED) for module in all_modules(model))
+    return next((layer.streamer for layer in layers if layer is not None), None)
+
+
+def holding(module: nn.Module) -> AbstractContextManager[None]:
+    """Have the weights on the device, if this is a streamed layer."""
+    layer = vars(module).get(STREAMED)
+    return nullcontext() if layer is None else layer.held()
+
+
+def holding_layer_of(part: nn.Module, model: nn.Module) -> AbstractContextManager[None]:
+    layers = (each for each in all_modules(model) if vars(each).get(STREAMED) is not None)
+    return holding(next((layer for layer in layers if any(each is part for each in all_modules(layer))), part))
+
+
+@contextmanager
+def staying_in_place(model: nn.Module) -> Iterator[None]:
+    """Trainer and accelerate move a model to their device whenever they prepare it."""
+    with nullcontext() if streamer_of(model) is None else swap(model, "to", lambda *args, **kwargs: model):
+        yield
+
+
+def ends_in_slices(model: nn.Module) -> AbstractContextManager[None]:
+    """For code that reads a streamed head's weight without calling the model."""
+    ends = vars(model).get(ENDS)
+    return nullcontext() if ends is None else ends.sliced()
+
+
+def sharding_of(model: torch.nn.Module) -> str | None:
+    """Which library has split this model's weights between the ranks, if any has."""
+    for parameter in all_parameters(model):
+        if hasattr(parameter, "ds_id") or type(parameter).__name__ == "DTensor":
+            return "ZeRO-3" if hasattr(parameter, "ds_id") else "FSDP"
+    return None
+
+
+def reshard(model: torch.nn.Module) -> None:
+    """After a forward without a backward, such as a probe's, FSDP still holds some of the gathered parameters."""
+    for module in all_modules(model):
+        if callable(release := getattr(module, "reshard", None)):
+            release()
+
+
+def narrowest_dtype(model: torch.nn.Module, device: torch.device, *seen: object) -> torch.dtype:
+    """The least precise dtype in which a model computes, given some tensors from one of its forwards."""
+    dtypes = [each.dtype for each in (*seen, *all_parameters(model)) if isinstance(each, torch.Tensor)]
+    asked = [vars(module).get("compute_dtype") for module in all_modules(model)]
+    dtypes += filter(None, [autocast_dtype(device), *asked])
+    if device.type == "cuda" and torch.int8 in dtypes:  # bitsandbytes quantises the activations too
+        dtypes.append(torch.float16)
+    return min(
+        [torch.float32, *(dtype for dtype in dtypes if dtype.is_floating_point)], key=lambda dtype: dtype.itemsize
+    )
+
+
+def precision_of(model: nn.Module, context: RunContext) -> torch.dtype:
+    """The least precise dtype in which the run computes."""
+    dtypes = context.autocast or torch.float32, narrowest_dtype(model, context.device)
+    return min(dtypes, key=lambda dtype: dtype.itemsize)

@@ -1,0 +1,142 @@
+"""Shared by the small trial runs that decide what is safe on a model."""
+
+import re
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from .. import compat
+from ..ops.tensors import borrowed_randomness
+from ..utils.patch import swap_item
+from .parts import input_embeddings, input_vocab
+from .snapshot import Snapshot
+from .walk import all_modules
+
+_STATISTICS = 1 << 16  # a larger buffer of a known module is a table, which a forward does not update
+_RATE = re.compile(r"dropout|pdrop|layerdrop|jitter|drop_(path|prob|rate)")
+
+
+@dataclass
+class Traces:
+    """What a trial run did to the model. It is filled in, and undone, when the trial ends."""
+
+    rebuilt: bool = False  # the model replaced some of its modules, as BigBird does for a short input
+    stateful: str | None = None  # the class of a foreign module whose buffers or counters moved
+
+
+@contextmanager
+def trial(
+    model: nn.Module, device: torch.device, training: bool = False, foreign: Collection[nn.Module] = ()
+) -> Iterator[Traces]:
+    """Run `model` in the given mode. Its attributes, hooks and buffers, and the random state, are put back after."""
+    modules, snapshot, traces = all_modules(model), Snapshot(), Traces()
+    for module in modules:
+        snapshot.add(vars(module), 1, skip=(id(compat.own_parameters(module)),))  # sharding swaps those itself
+    for module in (*foreign, *(each for each in modules if _is_pefts_helper(each))):
+        for value in vars(module).values():  # plain objects of its own, such as a sampler
+            if hasattr(value, "__dict__") and not callable(value) and not isinstance(value, Tensor):
+                snapshot.add(vars(value), 1)
+    children = _children(modules)
+    before = {module: _state(module) for module in foreign}
+    for module in modules:
+        vars(module)["training"] = training
+        buffers = compat.own_buffers(module)
+        for name, buffer in buffers.items():
+            if type(buffer) is Tensor and (buffer.numel() <= _STATISTICS or module in before):
+                buffers[name] = buffer.clone()
+    try:
+        with borrowed_randomness(device):
+            yield traces
+    finally:
+        traces.rebuilt = children != _children(modules)
+        traces.stateful = next((type(each).__name__ for each in before if _has_moved(each, before[each])), None)
+        snapshot.restore()
+
+
+def _children(modules: list[nn.Module]) -> list[nn.Module]:
+    return [child for module in modules for child in compat.own_children(module).values()]
+
+
+def _is_pefts_helper(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("peft.") and "base_layer" not in compat.own_children(module)
+
+
+def _state(module: nn.Module) -> dict[str, Tensor | float]:
+    numbers = {
+        name: value for name, value in vars(module).items() if type(value) in (int, float) and not _is_rate(name)
+    }
+    tensors = {name: value for name, value in compat.own_buffers(module).items() if type(value) is Tensor}
+    return numbers | {name: value for name, value in tensors.items() if not value.is_meta}
+
+
+def _has_moved(module: nn.Module, before: dict[str, Tensor | float]) -> bool:
+    pairs = [(before[name], value) for name, value in _state(module).items() if name in before]
+    return any(not a.equal(b) if isinstance(a, Tensor) and isinstance(b, Tensor) else a != b for a, b in pairs)
+
+
+def _is_rate(name: str) -> bool:
+    return name == "p" or bool(_RATE.search(name))
+
+
+class DropoutRates:
+    """The places where a model keeps a rate of dropout or of noise."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.places = [
+            (vars(module), name)
+            for module in all_modules(model)
+            for name, value in vars(module).items()
+            if type(value) is float and _is_rate(name) and (name != "p" or "Drop" in type(module).__name__)
+        ]
+
+    def is_active(self) -> bool:
+        return any(attributes["training"] and attributes[name] for attributes, name in self.places)
+
+
+def switch_off_dropout(model: nn.Module) -> None:
+    """Set every dropout rate to zero. Call it inside a `trial`, which puts the rates back."""
+    for attributes, name in DropoutRates(model).places:
+        attributes[name] = 0.0
+
+
+def plain_settings(module: nn.Module) -> list[tuple[str, object]]:
+    """The plain attributes that can change what a module computes."""
+    plain = (bool, int, float, str, tuple, type(None))
+    return [(k, v) for k, v in vars(module).items() if isinstance(v, plain) and k not in ("training", "layer_idx")]
+
+
+def settings_of(module: nn.Module) -> str:
+    """Modules that agree in this share one trial."""
+    return repr(plain_settings(module))
+
+
+def trial_ids(model: nn.Module, count: int) -> Tensor:
+    """Ordinary token ids: special ones gather at the two ends of a vocabulary."""
+    vocab = input_vocab(model) or 2
+    return torch.randint(vocab // 4, vocab * 3 // 4 + 1, (count,), generator=torch.Generator().manual_seed(0))
+
+
+@contextmanager
+def detached_twins(model: nn.Module, parameters: list[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
+    """Put parameters with the same storage in their places, so that no hook on the real ones fires."""
+    twins = {id(parameter): nn.Parameter(parameter.detach()) for parameter in parameters}
+    with ExitStack() as stack:
+        for table in map(compat.own_parameters, all_modules(model)):
+            for name in [name for name, parameter in table.items() if id(parameter) in twins]:
+                stack.enter_context(swap_item(table, name, twins[id(table[name])]))
+        yield list(twins.values())
+
+
+def dithered(model: nn.Module, dtype: torch.dtype) -> AbstractContextManager[object]:
+    """Move the embeddings by about one rounding step, after which every later operation rounds differently."""
+    size = 2.0**-8 if dtype == torch.bfloat16 else 2.0**-10
+
+    def dither(module: nn.Module, args: object, output: Tensor) -> Tensor:
+        pattern = torch.arange(output.shape[-1], device=output.device).sin() * size
+        return output + output.detach() * pattern.to(output.dtype)
+
+    embeddings = input_embeddings(model)
+    return nullcontext() if embeddings is None else embeddings.register_forward_hook(dither)

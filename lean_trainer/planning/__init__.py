@@ -1,0 +1,1 @@
+"""From sequences, costs and a budget to packs. Nothing here runs a model or moves a weight."""

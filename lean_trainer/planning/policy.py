@@ -1,0 +1,208 @@
+"""Choosing, for each pack, the fastest way that fits.
+
+The remedies come cheapest first: smaller packs, checkpointing as few layers as will do, offload, tiling.
+The loss's chunk shrinks a little before each of them, and far only when all are in use.
+
+The size of a pack
+    How far a pack is worth growing. The host takes about the same time to launch a layer whatever the pack's size. Once
+    the card needs longer than that for the layer's matmuls, more tokens buy no time and only cost memory. So a large
+    model gets smaller packs than a small one.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import nn
+
+from ..config import format_bytes
+from ..core import MemoryPolicy, Shape
+from ..loss.chunked import MIN_CHUNK_TOKENS
+from ..memory.activations import SMALLEST_WORTH_MOVING
+from ..memory.footprint import Footprint
+from ..modules.parts import is_quantised
+from ..modules.walk import all_parameters
+from .cost import Cost
+
+_ON_A_CPU = 768
+_FEWEST, MOST_TOKENS, _STEP = 1024, 8192, 512
+_FEWEST_WITH_WEIGHT_PASSES = 4096
+# Tokens times a layer's parameters at which an A100 needs one and a half times as long for a layer as the host does.
+_WORK_ON_AN_A100 = 3.3e11
+_BANDWIDTH_OF_AN_A100 = 1.555e12
+HEADROOM = 1.1  # for what an allocator cannot reuse, and what a kernel allocates for itself
+_AFTER_FAILURE = 0.6
+_SAFE_SHARE = 0.5  # of the room, which a pack may take where it would otherwise be no larger than a micro-batch
+
+
+def pack_tokens(layers: Sequence[nn.Module], device: torch.device, quantised: bool = False) -> int:
+    """The tokens at which a pass through these decoder layers is as efficient as it gets."""
+    weights = [weight for layer in layers for weight in all_parameters(layer)]
+    has_experts = any(weight.ndim == 3 and min(weight.shape) > 1 for weight in weights)  # each gets few of the tokens
+    if device.type == "cpu":
+        return _FEWEST_WITH_WEIGHT_PASSES if has_experts else _ON_A_CPU
+    size = sum(getattr(weight, "ds_numel", weight.numel()) for weight in weights) / max(len(layers), 1)
+    if has_experts or not size:
+        return MOST_TOKENS
+    # Dequantising a weight, or adding to its gradient, costs the same for every pack.
+    passes = sum(weight.numel() for weight in weights if weight.requires_grad or is_quantised(weight))
+    fewest = _FEWEST_WITH_WEIGHT_PASSES if quantised or passes > size * len(layers) / 2 else _FEWEST
+    tokens = _WORK_ON_AN_A100 * _speed(device) / size
+    return min(MOST_TOKENS, max(fewest, round(tokens / _STEP) * _STEP))
+
+
+def _speed(device: torch.device) -> float:
+    """The card's speed as a multiple of an A100's. Its bandwidth stands for that, as torch reports no matmul rate."""
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return 1.0
+    card = torch.cuda.get_device_properties(device)
+    bandwidth = 2e3 * getattr(card, "memory_clock_rate", 0) * getattr(card, "memory_bus_width", 0) / 8
+    return bandwidth / _BANDWIDTH_OF_AN_A100 or 1.0
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the run may use, and what the user has asked for."""
+
+    layers: int  # that can be checkpointed
+    requested: tuple[int, ...]  # checkpointed whether or not memory is short
+    offload: str  # "off", "auto" or "always"
+    tile: int | None
+    chunk: int | None
+    chunk_is_fixed: bool = False
+
+    def usual(self, shape: Shape, cost: Cost) -> MemoryPolicy:
+        """The way a pack runs when memory is not short."""
+        moved = max((cost.layers[index].boundary for index in self.requested), default=0) * shape.tokens
+        offload = self.offload == "always" or (self.offload == "auto" and moved >= SMALLEST_WORTH_MOVING)
+        return MemoryPolicy(self.requested, offload, self._tile(shape) if self.requested else None, self.chunk)
+
+    def _tile(self, shape: Shape) -> int | None:
+        return self.tile if self.tile and max(shape.tokens / 2, shape.longest) >= 2 * self.tile else None
+
+    def first_layers(self, count: int) -> tuple[int, ...]:
+        """The requested layers, then the earliest: their recompute comes last, when the others' memory is free."""
+        others = sorted(set(range(self.layers)) - set(self.requested))
+        return tuple(sorted((*self.requested, *others)[:count]))
+
+    def ladder(self, shape: Shape, cost: Cost) -> Iterator[MemoryPolicy]:
+        """Ways to run a pack, from the fastest to the leanest."""
+        usual = self.usual(shape, cost)
+        rungs = [replace(usual, layers=self.first_layers(n)) for n in range(len(self.requested), self.layers + 1)]
+        rung = rungs[-1]
+        if self.layers:
+            rungs.append(rung := replace(rung, offload=self.offload != "off"))
+            rungs.append(rung := replace(rung, tile=self.tile))
+        chunks = [self.chunk]
+        while not self.chunk_is_fixed and (last := chunks[-1]) and last // 2 >= MIN_CHUNK_TOKENS:
+            chunks.append(last // 2)
+        yield from (replace(each, chunk=chunk) for each in rungs for chunk in chunks[:3])
+        yield replace(rung, chunk=chunks[-1])
+
+
+class Budget:
+    """`cost` comes from a few tokens, and `measure(n)` gives a better one from a sequence of about n."""
+
+    def __init__(
+        self, total: int, fixed: Footprint, choices: Choices, cost: Cost, measure: Callable[[int], Cost]
+    ) -> None:
+        self.total, self.fixed, self.choices = total, fixed, choices
+        self.room = (total - fixed.total) / HEADROOM
+        self._measure, self._is_rough = measure, True
+        self.may_measure = True  # False while a forward is under way
+        self.cost = cost
+
+    def refix(self, fixed: Footprint) -> None:
+        """The weights need other room than they did."""
+        self.room += (self.fixed.total - fixed.total) / HEADROOM
+        self.fixed = fixed
+
+    def fits(self, shape: Shape, policy: MemoryPolicy, room: float | None = None) -> bool:
+        room = self.room if room is None else room
+        if self.may_measure and self.cost.peak(shape, policy) > room:
+            # A few tokens overstate a model that pads inside, so look closer before paying for a remedy.
+            self.look_closer(shape.longest)
+        return self.cost.peak(shape, policy) <= room
+
+    def look_closer(self, tokens: int) -> None:
+        if self._is_rough:
+            self._is_rough = False
+            self.cost = self._measure(tokens)
+
+    def leanest(self, shape: Shape) -> MemoryPolicy:
+        return list(self.choices.ladder(shape, self.cost))[-1]
+
+    def choose(self, shape: Shape, room: float | None = None) -> MemoryPolicy:
+        if self.fits(shape, usual := self.choices.usual(shape, self.cost), room):
+            return usual
+        fitting = (each for each in self.choices.ladder(shape, self.cost) if self.fits(shape, each, room))
+        return next(fitting, None) or self.leanest(shape)
+
+    def pack_limit(self, most: int, longest: int, stock: Shape | None, allowance: float = 0) -> int:
+        """The largest pack up to `most` tokens that needs no remedy.
+
+        It needs no more memory than the micro-batch `stock` would under Trainer or, where small packs cost time,
+        than the `allowance`, as far as that is a safe share of the room.
+        """
+        ceiling = float("inf") if stock is None else self.cost.peak(stock, MemoryPolicy(self.choices.requested))
+        ceiling = max(ceiling, min(_SAFE_SHARE * self.room, allowance))
+
+        def too_large(tokens: int) -> bool:
+            shape = Shape(tokens, tokens * min(tokens, longest), min(tokens, longest))
+            usual = self.choices.usual(shape, self.cost)
+            is_past_stock = stock is not None and tokens > stock.tokens
+            return (is_past_stock and self.cost.peak(shape, usual) * HEADROOM > ceiling) or not self.fits(shape, usual)
+
+        return most if not too_large(most) else max(1, bisect_left(range(1, most + 1), True, key=too_large))
+
+    def largest_pack(self, most: int, longest: int) -> int:
+        """The largest pack up to `most` tokens that fits with every remedy, for when each pack costs a fetch."""
+
+        def too_large(tokens: int) -> bool:
+            shape = Shape(tokens, tokens * min(tokens, longest), min(tokens, longest))
+            return not self.fits(shape, self.leanest(shape))
+
+        return max(1, bisect_left(range(1, most + 1), True, key=too_large))
+
+    def key_weight(self) -> float:
+        """The memory of a gathered key, as a fraction of a token's."""
+        shapes = Shape(4096, 0, 1), Shape(8192, 0, 1), Shape(4096, 0, 1, gathered_keys=1 << 30)
+        base, doubled, gathered = (self.cost.peak(each, self.choices.usual(shapes[0], self.cost)) for each in shapes)
+        return min(1.0, (gathered - base) / (1 << 30) / max((doubled - base) / 4096, 1))
+
+    def tighten(self, shape: Shape, policy: MemoryPolicy, divisible: bool) -> bool:
+        """Plan for less than this pack was thought to need. False if it already ran in the leanest way."""
+        if not divisible and policy == self.leanest(shape):
+            return False
+        self._is_rough = False
+        self.room = min(self.room, self.cost.peak(shape, policy) * _AFTER_FAILURE)
+        return True
+
+    def shortfall(self, shape: Shape, is_given: bool = True) -> str | None:
+        """What to tell the user if the pack cannot fit in any way."""
+        if self.fits(shape, self.leanest(shape)):
+            return None
+        activations, loss = (part * HEADROOM for part in self.cost.parts(shape, self.leanest(shape)))
+        limit, remedy = ("memory_budget is", "Raise the budget") if is_given else ("The device has", "Use a larger one")
+        return (
+            f"{limit} {format_bytes(self.total)}, but a sequence of {shape.longest:,} tokens needs at least "
+            f"{format_bytes(self.fixed.total + activations + loss)}: {self.fixed}, activations "
+            f"{format_bytes(activations)}, loss {format_bytes(loss)}. {remedy}, or {self.remedies(shape)}."
+        )
+
+    def remedies(self, shape: Shape) -> str:
+        choices, fixed = self.choices, self.fixed
+        trains_much = fixed.gradients + fixed.optimizer > fixed.weights / 2
+        advice = {
+            "shorten the sequences": True,
+            "lower the batch size": shape.tokens > shape.longest,
+            "allow offload": bool(choices.layers) and choices.offload == "off",
+            "allow tile_mlp": bool(choices.layers) and choices.tile is None,
+            "allow fused_loss, with a loss that needs no full logits": choices.chunk is None,
+            "train LoRA adapters or use an 8-bit optimizer": trains_much and not fixed.trains_adapters,
+            "lower the adapters' rank": trains_much and fixed.trains_adapters,
+            "load the model in 4 bits": not fixed.is_quantised,
+            "choose a smaller model": True,
+        }
+        return "; or ".join(text for text, helps in advice.items() if helps)

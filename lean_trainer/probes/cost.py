@@ -1,0 +1,199 @@
+"""Measuring what a model saves for backward, from which `planning/cost.py` prices every pack.
+
+One forward pass runs under saved-tensor hooks that count each storage and keep none. Its length is a prime, so a
+tensor's size shows whether it grows with the tokens, with their square, or not at all.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from .. import compat
+from ..core import RunContext
+from ..memory.checkpointing import Checkpointing
+from ..memory.footprint import DEVICE_RESERVE, Footprint, Head, footprint, head_cost
+from ..memory.placement import Tiers
+from ..memory.tiling import Tiling
+from ..modules.parts import find_head, input_embeddings, lora_layers, text_config
+from ..modules.trial import trial
+from ..modules.walk import all_buffers, all_modules, all_parameters
+from ..ops.attention import has_flash
+from ..planning.cost import Bytes, Cost, LayerCost, guess, on_layout, price_experts, price_weight_copies
+from ..sequence.mixers import find_mixers
+from ..utils import system
+
+_PRIMES = (17, 19, 23, 29, 31, 37, 61, 67, 113, 127, 239, 241, 251, 257)
+_GRAIN = 32 << 20  # what is held besides the model is rounded up to this, so that the same run gets the same plan
+
+
+def trial_length(model: nn.Module, about: int) -> int:
+    """A prime near `about` that divides none of the model's own sizes."""
+    sizes = {size for parameter in all_parameters(model) for size in parameter.shape}
+    return min(_PRIMES, key=lambda prime: (any(size and size % prime == 0 for size in sizes), abs(prime - about)))
+
+
+def measure(
+    model: nn.Module,
+    forward: Callable[[int], Any],
+    tokens: int,
+    layers: Sequence[nn.Module],
+    blocks: Sequence[Sequence[nn.Module]],
+    head: Head,
+) -> Cost:
+    """Count what `forward(tokens)`, a pass over one sequence with no layer checkpointed, saves for backward."""
+    meter = _Meter(model, tokens, Cost([LayerCost() for _ in layers], Bytes(), head))
+    with ExitStack() as stack:
+        for layer, cost, own in zip(layers, meter.cost.layers, blocks, strict=True):
+            stack.enter_context(layer.register_forward_pre_hook(partial(meter.enter_layer, cost), with_kwargs=True))
+            stack.enter_context(layer.register_forward_hook(meter.leave_layer))
+            cost.window = _sliding_window(layer, tokens)
+            for mixer in find_mixers(layer):
+                stack.enter_context(mixer.register_forward_pre_hook(partial(meter.note_mixer, True)))
+                stack.enter_context(mixer.register_forward_hook(partial(meter.note_mixer, False)))
+            for block in own:
+                stack.enter_context(block.register_forward_pre_hook(partial(meter.note_block, True)))
+                stack.enter_context(block.register_forward_hook(partial(meter.note_block, False)))
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(meter.pack, lambda nothing: nothing):
+            forward(tokens)
+    layer_costs = meter.cost.layers
+    meter.cost.layers = [layer_costs[layer_costs.index(each)] for each in layer_costs]  # equal ones are priced once
+    return meter.cost
+
+
+def _sliding_window(layer: nn.Module, tokens: int) -> float:
+    """The attention module holds it where only some layers slide, and the config where all do."""
+    modules = [vars(module) for module in all_modules(layer)]
+    windows = [each["sliding_window"] for each in modules if "sliding_window" in each]
+    windows = windows or [getattr(each.get("config"), "sliding_window", None) for each in modules]
+    return min((window for window in windows if isinstance(window, int) and window > tokens), default=math.inf)
+
+
+def _factor_shapes(layer: Any) -> list[tuple[int, ...]]:
+    """Those in which PEFT casts an adapter on stacked experts."""
+    count = getattr(layer, "num_experts", 1)
+    sides = (layer.in_features, layer.out_features) if count > 1 else ()
+    return [tuple(sorted((count, rank, side))) for side in sides for rank in layer.r.values()]
+
+
+class _Meter:
+    def __init__(self, model: nn.Module, tokens: int, cost: Cost) -> None:
+        self.tokens, self.cost = tokens, cost
+        weights = [p for p in (*all_parameters(model), *all_buffers(model)) if not hasattr(p, "__tensor_flatten__")]
+        self.seen = {StorageWeakRef(weight.untyped_storage()) for weight in weights}
+        self.weight_shapes = {tuple(sorted(p.shape)) for p in all_parameters(model)}
+        self.weight_shapes |= {shape for module in lora_layers(model) for shape in _factor_shapes(module)}
+        self.layer: LayerCost | None = None
+        self.in_block = False
+        self.in_mixer = False
+
+    def enter_layer(self, cost: LayerCost, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.layer = cost
+        hidden = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
+        cost.boundary += 0 if hidden is None else hidden.nbytes / self.tokens
+
+    def leave_layer(self, *_: object) -> None:
+        self.layer = None
+
+    def note_block(self, inside: bool, *_: object) -> None:
+        self.in_block = inside
+
+    def note_mixer(self, inside: bool, *_: object) -> None:
+        self.in_mixer = inside
+
+    def pack(self, tensor: Tensor) -> Any:
+        if isinstance(compat.base_of(tensor), nn.Parameter) or hasattr(tensor, "__tensor_flatten__"):
+            return None
+        storage = tensor.untyped_storage()
+        if (reference := StorageWeakRef(storage)) in self.seen:
+            return None
+        self.seen.add(reference)
+        if tuple(sorted(tensor.shape)) in self.weight_shapes:  # autocast's copy of a weight
+            kind, size = "fixed", float(storage.nbytes())
+        elif tensor.numel() % self.tokens**2 == 0:
+            kind, size = "per_pair", storage.nbytes() / self.tokens**2
+        else:
+            kind, size = "per_token", storage.nbytes() / self.tokens
+        total = self.cost.outside if self.layer is None else self.layer.saved
+        setattr(total, kind, getattr(total, kind) + size)
+        if self.layer is not None:
+            setattr(self.layer.widest, kind, max(getattr(self.layer.widest, kind), size))
+            self.layer.in_mixers += size if self.in_mixer and kind == "per_token" else 0
+            self.layer.in_blocks += size if self.in_block and kind == "per_token" else 0
+        return None
+
+
+def run_footprint(models: Sequence[nn.Module], context: RunContext, tiers: Tiers, devices: int) -> Footprint:
+    """What the run holds whatever its batches. The first of the models is the one that trains."""
+    fixed = footprint(models[0], context.optimizer)
+    fixed = replace(fixed, weights=footprint(nn.ModuleList(models), "sgd").weights - tiers.relief)
+    if system.has_own_allocator(context.device):
+        other = DEVICE_RESERVE * devices
+    else:
+        system.trim_heap()
+        known = fixed.weights + (fixed.optimizer if context.optimizer_has_state else 0)
+        known += tiers.kept_bytes - (0 if tiers.streamer is None else tiers.streamer.bytes_in_flight)
+        other = (max(0, system.resident_bytes() - known) // _GRAIN + 2) * _GRAIN
+    return replace(fixed, optimizer=fixed.optimizer // context.optimizer_shards, other=other)
+
+
+class Costing:
+    """`run_tokens(n)` makes a training forward over one sequence of n tokens."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        context: RunContext,
+        checkpointing: Checkpointing,
+        tiling: Tiling,
+        run_tokens: Callable[[int], object],
+    ) -> None:
+        self.model, self.context, self.run_tokens = model, context, run_tokens
+        self.checkpointing, self.tiling = checkpointing, tiling
+        weight = getattr(input_embeddings(model), "weight", None)
+        self.dtype = context.autocast or (torch.float32 if weight is None else weight.dtype)
+        self.head = head_cost(find_head(model), self.dtype)
+        self.guessed: str | None = None  # why the cost could not be measured
+
+    def cost(self, about: int, *, uses_layouts: bool, fuses_experts: bool) -> Cost:
+        """From a sequence of about this many tokens, or else a guess. All ranks call this together."""
+        takes_ids = getattr(self.model, "main_input_name", "input_ids") == "input_ids"
+        self.guessed = self.context.unsupported or (None if takes_ids else "it does not take token ids")
+        if not self.guessed:
+            try:
+                return self._measured(about, uses_layouts, fuses_experts)
+            except Exception as error:  # it needs more than token ids, or there is no room even for this
+                self.guessed = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:80]}"
+        return guess(len(self.checkpointing.layers.all), self.head)
+
+    def _measured(self, about: int, uses_layouts: bool, fuses_experts: bool) -> Cost:
+        layers, device = self.checkpointing.layers, self.context.device
+        tokens = trial_length(self.model, about if self.context.sharding is None else 0)
+        plain = nullcontext() if self.checkpointing.obstacle else layers.checkpointed(())
+        with trial(self.model, device, training=True), plain, ExitStack() as stack:
+            if device.type == "cpu":  # the graph's nodes stay, and pin the pages of the freed tensors between them
+                heap = system.HeapWatch(ceiling=0)
+                for layer in layers.all:
+                    stack.enter_context(layer.register_forward_hook(heap))
+            cost = measure(self.model, self.run_tokens, tokens, layers.all, self.tiling.tiler.blocks, self.head)
+        for layer_cost in cost.layers:
+            layer_cost.workspace = self._workspace_per_row()
+        price_experts(cost.layers, layers.all, self.dtype, device, fused=fuses_experts)
+        price_weight_copies(cost.layers, layers.all, self.dtype)
+        if uses_layouts:
+            on_layout(cost, self.model, device)
+        return cost
+
+    def _workspace_per_row(self) -> int:
+        """Without the flash kernel, attention's backward on a GPU keeps the queries' gradient in fp32."""
+        device, config = self.context.device, text_config(self.model)
+        if device.type != "cuda" or has_flash(device, self.dtype):
+            return 0
+        heads, width = (getattr(config, name, None) for name in ("num_attention_heads", "head_dim"))
+        return 4 * (heads * width if isinstance(heads, int) and isinstance(width, int) else self.head.width)

@@ -1,0 +1,1 @@
+"""Running packs through a model with the savings in effect."""

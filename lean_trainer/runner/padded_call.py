@@ -1,0 +1,270 @@
+"""One padded call of a backbone, taken apart into calls that compute no padding."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core import IGNORE, Layout, MicroBatch, RunContext
+from ..ops.tensors import download, upload
+from ..planning.packs import group_by_length, sharing_order, tokens_for_a_call
+from ..sequence.attention import padding_is_cheaper
+from ..sequence.layout import flatten, lay_out, most_sharing, upload_with
+from ..sequence.masks import LayoutMask
+from ..sequence.multimodal import BuiltMask, OuterCall, fingerprints, shareable_depth, spans_of, told_apart
+from .answers import Answers
+
+_IN_ROW_ORDER = ("deepstack_visual_embeds",)  # one row for each image position, in the order of the batch
+_VISUAL_MASK = "visual_pos_masks"  # those positions
+
+
+class PassThrough(Exception):
+    """This call has to run as it is. The message says why."""
+
+
+@dataclass(frozen=True)
+class Part:
+    inputs: dict[str, Any]
+    shape: tuple[int, int]
+    layout: Layout | None
+
+
+class PaddedCall:
+    """`parts` are the calls to make, and `places` gives the row of their joined outputs for each padded position."""
+
+    def __init__(
+        self, inputs: dict[str, Any], probe: Answers, context: RunContext, pack: MicroBatch, outer: OuterCall | None
+    ) -> None:
+        record, found = pack.record, probe.found
+        self.inputs, self.probe, self.record = inputs, probe, record
+        self.outer = outer if inputs.get("input_ids") is None else None
+        if found.no_splitting:
+            raise PassThrough(found.stateful or probe.failure or found.no_splitting)
+        tokens = inputs["input_ids"] if inputs.get("input_ids") is not None else inputs.get("inputs_embeds")
+        if not isinstance(tokens, Tensor) or tokens.ndim < 2 or not tokens.numel():
+            raise PassThrough("the call has no batch of tokens")
+        self.shape, self.device = (tokens.shape[0], tokens.shape[1]), tokens.device
+        self.per_token = self._per_token_inputs()
+        self._read_spans({id(tensor): array for tensor, array in pack.on_host})
+        if self.starts.any() and _labels_a_first_token(pack.inputs, self.real):
+            raise PassThrough("a label follows the left padding, so the loss may read the padded position before it")
+        self.may_be_several = context.sharding is None  # sharded ranks must gather their weights equally often
+        self.rows = np.zeros(self.shape, np.int64)
+        self.parts: list[Part] = []
+        self.computed = self.shared = 0
+        if found.no_packing or found.first_position or self.keeps_left or (probe.attention.is_native and self.masks):
+            record.note("no sharing", found.no_packing or "this model cannot be packed with its own positions")
+            self._group()
+        else:
+            self._pack(pack.may_share)
+            self.shared = int(self.real.sum()) - self.computed
+        needs_layout = self.parts[0].layout is not None and probe.attention.needs_layout(self.shape[1], self.device)
+        if self.computed == self.real.size and not needs_layout:
+            raise PassThrough("the batches have no padding and share nothing")
+        if self.parts[0].layout and self._is_cheaper_padded():
+            raise PassThrough("the batches have too little padding to repay packing this model")
+        moved = upload({"places": self.rows.ravel(), "padding": ~self.real.ravel()}, self.device)
+        self.places, self.is_padding, self.has_padding = moved["places"], moved["padding"].bool(), not self.real.all()
+
+    @property
+    def keeps_shape(self) -> bool:
+        """Whether it is one sequence, which is taken apart only so that attention runs in blocks."""
+        return self.shape[0] == 1 and not self.has_padding
+
+    def count(self) -> None:
+        """The parts have run in place of the call."""
+        counts = self.record.counts
+        counts.update(dict.fromkeys(["stock positions", "padded positions"], self.real.size))
+        counts.update(dict.fromkeys(["computed positions", "unpadded positions"], self.computed))
+        counts.update({"unpadded calls": 1, "real positions": int(self.real.sum()), "shared positions": self.shared})
+
+    def _is_cheaper_padded(self) -> bool:
+        further_calls = tokens_for_a_call(self.device) * (len(self.parts) - 1)
+        if self.device.type != "cpu" and self.computed + further_calls > self.real.size:
+            return True
+        return self.probe.found.pads_attention and padding_is_cheaper([self.shape[1]] * self.shape[0], self.computed)
+
+    def _per_token_inputs(self) -> list[str]:
+        config = getattr(self.probe.model, "config", None)
+        if self.inputs.get("output_attentions") or getattr(config, "output_attentions", False):
+            raise PassThrough("the caller wants the attention weights")
+        if self.inputs.get("return_dict") is False or not getattr(config, "return_dict", True):
+            raise PassThrough("the caller wants a tuple")
+        if isinstance(kept := self.inputs.get("logits_to_keep"), int) and kept:
+            raise PassThrough("the caller wants only the last positions")
+        names = []
+        for name, value in self.inputs.items():
+            if name in ("attention_mask", "position_ids", *_IN_ROW_ORDER) or not isinstance(value, Tensor | list):
+                continue
+            if isinstance(value, Tensor) and value.shape[:2] == self.shape:
+                names.append(name)
+            elif isinstance(value, list) or value.numel() > 1:
+                raise PassThrough(f"the call has `{name}`, which does not go by position")
+        return names
+
+    def _read_spans(self, known: dict[int, np.ndarray]) -> None:
+        """Find each sequence's real tokens. Unless the values are `known`, this waits for the device once."""
+        mask, positions = self.inputs.get("attention_mask"), self.inputs.get("position_ids")
+        self.masks = mask if isinstance(mask, dict) else None  # a multimodal wrapper has built them already
+        wanted = {"mask": _real_tokens(mask, self.shape), "ids": self.inputs.get("input_ids")}
+        wanted |= self._multimodal_values()
+        if positions is not None:
+            if positions.shape[-1] != self.shape[1] or positions.is_floating_point():
+                raise PassThrough("the position ids have an unknown form")
+            wanted["positions"] = positions.expand(*positions.shape[:-2], *self.shape)
+        tensors = {name: tensor for name, tensor in wanted.items() if tensor is not None}
+        self.host = {name: known[id(tensor)] for name, tensor in tensors.items() if id(tensor) in known}
+        if unread := [name for name in tensors if name not in self.host]:
+            self.host |= zip(unread, download([tensors[name] for name in unread]), strict=True)
+        given = self.host.get("mask", np.ones(self.shape, np.int64))
+        self.real = given != 0
+        self.starts, self.lengths = self.real.argmax(1), self.real.sum(1)
+        columns, widest = np.arange(self.shape[1]), self.probe.found.widest
+        inside = (columns >= self.starts[:, None]) & (columns < (self.starts + self.lengths)[:, None])
+        if (given != inside).any() or not self.lengths.all():
+            raise PassThrough("the attention mask has gaps, empty sequences or values other than 0 and 1")
+        self.positions = self.host.get("positions", np.broadcast_to(columns, self.shape))
+        if "mask" not in self.host and (np.diff(self.positions) != 1).any():
+            raise PassThrough("the batch is flattened already")
+        if widest is not None and self.positions.max() >= widest:
+            raise PassThrough(f"this model's RoPE changes with the batch's width past {widest} positions")
+        self.keeps_left = bool(self.starts.any()) and not self.probe.left_padding().keeping_positions
+        if self.keeps_left:
+            self.real = columns < (self.starts + self.lengths)[:, None]  # left padding stays, and is computed
+            self.starts, self.lengths = self.starts * 0, self.real.sum(1)
+        built = {kind: mask for kind, mask in (self.masks or {}).items() if mask is not None}
+        self.built = {kind: BuiltMask.read(mask, self.host[kind], self.real) for kind, mask in built.items()}
+        if self._may_restart():
+            self.positions = np.maximum(self.positions - self.starts[:, None], 0)
+
+    def _multimodal_values(self) -> dict[str, Tensor | None]:
+        """What else has to be read, where a wrapper has embedded the tokens and built the masks."""
+        values = {kind: None if mask is None else spans_of(mask) for kind, mask in (self.masks or {}).items()}
+        values["visual"] = self.inputs.get(_VISUAL_MASK)
+        if self.outer is not None and self.outer.ids.shape == self.shape:
+            values["outer ids"] = self.outer.ids
+            if self.outer.media:
+                values["features"] = fingerprints(self.inputs["inputs_embeds"])
+            for index, each in enumerate(self.outer.media):
+                values[f"media {index}"] = fingerprints(torch.atleast_2d(each).flatten(1))
+        return values
+
+    def _may_restart(self) -> bool:
+        """Whether left padding has moved the positions, to which this model is blind. Prefixes then line up again."""
+        is_default = self.starts.any() and (self.positions == np.arange(self.shape[1])).all()
+        is_short = self.shape[1] <= (self.probe.found.longest_pack or self.shape[1])
+        return bool(is_default and is_short and self.probe.left_padding().restarting_positions)
+
+    def _columns(self, row: int) -> np.ndarray:
+        return np.arange(self.starts[row], self.starts[row] + self.lengths[row])
+
+    def _pack(self, may_share: bool) -> None:
+        order, depths = self._tree(may_share) or (list(range(self.shape[0])), [0] * self.shape[0])
+        limit = self.probe.found.longest_pack or self.real.size
+        members: list[tuple[int, int]] = []
+        size = 0
+        for row, depth in zip(order, depths, strict=True):
+            if members and size + self.lengths[row] - depth > limit:
+                self._add_packed(members)
+                members, size, depth = [], 0, 0
+            members.append((row, depth))
+            size += self.lengths[row] - depth
+        self._add_packed(members)
+
+    def _tree(self, may_share: bool) -> tuple[list[int], list[int]] | None:
+        """Equal ids mean equal inputs only if nothing else comes with them, or only what a wrapper made of them."""
+        has_ids = self.per_token == ["input_ids"] or "outer ids" in self.host
+        embedded = None if has_ids else "embedded inputs are shared only where the model itself has made them"
+        holes = "the model's masks have gaps" if any(each.has_holes for each in self.built.values()) else None
+        if reason := self.probe.found.no_sharing or embedded or holes:
+            self.record.note("no sharing", reason)
+        if reason or not may_share:
+            return None
+        parts = [self.host[name] for name in ("ids", "outer ids") if name in self.host]
+        if self.outer is not None and "features" in self.host:
+            is_placeholder = np.isin(self.host["outer ids"], list(self.outer.placeholders))
+            media = [self.host[f"media {index}"] for index in range(len(self.outer.media))]
+            parts.append(told_apart(self.host["features"], is_placeholder, media))
+        own_rules = [each.reach for each in self.built.values() if not each.is_causal]
+        keys = np.dstack([*parts, *self.positions.reshape(-1, *self.shape), *(x for reach in own_rules for x in reach)])
+        tree = sharing_order([keys[row, self._columns(row)] for row in range(self.shape[0])])
+        if tree is None or not own_rules:
+            return tree
+        ahead = np.max([reach[1] for reach in own_rules], 0)
+        return tree[0], [
+            shareable_depth(ahead[row, self._columns(row)], depth) for row, depth in zip(*tree, strict=True)
+        ]
+
+    def _add_packed(self, members: list[tuple[int, int]]) -> None:
+        rows = [row for row, _ in members]
+        layout = lay_out([int(self.lengths[row]) for row in rows], [depth for _, depth in members])
+        self.record.note("summed sequences", most_sharing(layout))
+        sources = flatten(layout, [row * self.shape[1] + self._columns(row) for row in rows])[None]
+        for row, path in zip(rows, layout.paths, strict=True):
+            self.rows[row, self._columns(row)] = self.computed + path
+        own = {"sources": sources, "attention_mask": None} | self.probe.attention.inputs(layout)
+        if "visual" in self.host:
+            is_visual = self.host["visual"].ravel() != 0
+            own["visual rows"] = (is_visual.cumsum() - 1)[sources[is_visual[sources]]]
+        own = upload_with(layout, own | {"position_ids": self._positions(sources)}, self.device)
+        rows_of_images = own.pop("visual rows", slice(None))
+        for name in _IN_ROW_ORDER:
+            if self.inputs.get(name) is not None:
+                own[name] = [each[rows_of_images] for each in self.inputs[name]]
+        if self.masks is not None:
+            built = {kind: each.on(layout, self.record, own["sources"][0]) for kind, each in self.built.items()}
+            own["attention_mask"] = dict.fromkeys(self.masks, LayoutMask(layout, self.record)) | built
+        self._add(own, layout)
+
+    def _group(self) -> None:
+        if self.masks is not None or any(self.inputs.get(name) is not None for name in _IN_ROW_ORDER):
+            raise PassThrough("this multimodal model cannot be packed")
+        overhead = tokens_for_a_call(self.device) if self.may_be_several else self.real.size
+        for rows in group_by_length(self.lengths.tolist(), self.real.size, overhead):
+            steps = np.arange(self.lengths[rows].max())
+            columns = np.minimum(self.starts[rows, None] + steps, self.shape[1] - 1)
+            sources, inside = np.array(rows)[:, None] * self.shape[1] + columns, steps < self.lengths[rows, None]
+            self.rows.ravel()[sources[inside]] = self.computed + np.flatnonzero(inside)
+            own = {"sources": sources, "attention_mask": None}
+            if "mask" in self.host:
+                own["attention_mask"] = self.host["mask"].ravel()[sources] * inside
+            if "positions" in self.host or self.starts.any():
+                own["position_ids"] = self._positions(sources)
+            self._add(upload(own, self.device), None)
+
+    def _positions(self, sources: np.ndarray) -> np.ndarray:
+        return self.positions.reshape(*self.positions.shape[:-2], -1)[..., sources]
+
+    def _add(self, own: dict[str, Any], layout: Layout | None) -> None:
+        if self.parts and (not self.may_be_several or any(self.inputs.get(name) is not None for name in _IN_ROW_ORDER)):
+            raise PassThrough("the batch has more tokens than this model can take in one sequence")
+        sources = own.pop("sources")
+        values = {name: self.inputs[name] for name in self.per_token}
+        gathered = {name: value.flatten(0, 1)[sources.to(value.device)] for name, value in values.items()}
+        self.parts.append(Part(self.inputs | gathered | own | {"use_cache": False}, tuple(sources.shape), layout))
+        self.computed += sources.numel()
+
+
+def _labels_a_first_token(batch: object, real: np.ndarray) -> bool:
+    labels = batch.get("labels") if isinstance(batch, Mapping) else None
+    if not isinstance(labels, Tensor) or labels.shape != real.shape:
+        return False
+    return bool((download([labels])[0][:, 1:] != IGNORE)[real[:, 1:] & ~real[:, :-1]].any())
+
+
+def _real_tokens(mask: Any, shape: tuple[int, int]) -> Tensor | None:
+    """The 2-D mask. In masks that are built already, a padded position is one that no query may see."""
+    if mask is None or (isinstance(mask, Tensor) and mask.shape == shape and not mask.is_floating_point()):
+        return mask
+    if isinstance(mask, Tensor) and mask.shape == shape:
+        return torch.where((mask == 0) | (mask == 1), mask, 2)
+    built = list(mask.values()) if isinstance(mask, dict) else [mask]
+    if isinstance(mask, dict) and all(each is None for each in built):
+        return None
+    square = all(isinstance(each, Tensor) and each.shape == (shape[0], 1, shape[1], shape[1]) for each in built)
+    if not isinstance(mask, dict) or not square:
+        raise PassThrough("the attention mask has an unknown form")
+    return torch.stack([(each if each.dtype == torch.bool else each == 0).any(2)[:, 0] for each in built]).any(0)

@@ -1,0 +1,374 @@
+"""One run's memory: gives each forward its policy, and holds the peak against the budget."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ..config import format_bytes, parse_bytes
+from ..core import Counted, MemoryPolicy, MicroBatch, Pack, PackLimits, Record, Regrouped, RunContext, Shape
+from ..loss.chunked import default_chunk_tokens
+from ..memory.checkpointing import Checkpointing, Offload
+from ..memory.placement import MOVED, Tiers
+from ..memory.tiling import Tiling, tile_tokens
+from ..modules.forwards import own_forward, swap_forward
+from ..modules.parts import find_backbone
+from ..modules.walk import all_parameters
+from ..plan import Decision, Notices
+from ..planning.cost import Cost, dense_copies, pack_allowance
+from ..planning.policy import MOST_TOKENS, Budget, Choices, pack_tokens
+from ..probes.cost import Costing, run_footprint
+from ..sequence.attention import running
+from ..sequence.prefill import CACHE_NAMES
+from ..utils import system
+from ..utils.distributed import gather
+from ..utils.patch import swap
+
+AnyPack = TypeVar("AnyPack", bound=Pack)
+
+STOCK_LAYERS_FACTOR = 2  # the measured cost is with the fused layers, which about halve it
+_SURELY_TOO_MUCH = 1.3  # times the room
+_SHARE_FOR_LAYERS = 0.8  # of the room that a step leaves free
+
+
+class Remedies(NamedTuple):
+    """The savings that a memory policy uses."""
+
+    checkpointing: Checkpointing
+    offload: Offload
+    tiling: Tiling
+
+
+class Attempt(NamedTuple):
+    """The latest forward to start."""
+
+    shape: Shape
+    policy: MemoryPolicy
+    is_divisible: bool
+
+
+class Planner:
+    """It can plan once `measure` has run."""
+
+    def __init__(self, model: nn.Module, remedies: Remedies, context: RunContext, notices: Notices) -> None:
+        self.model, self.context, self.notices = model, context, notices
+        self.checkpointing, self.offload, self.tiling = remedies
+        self.backbone = find_backbone(model)
+        self.tiers = Tiers(model, context)
+        self.is_measured = False
+        self.attempt: Attempt | None = None
+        self.forwards = 1  # the most that an objective has made before one backward
+        self.steps = 0
+        self.builds_logits = False
+        self.is_users_objective = False
+        self.uses_layouts = False
+        self.fuses_experts = False
+
+    def measure(self, models: Sequence[nn.Module], run_tokens: Callable[[int], object]) -> None:
+        """`run_tokens(n)` makes a training forward over one sequence of n tokens. All ranks call this together."""
+        context = self.context
+        self.costing = Costing(self.model, context, self.checkpointing, self.tiling, run_tokens)
+        self.pack_tokens = pack_tokens(self.checkpointing.layers.all, context.device)
+        self.allowance = pack_allowance(self.model)
+        self.asked = self.checkpointing.layers.enabled()
+        self.peak = system.peak_bytes(context.device)
+        cost, given = self._measure(0), context.config.memory_budget
+        devices = {p.device for p in all_parameters(self.model) if p.device.type == context.device.type}
+        total = sum(map(system.capacity, devices or {context.device})) if given is None else parse_bytes(given)
+        fixed = run_footprint(models, context, self.tiers, len(devices))
+        self.budget = Budget(total, fixed, self._choices(), cost, self._measure)
+        self.is_measured = True
+        why = self.offload.obstacle
+        if why and context.config.offload != "off" and (self.asked or context.config.offload != "auto"):
+            self.notices.warn(self.offload.name, f"Activations are not offloaded: {why}.")
+
+    def reconsider(
+        self, *, builds_logits: bool, is_users_objective: bool, uses_layouts: bool, fuses_experts: bool
+    ) -> None:
+        """Called whenever the checks learn something, as a saving that has fallen back changes the cost."""
+        self.builds_logits = builds_logits
+        self.fuses_experts = fuses_experts
+        self.is_users_objective = is_users_objective
+        if self.is_measured and self.uses_layouts and not uses_layouts:
+            for layer in self.budget.cost.layers:
+                layer.blocks = None
+        self.uses_layouts = uses_layouts
+        if self.is_measured:
+            self.budget.choices = self._choices()
+
+    def _choices(self) -> Choices:
+        context, config, saving = self.context, self.context.config, self.checkpointing
+        count = 0 if saving.why_off else len(saving.layers.all)
+        asked = self.asked or (tuple(range(count)) if context.wants_offload else ())
+        # A budget replaces the checkpointing that was asked for only if the whole step can be priced.
+        is_replaced = config.memory_budget is not None and not self._why_unpriced() and not saving.stateful
+        offload = "always" if config.offload != "auto" or context.wants_offload else "auto"
+        vocab, dtype = self.costing.head.vocab or 1, self.costing.dtype
+        chunk = config.loss_chunk_tokens or default_chunk_tokens(vocab, dtype, context.device)
+        requested = asked if count and not is_replaced else ()
+        if self.tiers.streamer is not None and not saving.stateful:
+            requested = tuple(range(count))
+        return Choices(
+            layers=0 if saving.stateful and not asked else count,  # a recompute would move that state
+            requested=requested,
+            offload=offload if self.offload.is_on else "off",
+            tile=tile_tokens(context.device) if self.tiling.is_on else None,
+            chunk=None if self.builds_logits else chunk,
+            chunk_is_fixed=config.loss_chunk_tokens is not None,
+        )
+
+    @property
+    def stock_layers(self) -> tuple[int, ...]:
+        """Those that are checkpointed when `verify` runs the stock way."""
+        return self.asked if self.tiers.streamer is None else tuple(range(len(self.checkpointing.layers.all)))
+
+    def has_room_for_dense_experts(self) -> bool:
+        """For the copies that PEFT makes of the experts' weights when they are not fused."""
+        copies = list(map(dense_copies, self.checkpointing.layers.all))
+        kept = sum(size for index, size in enumerate(copies) if index not in self.stock_layers)
+        held = kept + 3 * max(copies, default=0)
+        return not held or 2 * held <= self.budget.room
+
+    def has_room_for_stock_layers(self, shape: Shape) -> bool:
+        fits = self.budget.fits(shape, self.budget.leanest(shape), self.budget.room / STOCK_LAYERS_FACTOR)
+        return fits and self.has_room_for_dense_experts()
+
+    def may_checkpoint(self, micro_batch: Shape) -> bool:
+        """Whether a step of such micro-batches could checkpoint a layer."""
+        choices = self.budget.choices
+        is_short = self.budget.cost.peak(micro_batch, choices.usual(micro_batch, self.budget.cost)) > self.budget.room
+        return bool(choices.layers and (choices.requested or is_short))
+
+    def _why_unpriced(self) -> str | None:
+        if self.costing.guessed:
+            return f"the model's cost could not be measured ({self.costing.guessed}), so a typical one is assumed"
+        return "the objective's own tensors and passes cannot be priced" if self.is_users_objective else None
+
+    def _measure(self, about: int) -> Cost:
+        return self.costing.cost(about, uses_layouts=self.uses_layouts, fuses_experts=self.fuses_experts)
+
+    def evaluation_limits(self, longest: int, stock: Shape) -> PackLimits:
+        """Evaluation's packs are no larger than its batches."""
+        asked = self.context.config.max_tokens_per_forward
+        return PackLimits(asked or min(stock.tokens, pack_tokens([], self.context.device)), asked or stock.tokens)
+
+    def limits(self, longest: int, stock: Shape) -> PackLimits:
+        """How large this step's packs may be. `stock` is the largest micro-batch."""
+        asked, device = self.context.config.max_tokens_per_forward, self.context.device
+        if asked:
+            return PackLimits(*[self.budget.pack_limit(asked, longest, None)] * 2)
+        if self.context.config.memory_budget is not None:
+            self._stream_for([Shape.of(1, longest)])
+        if self.tiers.streamer is not None:  # each pack fetches every layer twice
+            largest = self.budget.largest_pack(2 * MOST_TOKENS, longest)
+            return PackLimits(largest, largest, self.budget.key_weight() if device.type == "cuda" else 0.0)
+        grows = system.has_own_allocator(device)
+        most = self.pack_tokens
+        if grows:  # the user's micro-batch is known to fit, and is not worth cutting up
+            most = max(most, min(stock.tokens, MOST_TOKENS))
+        allowance = math.inf if grows else self.allowance
+        usual = self.budget.pack_limit(most, longest, stock, allowance)
+        to_share = max(usual, self.budget.pack_limit(most + 8 * longest, longest, stock, allowance))
+        if to_share < longest * 5 // 4 and self.budget.shortfall(Shape.of(1, longest * 5 // 4)) is None:
+            to_share = longest * 5 // 4  # one sequence needs a remedy anyway, and its branches may as well join it
+        return PackLimits(usual, to_share, self.budget.key_weight() if device.type == "cuda" else 0.0)
+
+    def assign(self, packs: Sequence[AnyPack]) -> list[AnyPack]:
+        """Give each pack its policy. That of a micro-batch is refined when it reaches the backbone."""
+        self.attempt = None
+        late = [self._is_priced_late(pack) for pack in packs]
+        if self.context.config.memory_budget is not None:  # a forward that has begun could no longer start it
+            self._stream_for([pack.shape for pack in packs])
+        self.require_room([pack.shape for pack, is_late in zip(packs, late, strict=True) if not is_late])
+        policies = [
+            self.budget.choices.usual(pack.shape, self.budget.cost) if is_late else self.budget.choose(pack.shape)
+            for pack, is_late in zip(packs, late, strict=True)
+        ]
+        if self.tiers.streamer is not None and not self.context.is_trial:
+            self._keep_layers(packs, policies, is_priced=not any(late))
+        return [replace(pack, policy=policy) for pack, policy in zip(packs, self._agreed(policies), strict=True)]
+
+    def _keep_layers(self, packs: Sequence[Pack], policies: Sequence[MemoryPolicy], is_priced: bool) -> None:
+        """Streamed layers stay on the device as far as the step leaves room."""
+        peak = max(self.budget.cost.peak(pack.shape, policy) for pack, policy in zip(packs, policies, strict=True))
+        self.tiers.keep(max(0, self.budget.room - peak) * (_SHARE_FOR_LAYERS if is_priced else _SHARE_FOR_LAYERS / 2))
+
+    def _stream_for(self, shapes: Sequence[Shape]) -> None:
+        """Stream weights while one of these shapes cannot fit in any other way."""
+        while not all(self.budget.fits(shape, self.budget.leanest(shape)) for shape in shapes):
+            if self.context.is_trial or not self.budget.may_measure or not self._stream_more():
+                return
+
+    def _stream_more(self) -> bool:
+        fixed, before = self.budget.fixed, self.tiers.relief
+        if self.checkpointing.stateful or not self.tiers.stream_more(self.budget.total - fixed.other):
+            return False
+        self.budget.refix(replace(fixed, weights=fixed.weights + before - self.tiers.relief))
+        self.budget.choices = self._choices()
+        return True
+
+    def _is_priced_late(self, pack: Pack) -> bool:
+        if not isinstance(pack, MicroBatch) or self.backbone is None:
+            return False
+        is_in_step = not (isinstance(pack, Counted) and self.context.sharding)  # only some ranks' packs may be whole
+        return is_in_step and self.checkpointing.is_on and not self.checkpointing.stateful
+
+    def _agreed(self, policies: list[MemoryPolicy]) -> list[MemoryPolicy]:
+        """A recompute gathers sharded weights, so all ranks checkpoint the same layers."""
+        if not self.context.sharding:
+            return policies
+        counts = gather([len(policy.layers) for policy in policies], self.context.device)
+        first_layers = self.budget.choices.first_layers
+        return [
+            replace(each, layers=first_layers(int(max(count)))) for each, count in zip(policies, counts, strict=True)
+        ]
+
+    @contextmanager
+    def pricing(self, pack: Pack) -> Iterator[None]:
+        """Around a pack's forward and backward."""
+        before = self.tiers.bytes_moved
+        try:
+            with self._pricing_forwards(pack):
+                yield
+        finally:
+            self.tiers.rest()
+        if self.tiers.streamer is not None:
+            pack.record.counts[MOVED] += self.tiers.bytes_moved - before
+
+    @contextmanager
+    def _pricing_forwards(self, pack: Pack) -> Iterator[None]:
+        """Price each forward of a micro-batch from what reaches the backbone, whatever the batch's keys are."""
+        self.attempt = Attempt(pack.shape, pack.policy, isinstance(pack, Regrouped) and pack.sequences > 1)
+        pack.record.note("chunk", pack.policy.chunk)
+        if self.backbone is None or not self._is_priced_late(pack):
+            yield
+            return
+        if self.context.config.memory_budget is not None:
+            self.budget.look_closer(pack.shape.longest)
+        forward = partial(self._priced_forward, own_forward(self.backbone), pack, [])
+        with swap_forward(self.backbone, forward), swap(self.budget, "may_measure", False):
+            yield
+
+    def _priced_forward(
+        self, stock: Callable[..., object], pack: Pack, held: list[float], /, *args: object, **kwargs: object
+    ) -> object:
+        """`held` has what each of the objective's earlier forwards keeps until backward.
+
+        A forward that runs out of memory runs again with a tighter plan, and the objective sees one call.
+        """
+        shape = _shape_of_call(args, kwargs, self.context.device)
+        if shape is None or not torch.is_grad_enabled():
+            return stock(*args, **kwargs)
+        shape = shape._replace(logits=pack.shape.tokens)
+        self.require_room([shape], together=False)
+        has_cache = any(kwargs.get(name) is not None for name in CACHE_NAMES)
+        while True:
+            room = self.budget.room - self.tiers.kept_bytes
+            if isinstance(pack, MicroBatch) and pack.has_stock_layers:
+                room /= STOCK_LAYERS_FACTOR
+            (policy,) = self._agreed([self.budget.choose(shape, min(room - sum(held), room / self.forwards))])
+            self.attempt = Attempt(shape, policy, is_divisible=False)
+            try:
+                with self.checkpointing.scope.following(policy, pack.record):
+                    outputs = stock(*args, **kwargs)
+                break
+            except (RuntimeError, MemoryError) as error:
+                may_repeat = system.is_out_of_memory(error) and not has_cache and not self.context.sharding
+                if not (may_repeat and self.budget.tighten(*self.attempt)):
+                    raise
+            self._warn_of_tightening(shape)
+            system.release(self.context.device)
+        held.append(self.budget.cost.parts(shape, policy)[0])
+        self.forwards = max(self.forwards, len(held))
+        return outputs
+
+    def require_room(self, shapes: Sequence[Shape], together: bool = True) -> None:
+        """A budget that the user set is an error before the first step. Later, stopping would lose more."""
+        if self.context.config.memory_budget is None:
+            return
+        self._stream_for(shapes)
+        problem = next(filter(None, map(self.budget.shortfall, shapes)), None)
+        if together and not self.steps and any(gather([problem is not None], self.context.device)[0]):
+            raise ValueError(problem or "memory_budget cannot be met on another rank; see its error.")
+        if problem:
+            self.notices.warn("memory_budget", f"{problem} The run goes on, over its budget.")
+
+    def require_room_on_the_device(self, shapes: Sequence[Shape]) -> None:
+        """Refuse what exceeds the device by more than the estimate can be off. All ranks call this together."""
+        budget, problem = self.budget, None
+        for shape in () if self.costing.guessed else shapes:
+            self._stream_for([shape])
+            if not budget.fits(shape, budget.leanest(shape), _SURELY_TOO_MUCH * budget.room) and budget.room > 0:
+                problem = budget.shortfall(shape, is_given=False)
+        if any(gather([problem is not None], self.context.device)[0]):
+            raise ValueError(problem or "A sequence does not fit the device of another rank; see its error.")
+
+    def tighten(self, error: BaseException) -> None:
+        """After running out of memory, plan for less; or raise, if nothing is left to save."""
+        if self.attempt is None:
+            raise error
+        shape = self.attempt.shape
+        if self.tiers.kept_bytes:
+            self.tiers.keep(self.tiers.kept_bytes / 2)
+        elif not self.budget.tighten(*self.attempt) and not self._stream_more():
+            what = "A sequence" if shape.tokens <= shape.longest else "A micro-batch"
+            # accelerate's auto_find_batch_size knows the error by the words " out of memory."
+            raise torch.OutOfMemoryError(
+                f"{what} of {shape.tokens:,} tokens ran out of memory. Every allowed saving was on. "
+                f"To make it fit, {self.budget.remedies(shape)}."
+            ) from error
+        self._warn_of_tightening(shape)
+
+    def _warn_of_tightening(self, shape: Shape) -> None:
+        self.notices.warn(
+            "out of memory",
+            f"A pack of {shape.tokens:,} tokens ran out of memory. It runs again with a tighter plan, which the "
+            "rest of the run keeps; no sequence is lost. Set memory_budget to plan for less from the start.",
+        )
+
+    def review(self, step: int) -> None:
+        """After each step: if it set a new peak above the budget, say so and plan for less."""
+        before, self.peak = self.peak, system.peak_bytes(self.context.device)
+        self.steps += 1
+        if self.offload.slowdown:
+            self.notices.warn("pinning", f"offload: {self.offload.slowdown}. The result is the same.")
+        if self.context.config.memory_budget is None or self.attempt is None:
+            return
+        if self.builds_logits:  # this step may have been planned before they were known to be needed
+            self.require_room([self.attempt.shape], together=False)
+        held = self.peak + (self.budget.fixed.other if system.has_own_allocator(self.context.device) else 0)
+        if self.peak > before and held > self.budget.total:
+            self.budget.room = max(self.budget.room - (held - self.budget.total), self.budget.room / 4)
+            self.notices.warn(
+                "over budget",
+                f"Step {step} peaked at {format_bytes(held)}, above the memory_budget of "
+                f"{format_bytes(self.budget.total)}. Later steps are planned more tightly. If that is not enough, "
+                "lower the batch size or raise the budget.",
+            )
+
+    def status(self, record: Record) -> dict[str, Decision]:
+        weights = self.tiers.status(record, self.steps)
+        if not self.is_measured:
+            return weights
+        budget, given, unpriced = self.budget, self.context.config.memory_budget is not None, self._why_unpriced()
+        text = f"{format_bytes(budget.total)}, {'as given' if given else 'all that the device has'}; "
+        text += f"{format_bytes(budget.fixed.total)} is fixed; the peak so far is {format_bytes(self.peak)}"
+        if unpriced and (given or self.costing.guessed):
+            text += f"; not guaranteed, as {unpriced}; the checkpointing that was asked for stays on"
+        chunk = min(filter(None, record.noted("chunk")), default=0)
+        is_used = chunk and record.counts["fused loss calls"] and not self.builds_logits
+        chunks = Decision(True, f"{chunk:,}") if is_used else Decision(False, "the loss is not fused")
+        return {"memory_budget": Decision(True, text), "loss_chunk_tokens": chunks} | weights
+
+
+def _shape_of_call(args: Sequence[object], kwargs: dict[str, object], device: torch.device) -> Shape | None:
+    if (now := running()) is not None:
+        return now.attention.shape_of(now.layout, device)
+    tensors = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
+    tokens = next((each for each in tensors if isinstance(each, Tensor) and each.ndim >= 2), None)
+    return None if tokens is None else Shape.of(*tokens.shape[:2])

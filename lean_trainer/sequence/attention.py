@@ -1,0 +1,269 @@
+"""Attention over a layout, through transformers' own extension points.
+
+transformers finds a model's mask builder and attention function by the name in its config. While a layout runs, the
+config names ours. They hold no state: the builder returns a `LayoutMask`, and any other call goes to the original.
+
+On a GPU attention is one variable-length call a layer, or a few padded calls where no kernel applies. On a CPU it is a
+loop over blocks. The padded calls and the loop can run the model's own attention function, so softcaps and sinks need
+no code here. Under flash-attn, a layout that shares nothing takes the model's own variable-length path.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, causal_mask_function
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from .. import compat
+from ..core import Layout, MixerWay, Record, Sample, Shape
+from ..modules.parts import configs, find_backbone, text_config
+from ..ops.attention import take_rows
+from ..utils.patch import swap, swap_shared
+from .backends import LONGEST_WHOLE, own_attention, plain_attention
+from .layout import shape_of
+from .masks import MOST_QUERIES, NAME_PREFIX, LayoutMask
+from .mixers import Mixers
+
+# What a layer hands to its attention function beside the tensors and the mask.
+Arguments = tuple[object, ...]
+Keywords = dict[str, Any]
+
+_BEARABLE_PADDING = 1.1
+_EXTRAS = ("softcap", "s_aux", "position_bias")
+
+
+class Running(NamedTuple):
+    """The layout of the forward that is under way."""
+
+    layout: Layout
+    record: Record
+    attention: "LayoutAttention"
+
+    def again(self) -> AbstractContextManager[None]:
+        """For a layer that is recomputed in backward."""
+        return self.attention.running(self.layout, self.record)
+
+
+_running: ContextVar[Running | None] = ContextVar("layout", default=None)
+
+
+def running() -> Running | None:
+    return _running.get()
+
+
+class LayoutAttention:
+    """Everything in a model that looks along the sequence: its attention, and its mixers, which take these `ways`."""
+
+    def __init__(self, model: nn.Module, ways: Mapping[type, MixerWay] | None = None) -> None:
+        self.implementation = str(compat.attention_name(text_config(model))).removeprefix(NAME_PREFIX)
+        backbone = find_backbone(model)
+        names = self.implementation, NAME_PREFIX + self.implementation
+        # A multimodal wrapper may build the masks from its own config.
+        candidates = [*configs(model if backbone is None else backbone), *list(configs(model))[:1]]
+        self.configs = [config for config in candidates if compat.attention_name(config) in names]
+        self.mixers = Mixers(model if backbone is None else backbone, {} if ways is None else ways)
+        self.slides = any(isinstance(getattr(config, "sliding_window", None), int) for config in self.configs)
+
+    @property
+    def is_native(self) -> bool:
+        """Whether the model's attention has a variable-length path of its own."""
+        return "flash" in self.implementation
+
+    @property
+    def is_available(self) -> bool:
+        return self.is_native or self.implementation in ("sdpa", "eager")
+
+    def needs_layout(self, length: int, device: torch.device) -> bool:
+        """Whether sequences of this length would take quadratic memory without a layout, even with no padding."""
+        if device.type == "cuda" and self.implementation == "sdpa":
+            return True  # torch's choice of kernel is quadratic on some cards
+        return length > LONGEST_WHOLE and not self.is_native and (self.slides or self.implementation == "eager")
+
+    def shape_of(self, layout: Layout, device: torch.device, logits: int = 0) -> Shape:
+        shape = shape_of(layout, logits)._replace(mixer_rows=self.mixers.rows(layout, device))
+        if self.mixers.include_attention:
+            return shape._replace(attention_pairs=self.mixers.pairs(layout, device), gathered_keys=0, workspace_rows=0)
+        return shape
+
+    def inputs(self, layout: Layout) -> dict[str, Any]:
+        """What the model needs beside the token ids and their positions."""
+        if _runs_natively(self.implementation, layout):
+            return variable_lengths(layout)
+        # Given a mask, the model does not search the positions for the starts of sequences.
+        return {"attention_mask": np.ones((1, layout.tokens), np.int64)}
+
+    @contextmanager
+    def redirected(self, layout: Layout) -> Iterator[None]:
+        """To stay entered until backward is over: a checkpointed layer attends again there."""
+        if _runs_natively(self.implementation, layout):
+            yield
+            return
+        name = NAME_PREFIX + self.implementation
+        with ExitStack() as stack:
+            for registry, function in (ALL_ATTENTION_FUNCTIONS, _attend), (ALL_MASK_ATTENTION_FUNCTIONS, _build_mask):
+                ours = partial(function, self.implementation)
+                stack.enter_context(swap_shared(compat.process_wide(registry), name, ours))
+            for config in self.configs:
+                stack.enter_context(swap_shared(vars(config), compat.ATTENTION_NAME, name))
+            yield
+
+    @contextmanager
+    def running(self, layout: Layout, record: Record) -> Iterator[None]:
+        """The forwards inside this context run on `layout`."""
+        token = _running.set(Running(layout, record, self))
+        try:
+            with self.redirected(layout), self.mixers.installed(layout, record):
+                yield
+        finally:
+            _running.reset(token)
+
+
+def _runs_natively(implementation: str, layout: Layout) -> bool:
+    return "flash" in implementation and not layout.shares
+
+
+def padding_is_cheaper(lengths: Sequence[int], tokens: int) -> bool:
+    """Whether a padded batch beats a layout of `tokens` whose attention would pad its sequences in every layer."""
+    return max(lengths) <= MOST_QUERIES and len(lengths) * max(lengths) <= _BEARABLE_PADDING * tokens
+
+
+def variable_lengths(layout: Layout) -> dict[str, Any]:
+    bounds = np.array([0, *(branch.stop for branch in layout.branches)], np.int32)
+    return _flash_arguments(bounds, bounds, layout.longest, layout.longest)
+
+
+def _flash_arguments(*values: object) -> dict[str, Any]:
+    return dict(zip(("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"), values, strict=True))
+
+
+def _build_mask(implementation: str, /, **kwargs: Any) -> Any:
+    build, now = ALL_MASK_ATTENTION_FUNCTIONS[implementation], running()
+    if now is None or _runs_natively(implementation, now.layout):
+        return build(**kwargs)
+    mask = LayoutMask(now.layout, now.record)
+    # flash-attn reads no mask. Each layer hands it the window.
+    if "flash" in implementation or kwargs.get("mask_function") is causal_mask_function:
+        return mask
+    # Whatever is laid over a sliding window forbids the skip.
+    window, is_chunked = kwargs.get("local_size"), getattr(kwargs.get("config"), "attention_chunk_size", None)
+    if window and kwargs.get("allow_is_causal_skip") and not is_chunked:
+        return mask.within(window)
+    return replace(mask, own_mask=partial(_own_mask, build, kwargs))
+
+
+def _own_mask(build: Callable[..., Tensor], given: dict[str, Any], queries: Tensor, keys: Tensor) -> Tensor:
+    """The model's own rule for the flat sequence, built only for these runs of it."""
+    queries, keys = queries.to(given["device"]), keys.to(given["device"])
+
+    def rule(run: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return given["mask_function"](run * 0, head, queries[run, query], keys[run, key])
+
+    sizes = {"batch_size": len(queries), "q_length": queries.shape[1], "kv_length": keys.shape[1]}
+    whole = {"q_offset": 0, "kv_offset": 0, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    return build(**given | sizes | whole | {"mask_function": rule, "attention_mask": None})
+
+
+def _attend(
+    implementation: str,
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    /,
+    *args: object,
+    **kwargs: object,
+) -> tuple[Tensor, Any]:
+    mask = args[0] if args else kwargs.get("attention_mask")
+    if not isinstance(mask, LayoutMask):
+        return _stock_attention(implementation, module, query, key, value, *args, **kwargs)
+    args, kwargs = args[1:], {name: each for name, each in kwargs.items() if name != "attention_mask"}
+    attend = partial(_attend_on_layout, implementation, module, mask, args, kwargs)
+    if mask.record.samples is not None and "flash" not in implementation:
+        whole = partial(_attend_at_once, implementation, module, mask, args, kwargs)
+        mask.record.samples[mask, key.shape] = Sample(attend, whole, (query.detach(), key.detach(), value.detach()))
+    return attend(query, key, value), None
+
+
+def _attend_at_once(
+    implementation: str, module: nn.Module, mask: LayoutMask, args: Arguments, kwargs: Keywords, *operands: Tensor
+) -> Tensor:
+    """The reference for the audit: the model's own function on all the tokens, under one dense mask."""
+    dense = mask.dense(operands[0].device, operands[0].dtype)
+    return _stock_attention(implementation, module, *operands, dense, *args, **kwargs)[0]
+
+
+def _attend_on_layout(
+    implementation: str, module: nn.Module, mask: LayoutMask, args: Arguments, kwargs: Keywords, *operands: Tensor
+) -> Tensor:
+    query, key, value = operands
+    is_flash, is_eager = "flash" in implementation, implementation == "eager"
+    window = kwargs.get("sliding_window") if is_flash else None
+    causal = getattr(module, "is_causal", True) and kwargs.get("is_causal") is not False
+    plain = causal and not args and all(kwargs.get(name) is None for name in _EXTRAS)
+    if plain and not is_eager and mask.own_mask is None and isinstance(window, int | None):
+        scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
+        return plain_attention(query, key, value, mask.within(window), scale, kwargs.get("dropout") or 0.0)
+    own = partial(_stock_attention, implementation, module)
+    if is_flash:
+        return _gathered_flash(own, query, key, value, mask, args, kwargs)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, block_mask: Tensor | None) -> Tensor:
+        if block_mask is None and is_eager:
+            block_mask = query.new_full((1, 1, query.shape[2], key.shape[2]), torch.finfo(query.dtype).min).triu_(1)
+        return own(query, key, value, block_mask, *args, **kwargs)[0]
+
+    return own_attention(attend, query, key, value, mask, holds_scores=is_eager)
+
+
+def _stock_attention(implementation: str, module: nn.Module, /, *args: object, **kwargs: object) -> tuple[Tensor, Any]:
+    if implementation == "eager":
+        return _eager_attention(type(module))(module, *args, **kwargs)
+    with ExitStack() as stack:
+        if "flash" in implementation:  # it loads the kernel that the config names
+            stack.enter_context(swap(module.config, compat.ATTENTION_NAME, implementation))
+        return ALL_ATTENTION_FUNCTIONS[implementation](module, *args, **kwargs)
+
+
+def _gathered_flash(
+    own: Callable[..., tuple[Tensor, Any]],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: LayoutMask,
+    args: Arguments,
+    kwargs: Keywords,
+) -> Tensor:
+    """flash-attn itself, on a copy of each path's keys and values, for the softcaps and sinks that only it has."""
+    mask.record.note("attention", "one flash-attn call a layer")
+    (spans,) = mask.spans(query.device)
+
+    def attend(query: Tensor, *own_tokens: Tensor) -> Tensor:
+        assert spans.gather is not None
+        paths = [take_rows(x.transpose(1, 2)[0], spans.gather[None]).transpose(1, 2) for x in own_tokens]
+        return own(query, *paths, None, *args, **kwargs | _flash_arguments(*spans.arguments))[0]
+
+    if not torch.is_grad_enabled():
+        return attend(query, key, value)
+    return checkpoint(attend, query, key, value, use_reentrant=False)
+
+
+def _eager_attention(module_type: type) -> Callable[..., Any]:
+    """Each modelling file has its own, which it hands to the registry as the default."""
+    forwards = (inspect.unwrap(vars(kind)["forward"]) for kind in module_type.__mro__ if "forward" in vars(kind))
+    return next(filter(None, (forward.__globals__.get("eager_attention_forward") for forward in forwards)))
+
+
+def describe_attention(record: Record) -> str:
+    """How attention and the mixers ran, for the plan. Of plain attention on a CPU there is nothing to say."""
+    attention, mixers = record.noted("attention"), record.noted("mixers")
+    text = f"; attention is {', and for some layers '.join(attention)}" if attention else ""
+    return text + (f"; the mixers {' or '.join(mixers)}" if mixers else "")
