@@ -29,7 +29,6 @@ own_children: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 unsaved_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
 forward_hooks: Callable[[nn.Module], tuple[dict[int, Any], ...]] = attrgetter("_forward_pre_hooks", "_forward_hooks")
 backward_hooks: Callable[[nn.Module], tuple[dict[int, Any], ...]] = attrgetter("_backward_pre_hooks", "_backward_hooks")
-Convolution, BatchNorm = nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase
 
 
 def move_own_tensors(module: nn.Module, device: torch.device) -> None:
@@ -50,7 +49,6 @@ tree_flatten, tree_leaves, tree_map_only = _pytree.tree_flatten, _pytree.tree_le
 DispatchMode = _python_dispatch.TorchDispatchMode
 without_subclasses = torch._C.DisableTorchFunctionSubclass
 storageless: Callable[..., Any] = Tensor._make_wrapper_subclass
-no_torch_function: Any = torch._C._disabled_torch_function_impl
 to_copy = torch.ops.aten._to_copy.default
 parse_to: Callable[..., Any] = torch._C._nn._parse_to
 
@@ -140,7 +138,6 @@ class _AnyGroupedMatmul(DispatchMode):
 
 # torch: kernels
 
-grouped_mm = torch._grouped_mm
 flash_forward, flash_backward = torch.ops.aten._flash_attention_forward, torch.ops.aten._flash_attention_backward
 efficient_forward = torch.ops.aten._efficient_attention_forward
 efficient_backward = torch.ops.aten._efficient_attention_backward

@@ -19,7 +19,6 @@ from torch import Tensor, nn
 from ..core import Capabilities, Counted, CountedMicroBatch, MemoryPolicy, Shape
 from ..modules.parts import find_backbone, input_vocab, precision_of
 from ..modules.trial import detached_twins, dithered, switch_off_dropout, trial, trial_ids
-from ..modules.walk import all_parameters
 from ..ops.agree import NOISE_MARGIN, compare
 from ..ops.tensors import RandomState, autocast, rounds_like_half, upload
 from ..planning.sequences import Batch, TokenSequence, padded, to_host
@@ -265,7 +264,7 @@ class _Audit:
             stack.enter_context(torch.enable_grad())
             stack.enter_context(self.savings.in_every_check())
             stack.enter_context(known.watcher.noticing_hooks())
-            trained = [p for p in all_parameters(model) if p.requires_grad and not known.context.sharding]
+            trained = [p for p in model.parameters() if p.requires_grad and not known.context.sharding]
             twins = stack.enter_context(detached_twins(model, trained))  # all: a reversible layer calls backward itself
             yield [twin for twin, own in zip(twins, trained, strict=True) if id(own) in self.sampled]
             self.was_random = before.torch_has_moved()
@@ -316,7 +315,7 @@ class _Audit:
 
 def _sampled_parameters(model: nn.Module, foreign: Sequence[nn.Module]) -> set[int]:
     """The ids of some from every depth, and of the foreign modules' own, such as a gate that starts at zero."""
-    plain = [p for p in all_parameters(model) if p.requires_grad and type(p) is nn.Parameter and not p.is_meta]
+    plain = [p for p in model.parameters() if p.requires_grad and type(p) is nn.Parameter and not p.is_meta]
     plain = [parameter for parameter in plain if parameter.numel() <= LARGEST_COMPARED]
     own = {id(p) for module in foreign for p in module.parameters(recurse=False)}
     step = max(1, len(plain) // _SAMPLED) | 1  # odd, so that it meets both halves of the adapters

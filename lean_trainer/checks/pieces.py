@@ -24,7 +24,6 @@ from ..layers.experts import FusedExperts, FusedStacks, why_stock, wrappers_of
 from ..modules.forwards import own_forward
 from ..modules.parts import find_backbone, find_head, holding_layer_of, precision_of, stack_names
 from ..modules.trial import trial
-from ..modules.walk import all_modules
 from ..ops.agree import compare
 from ..ops.tensors import autocast, rounds_like_half
 from ..utils.nf4 import NF4Stack
@@ -43,7 +42,7 @@ class Nodes:
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self.model, self.device = model, device
         self.head = find_head(model)
-        modules = all_modules(model)
+        modules = list(model.modules())
         modules += [wrapper for module in modules for wrapper in compat.kernel_functions(module).values()]
         backbone = find_backbone(model)
         whole = {model, *_ancestors(model, backbone)}

@@ -1,20 +1,20 @@
 """The rows of a dataset, a list or a file, each with its place, and with its text as it was written.
 
-`datasets` reads every file. JSON and CSV files are read as text and parsed here, because a typed table would turn
-"2024-05-03" into a timestamp, and would give each tool call the keys of all the others.
+JSON and CSV files are parsed by `json` and `csv`, and not by `datasets`, whose typed tables would turn "2024-05-03"
+into a timestamp and give each tool call the keys of all the others.
 """
 
 import csv
-import glob
 import json
 import os
 import sys
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import fsspec
 
 from .formats import KNOWN_COLUMNS, WANTED, WrittenNumber, column_name, has_format, is_conversation
 
@@ -79,27 +79,25 @@ def _read_file(path: Path) -> Iterable[Row]:
         raise ValueError(f"{path} is of an unknown kind. Use a file whose name ends in {', '.join(_KINDS)}.")
     if not path.stat().st_size:
         return []
-    if kind == "parquet":
-        return read_rows(_load(path, "from_parquet"))
-    lines = _load(path, "from_text", encoding="utf-8-sig", keep_linebreaks=True)["text"][:]
+    try:
+        if kind == "parquet":
+            return _parquet_rows(path)
+        with fsspec.filesystem("file").open(str(path), "rt", compression="infer", encoding="utf-8-sig") as file:
+            lines = list(file)
+    except UnicodeError as error:
+        raise ValueError(f"{path} cannot be read: {error}. Save it as UTF-8.") from None
+    except (OSError, EOFError, ValueError) as error:
+        raise ValueError(f"{path} cannot be read: {error}. Check that it is whole and has rows.") from None
     if kind == "text":
         return [Row({"text": "".join(lines)})]
     return _json_rows(path, lines) if kind == "json" else _csv_rows(path, lines)
 
 
-def _load(path: Path, reader: str, **options: object) -> Any:
-    """In memory, and with a cache of its own, so that an edited file is never read stale and nothing is left behind."""
+def _parquet_rows(path: Path) -> Iterable[Row]:
     from datasets import Dataset
-    from datasets.exceptions import DatasetGenerationError
+    from pyarrow import parquet
 
-    try:
-        with tempfile.TemporaryDirectory() as cache:
-            pattern = glob.escape(str(path.resolve()))
-            return getattr(Dataset, reader)(pattern, cache_dir=cache, keep_in_memory=True, **options)
-    except (DatasetGenerationError, ValueError) as error:
-        cause = error.__cause__ or error
-        remedy = "Save it as UTF-8" if isinstance(cause, UnicodeError) else "Check that it is whole and has rows"
-        raise ValueError(f"{path} cannot be read: {cause}. {remedy}.") from None
+    return read_rows(Dataset(parquet.read_table(path)))
 
 
 def _json_rows(path: Path, lines: Sequence[str]) -> list[Row]:

@@ -16,7 +16,6 @@ from .. import compat
 from ..core import Capabilities, Pack, Record, RunContext
 from ..modules.forwards import has_hooks, is_offloaded
 from ..modules.parts import expert_modules, is_4bit, is_experts, stack_names
-from ..modules.walk import all_modules
 from ..ops.experts import ExpertsCall, Stack, run_experts
 from ..ops.tensors import compute_dtype
 from ..plan import NO_EXPERTS, Decision
@@ -89,7 +88,7 @@ def has_whole_experts(model: nn.Module) -> bool:
     """Whether the linear layers are in 4 or 8 bits, and some experts are not."""
     stacks = [compat.own_parameters(each).get("down_proj") for each in expert_modules(model)]
     is_dense = any(type(each) is nn.Parameter and each.itemsize > 1 for each in stacks)
-    return is_dense and (getattr(model, "is_loaded_in_8bit", False) or any(map(is_4bit, all_modules(model))))
+    return is_dense and (getattr(model, "is_loaded_in_8bit", False) or any(map(is_4bit, model.modules())))
 
 
 def expert_forwards(modules: list[nn.Module]) -> list[FusedForward]:

@@ -24,7 +24,6 @@ from .. import compat
 from ..core import Capabilities, Pack, Record, RunContext
 from ..modules.forwards import computes_as_its_class, has_class_forward, is_offloaded
 from ..modules.trial import plain_settings, settings_of, trial
-from ..modules.walk import all_modules
 from ..ops.kernel_choice import rotate_for
 from ..ops.layers import Formula, Rotation, rms_norm, rope, torch_rotate
 from ..ops.tensors import autocast_dtype
@@ -42,7 +41,7 @@ _HOST = torch.device("cpu")
 def find_norms(model: nn.Module) -> Norms:
     known: dict[Any, Formula | None] = {}
     norms = []
-    for module in all_modules(model):
+    for module in model.modules():
         weights = {name: weight for name, weight in compat.own_parameters(module).items() if weight is not None}
         weight = weights.pop("weight", None)
         simple = weight is None or (type(weight) is nn.Parameter and weight.ndim == 1 and weight.itemsize <= 4)
@@ -126,7 +125,7 @@ class _RopeForm(NamedTuple):
 
 def rope_forwards(model: nn.Module, foreign: Collection[nn.Module] = ()) -> list["FusedRope"]:
     forms: dict[object, _RopeForm | None] = {}
-    modules = [module for module in all_modules(model) if module not in foreign]
+    modules = [module for module in model.modules() if module not in foreign]
     wrappers = [compat.kernel_functions(module).get("rotary_pos_emb") for module in modules]
     return [FusedRope(each, forms) for each in wrappers if each is not None and computes_as_its_class(each)]
 

@@ -20,7 +20,6 @@ from ..core import Record
 from ..modules.forwards import computes_as_its_class, has_class_forward, has_hooks, own_forward, without_default_kernels
 from ..modules.snapshot import Outline
 from ..modules.trial import settings_of, trial
-from ..modules.walk import all_modules
 from ..ops.kernel_choice import gate_for
 from ..ops.layers import ACTIVATIONS, Activation
 from ..ops.tensors import Context, first_order
@@ -53,7 +52,7 @@ def _is_projection(module: nn.Module) -> bool:
 def find_mlps(model: nn.Module) -> Mlps:
     known: dict[Any, Form | None] = {}
     mlps = []
-    for module in all_modules(model):
+    for module in model.modules():
         children = compat.own_children(module)
         if not 2 <= len(children) <= 5 or compat.own_parameters(module) or compat.own_buffers(module):
             continue

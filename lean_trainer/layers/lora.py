@@ -20,7 +20,6 @@ from ..core import Capabilities, Pack, Record, RunContext
 from ..modules.forwards import has_class_forward, has_hooks, is_offloaded, own_forward
 from ..modules.parts import dequantiser, expert_modules, find_head, is_4bit, is_quantised, lora_layers
 from ..modules.snapshot import Outline
-from ..modules.walk import all_modules
 from ..ops.matmul import product, sum_of_products, weight_gradient
 from ..ops.tensors import Context, autocast_dtype, first_order, wide_dtype
 from ..plan import Decision
@@ -275,7 +274,7 @@ class FusedLayer(FusedForward):
     def _examine(self) -> None:
         layer = self.module
         self.children = dict(compat.own_children(layer))
-        self.outline = Outline(all_modules(layer)[1:])
+        self.outline = Outline(list(layer.modules())[1:])
         self.state = self._state()
         self.adapter = None
         if _obstacle(layer) is None:

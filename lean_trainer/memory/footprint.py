@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from ..config import format_bytes
 from ..modules.parts import is_quantised
-from ..modules.walk import all_buffers, all_parameters
 
 DEVICE_RESERVE = 768 << 20  # an accelerator's driver context and its libraries' workspaces
 
@@ -61,10 +60,10 @@ def optimizer_bytes(name: str, trainable: list[Any]) -> int:
 
 
 def footprint(model: nn.Module, optimizer: str) -> Footprint:
-    parameters = all_parameters(model)
+    parameters = list(model.parameters())
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
     return Footprint(
-        weights=sum(local_bytes(tensor) for tensor in (*parameters, *all_buffers(model)) if not tensor.is_meta),
+        weights=sum(local_bytes(tensor) for tensor in (*parameters, *model.buffers()) if not tensor.is_meta),
         gradients=sum(map(local_bytes, trainable)),
         optimizer=optimizer_bytes(optimizer, trainable),
         is_quantised=any(map(is_quantised, parameters)),

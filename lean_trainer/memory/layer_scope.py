@@ -21,7 +21,6 @@ from .. import compat
 from ..core import MemoryPolicy, Record
 from ..modules.parts import STREAMED, feeds_prefix_through_cache, without_peft
 from ..modules.snapshot import Settings
-from ..modules.walk import all_modules
 from ..sequence.attention import running
 from ..utils.patch import swap
 from ..utils.system import HeapWatch
@@ -36,7 +35,7 @@ class Layers:
     """A model's checkpointable layers, in order."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.flagged: list[Any] = [module for module in all_modules(model) if hasattr(module, "gradient_checkpointing")]
+        self.flagged: list[Any] = [module for module in model.modules() if hasattr(module, "gradient_checkpointing")]
         self.all = [module for module in self.flagged if isinstance(module, GradientCheckpointingLayer)]
         self.obstacle = None
         if feeds_prefix_through_cache(model):

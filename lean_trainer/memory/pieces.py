@@ -25,7 +25,6 @@ from transformers import PreTrainedModel
 from .. import compat
 from ..adapters.prepare import adapter_weights
 from ..modules.parts import ENDS, is_4bit, is_quantised
-from ..modules.walk import all_modules
 from ..ops.tensors import wide_dtype
 from ..utils.nf4 import NF4Stack
 from ..utils.patch import swap_item
@@ -117,7 +116,6 @@ class SlicedWeight(Tensor):
     home: Home
     meter: list[int]
     is_cast: bool  # so it stands for a copy, and a change to it must not reach the weight
-    __torch_function__ = compat.no_torch_function
 
     def __new__(cls, source: Tensor, home: Home, device: torch.device, dtype: torch.dtype | None = None) -> Self:
         form = {"strides": source.stride(), "storage_offset": source.storage_offset()}
@@ -244,7 +242,7 @@ class End:
         self.piece = Piece(weight, "data", home)
         self.piece.put(home.tensor)
         self.sliced: Any = nn.Parameter(SlicedWeight(home.tensor, home, device), False)
-        tables = {module: compat.own_parameters(module) for module in all_modules(model)}
+        tables = {module: compat.own_parameters(module) for module in model.modules()}
         self.places = [(module, name) for module, own in tables.items() for name in own if own[name] is weight]
 
 
@@ -263,7 +261,7 @@ class Ends:
 
     def add(self, model: nn.Module, weight: nn.Parameter, home: Home) -> None:
         self.all.append(end := End(model, weight, home, self.device))
-        wholes = [module for module in all_modules(model) if isinstance(module, PreTrainedModel)]
+        wholes = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
         for module in (model, *wholes, *(module for module, _ in end.places)):
             if vars(module).get(ENDS) is None:
                 vars(module)[ENDS] = self

@@ -12,7 +12,6 @@ from ..config import format_bytes, parse_bytes
 from ..core import Record, RunContext
 from ..modules.forwards import choose_kernels_for, is_offloaded
 from ..modules.parts import find_head, input_embeddings, keep_4bit_trainable, streamer_of, without_peft
-from ..modules.walk import all_modules, all_parameters
 from ..plan import Decision, counted
 from ..saving import switched_off
 from ..utils import system
@@ -56,8 +55,8 @@ def budget_of(context: RunContext) -> int:
 
 def place(model: nn.Module, context: RunContext) -> None:
     """Before the model goes to its device: stream its weights if the budget cannot hold them."""
-    if any(each.is_meta and each.requires_grad for each in all_parameters(model)) and any(
-        map(is_offloaded, all_modules(model))
+    if any(each.is_meta and each.requires_grad for each in model.parameters()) and any(
+        map(is_offloaded, model.modules())
     ):
         raise ValueError(
             "This model's device_map offloads weights that train, which accelerate cannot do. Load it without a "
@@ -88,7 +87,7 @@ def _beside_the_model(model: nn.Module, device: torch.device) -> int:
     if device.type != "cpu":
         return DEVICE_RESERVE + _ROOM_FOR_THE_CHECKS
     mapped, unmapped = MappedFiles(), 0
-    for part in (part for weight in all_parameters(model) for part in _parts(weight)):
+    for part in (part for weight in model.parameters() for part in _parts(weight)):
         pages = mapped.pages_of(part)
         if pages is None or pages.is_changed():
             unmapped += part.nbytes
@@ -151,7 +150,7 @@ def slice_ends(model: nn.Module, streamer: Streamer, largest_head: float) -> boo
 def _move_the_rest(model: nn.Module, streamer: Streamer, device: torch.device) -> None:
     streamed = {id(piece.owner) for layer in streamer.layers for piece in layer.pieces}
     streamed |= {id(end.piece.owner) for end in streamer.ends.all}
-    for module in all_modules(model):
+    for module in model.modules():
         parameters = compat.own_parameters(module)
         others = {name: weight for name, weight in parameters.items() if id(weight) not in streamed}
         with swap(module, compat.PARAMETERS, others):

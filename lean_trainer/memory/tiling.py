@@ -18,7 +18,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .. import compat
 from ..core import Capabilities, Pack, Record, RunContext
 from ..modules.forwards import has_hooks, own_forward, swap_forward
 from ..modules.trial import switch_off_dropout, trial
@@ -29,7 +28,7 @@ from ..saving import Saving, Switch, switched_off
 from ..utils.patch import swap
 from .checkpointing import Checkpointing
 
-_MIXERS = (compat.Convolution, compat.BatchNorm)
+_MIXERS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.BatchNorm1d, nn.SyncBatchNorm, nn.InstanceNorm1d)
 _TRIAL_TOKENS = 12
 
 

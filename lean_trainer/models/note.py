@@ -46,7 +46,6 @@ from ..modules.parts import (
     without_peft,
 )
 from ..modules.trial import dithered, trial, trial_ids
-from ..modules.walk import all_parameters
 from ..ops.tensors import autocast, rounds_like_half
 from ..utils.nf4 import NF4Stack
 from ..utils.system import is_machine_fault
@@ -174,7 +173,7 @@ def outputs_of(model: nn.Module) -> Outputs | None:
     rows = result.reshape(-1, result.shape[-1])
     values = rows[:, :: max(1, rows.shape[-1] // _COLUMNS)].float().cpu().nan_to_num(0, 0, 0)
     is_rough = is_sharded or rounds_like_half(narrowest_dtype(model, device), device)
-    return Outputs(values, is_rough or any(map(is_quantised, all_parameters(model))))
+    return Outputs(values, is_rough or any(map(is_quantised, model.parameters())))
 
 
 def difference_from(expected: Outputs, model: nn.Module) -> float | None:

@@ -21,7 +21,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.modeling_utils import load_state_dict
 
-from ..modules.walk import all_parameters
 from ..utils.system import MappedFiles
 
 _COMPARED_TENSORS = 16
@@ -97,7 +96,7 @@ def downloaded(name: str, folder: Path | None, patterns: list[str]) -> Path | No
 def mapped_files(model: PreTrainedModel) -> set[Path]:
     """The files in which the model's weights lie."""
     mapped = MappedFiles()
-    pages = (mapped.pages_of(weight.data) for weight in all_parameters(model) if type(weight) is nn.Parameter)
+    pages = (mapped.pages_of(weight.data) for weight in model.parameters() if type(weight) is nn.Parameter)
     return {Path(each.mapping.path) for each in pages if each is not None}
 
 

@@ -16,7 +16,6 @@ from torch import nn
 
 from .. import compat
 from ..utils.patch import ABSENT, restore_item, swap
-from .walk import all_modules
 
 
 def _forward_name(module: nn.Module) -> str:
@@ -91,7 +90,7 @@ def computes_as_its_class(module: nn.Module) -> bool:
 def without_default_kernels(model: nn.Module) -> Iterator[None]:
     """Run the classes' own forwards, as a trial on the host must."""
     with ExitStack() as stack:
-        for module in filter(has_default_kernel, all_modules(model)):
+        for module in filter(has_default_kernel, model.modules()):
             stack.enter_context(swap_forward(module, MethodType(type(module).forward, module)))
         yield
 

@@ -22,7 +22,6 @@ from ..ops.tensors import autocast_dtype
 from ..utils.nf4 import NF4Stack
 from ..utils.patch import swap
 from .forwards import own_forward
-from .walk import all_modules, all_parameters
 
 # Weight-only torchao formats: those that also quantise their input are not a matmul with a dense weight.
 _TORCHAO_WEIGHTS = ("Int8Tensor", "IntxUnpackedToInt8Tensor")
@@ -58,7 +57,7 @@ def find_backbone(model: nn.Module) -> nn.Module | None:
 
 def lora_layers(model: nn.Module) -> list[Any]:
     peft = sys.modules.get("peft.tuners.lora.layer")
-    return [module for module in all_modules(model) if peft and isinstance(module, peft.LoraLayer)]
+    return [module for module in model.modules() if peft and isinstance(module, peft.LoraLayer)]
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -67,7 +66,7 @@ def is_experts(module: nn.Module) -> bool:
 
 
 def expert_modules(model: nn.Module) -> list[Any]:
-    return list(filter(is_experts, all_modules(model)))
+    return list(filter(is_experts, model.modules()))
 
 
 def stack_names(experts: nn.Module) -> tuple[str, str]:
@@ -93,7 +92,7 @@ def text_config(model: nn.Module) -> Any:
 
 def configs(model: nn.Module) -> Iterator[Any]:
     """Each config object that a module of this model reads."""
-    found = {id(config): config for module in all_modules(model) if (config := vars(module).get("config")) is not None}
+    found = {id(config): config for module in model.modules() if (config := vars(module).get("config")) is not None}
     return (config for config in found.values() if compat.attention_name(config))
 
 
@@ -199,7 +198,7 @@ def keep_4bit_trainable(model: nn.Module) -> None:
 
     On a CPU with avx512_bf16 one forward in eval mode repacks them, and no gradient passes a repacked layer.
     """
-    for module in all_modules(model):
+    for module in model.modules():
         if is_4bit(module):
             layer: Any = module
             layer.support_avx512bf16_for_cpu = False
@@ -212,7 +211,7 @@ def keep_4bit_trainable(model: nn.Module) -> None:
 
 
 def streamer_of(model: nn.Module) -> Any:
-    layers = (vars(module).get(STREAMED) for module in all_modules(model))
+    layers = (vars(module).get(STREAMED) for module in model.modules())
     return next((layer.streamer for layer in layers if layer is not None), None)
 
 
@@ -223,8 +222,8 @@ def holding(module: nn.Module) -> AbstractContextManager[None]:
 
 
 def holding_layer_of(part: nn.Module, model: nn.Module) -> AbstractContextManager[None]:
-    layers = (each for each in all_modules(model) if vars(each).get(STREAMED) is not None)
-    return holding(next((layer for layer in layers if any(each is part for each in all_modules(layer))), part))
+    layers = (each for each in model.modules() if vars(each).get(STREAMED) is not None)
+    return holding(next((layer for layer in layers if any(each is part for each in layer.modules())), part))
 
 
 @contextmanager
@@ -242,7 +241,7 @@ def ends_in_slices(model: nn.Module) -> AbstractContextManager[None]:
 
 def sharding_of(model: torch.nn.Module) -> str | None:
     """Which library has split this model's weights between the ranks, if any has."""
-    for parameter in all_parameters(model):
+    for parameter in model.parameters():
         if hasattr(parameter, "ds_id") or type(parameter).__name__ == "DTensor":
             return "ZeRO-3" if hasattr(parameter, "ds_id") else "FSDP"
     return None
@@ -250,15 +249,15 @@ def sharding_of(model: torch.nn.Module) -> str | None:
 
 def reshard(model: torch.nn.Module) -> None:
     """After a forward without a backward, such as a probe's, FSDP still holds some of the gathered parameters."""
-    for module in all_modules(model):
+    for module in model.modules():
         if callable(release := getattr(module, "reshard", None)):
             release()
 
 
 def narrowest_dtype(model: torch.nn.Module, device: torch.device, *seen: object) -> torch.dtype:
     """The least precise dtype in which a model computes, given some tensors from one of its forwards."""
-    dtypes = [each.dtype for each in (*seen, *all_parameters(model)) if isinstance(each, torch.Tensor)]
-    asked = [vars(module).get("compute_dtype") for module in all_modules(model)]
+    dtypes = [each.dtype for each in (*seen, *model.parameters()) if isinstance(each, torch.Tensor)]
+    asked = [vars(module).get("compute_dtype") for module in model.modules()]
     dtypes += filter(None, [autocast_dtype(device), *asked])
     if device.type == "cuda" and torch.int8 in dtypes:  # bitsandbytes quantises the activations too
         dtypes.append(torch.float16)

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from .. import compat
-from .walk import all_modules
 
 _forward_of = methodcaller("get", "forward")
 _class_forward = attrgetter("forward")
@@ -87,9 +86,9 @@ class Settings:
     """Reading takes about two microseconds for each module, as none of it runs in Python."""
 
     def __init__(self, root: nn.Module) -> None:
-        self.weights = list(filter(None, map(compat.own_parameters, all_modules(root))))
+        self.weights = list(filter(None, map(compat.own_parameters, root.modules())))
         self.tables: list[dict[Any, Any]] = []
-        for module in all_modules(root):
+        for module in root.modules():
             weights = compat.own_parameters(module), compat.own_buffers(module)
             hooks = *compat.forward_hooks(module), *compat.backward_hooks(module)
             filled = [each for each in vars(module).values() if isinstance(each, dict) and each]

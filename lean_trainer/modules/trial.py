@@ -13,7 +13,6 @@ from ..ops.tensors import borrowed_randomness
 from ..utils.patch import swap_item
 from .parts import input_embeddings, input_vocab
 from .snapshot import Snapshot
-from .walk import all_modules
 
 _STATISTICS = 1 << 16  # a larger buffer of a known module is a table, which a forward does not update
 _RATE = re.compile(r"dropout|pdrop|layerdrop|jitter|drop_(path|prob|rate)")
@@ -32,7 +31,7 @@ def trial(
     model: nn.Module, device: torch.device, training: bool = False, foreign: Collection[nn.Module] = ()
 ) -> Iterator[Traces]:
     """Run `model` in the given mode. Its attributes, hooks and buffers, and the random state, are put back after."""
-    modules, snapshot, traces = all_modules(model), Snapshot(), Traces()
+    modules, snapshot, traces = list(model.modules()), Snapshot(), Traces()
     for module in modules:
         snapshot.add(vars(module), 1, skip=(id(compat.own_parameters(module)),))  # sharding swaps those itself
     for module in (*foreign, *(each for each in modules if _is_pefts_helper(each))):
@@ -87,7 +86,7 @@ class DropoutRates:
     def __init__(self, model: nn.Module) -> None:
         self.places = [
             (vars(module), name)
-            for module in all_modules(model)
+            for module in model.modules()
             for name, value in vars(module).items()
             if type(value) is float and _is_rate(name) and (name != "p" or "Drop" in type(module).__name__)
         ]
@@ -124,7 +123,7 @@ def detached_twins(model: nn.Module, parameters: list[nn.Parameter]) -> Iterator
     """Put parameters with the same storage in their places, so that no hook on the real ones fires."""
     twins = {id(parameter): nn.Parameter(parameter.detach()) for parameter in parameters}
     with ExitStack() as stack:
-        for table in map(compat.own_parameters, all_modules(model)):
+        for table in map(compat.own_parameters, model.modules()):
             for name in [name for name, parameter in table.items() if id(parameter) in twins]:
                 stack.enter_context(swap_item(table, name, twins[id(table[name])]))
         yield list(twins.values())

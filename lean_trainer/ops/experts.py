@@ -88,11 +88,11 @@ class Grouped(Segments):
         stack = matrices(slice(None))
         if any(size % _ALIGNMENT for size in stack.shape[1:]):
             stack = _aligned(_aligned(stack.mT).mT)
-        result = compat.grouped_mm(_aligned(rows), stack, self.bounds[1:])[:, :width]
+        result = F.grouped_mm(_aligned(rows), stack, offs=self.bounds[1:])[:, :width]
         return result if start is None else start.add_(result)
 
     def outer(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
-        total = compat.grouped_mm(_aligned(left).T, _aligned(right), self.bounds[1:])
+        total = F.grouped_mm(_aligned(left).T, _aligned(right), offs=self.bounds[1:])
         is_empty = self.bounds[1:] == self.bounds[:-1]  # some versions of the kernel leave such a result unwritten
         return total[:, : left.shape[1], : right.shape[1]].masked_fill(is_empty[:, None, None], 0).to(dtype)
 

@@ -23,7 +23,6 @@ from ..core import MemoryPolicy, Shape
 from ..layers.experts import outermost, why_stock, wrappers_of
 from ..memory.footprint import Head, local_bytes
 from ..modules.parts import expert_modules, is_experts, is_hqq, is_quantised, stack_names, text_config
-from ..modules.walk import all_modules
 from ..ops.experts import LARGEST_BIN, has_grouped_matmul
 from ..sequence.backends import LONGEST_WHOLE, pairs_at_once
 from ..utils.nf4 import NF4Stack
@@ -200,7 +199,7 @@ def price_weight_copies(
 ) -> None:
     """With `quantised`, frozen weights count as such although they are not, as in an estimate."""
     for cost, layer in zip(costs, layers, strict=True):
-        for block in all_modules(layer):
+        for block in layer.modules():
             children = [getattr(each, "base_layer", each) for each in compat.own_children(block).values()]
             linears = list(filter(_is_linear, children))
             copy = max((_copy_bytes(each, dtype, quantised) for each in linears), default=0)

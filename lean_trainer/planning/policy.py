@@ -22,7 +22,6 @@ from ..loss.chunked import MIN_CHUNK_TOKENS
 from ..memory.activations import SMALLEST_WORTH_MOVING
 from ..memory.footprint import Footprint
 from ..modules.parts import is_quantised
-from ..modules.walk import all_parameters
 from .cost import Cost
 
 _ON_A_CPU = 768
@@ -38,7 +37,7 @@ _SAFE_SHARE = 0.5  # of the room, which a pack may take where it would otherwise
 
 def pack_tokens(layers: Sequence[nn.Module], device: torch.device, quantised: bool = False) -> int:
     """The tokens at which a pass through these decoder layers is as efficient as it gets."""
-    weights = [weight for layer in layers for weight in all_parameters(layer)]
+    weights = [weight for layer in layers for weight in layer.parameters()]
     has_experts = any(weight.ndim == 3 and min(weight.shape) > 1 for weight in weights)  # each gets few of the tokens
     if device.type == "cpu":
         return _FEWEST_WITH_WEIGHT_PASSES if has_experts else _ON_A_CPU

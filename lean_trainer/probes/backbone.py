@@ -24,7 +24,6 @@ from ..core import Capabilities, Counting, MixerWay, Origin, Record
 from ..modules.forwards import is_offloaded
 from ..modules.parts import configs, input_vocab, narrowest_dtype, sharding_of, text_config, without_peft
 from ..modules.trial import Traces, switch_off_dropout, trial, trial_ids
-from ..modules.walk import all_buffers, all_modules
 from ..ops.agree import difference, tolerances
 from ..ops.tensors import borrowed_randomness, upload
 from ..planning.sequences import PACKING_KEYS, LeftPadding, TokenSequence, packed, padded
@@ -73,7 +72,7 @@ def with_limits(found: Capabilities, model: nn.Module) -> Capabilities:
         if rope["rope_type"] == "longrope" or "dynamic" in rope["rope_type"]
     ]
     lengths = [rope.get("original_max_position_embeddings") for rope in ropes]
-    if not ropes or any(positions in buffer.shape for buffer in all_buffers(model)):
+    if not ropes or any(positions in buffer.shape for buffer in model.buffers()):
         lengths.append(positions)
     if getattr(config, "attn_temperature_tuning", False):  # it goes by the index in the batch, not by the position
         lengths.append(config.floor_scale - 1)
@@ -217,7 +216,7 @@ class Probe:
         mixers = self.attention.mixers.all
         if mixers:
             # Sharding and accelerate's offload give weights back, and foreign code may tidy up, only as a call returns.
-            is_lent = sharding_of(self.model) or any(map(is_offloaded, all_modules(self.model)))
+            is_lent = sharding_of(self.model) or any(map(is_offloaded, self.model.modules()))
             probing = probing_mixers(mixers, self.ways, may_stop=not (is_lent or self.origin.foreign))
             self._output(padded(self.sequences, self.filler), probing)
         for kind in dict.fromkeys(map(type, mixers)):

@@ -23,7 +23,6 @@ from ..memory.placement import Tiers
 from ..memory.tiling import Tiling
 from ..modules.parts import find_head, input_embeddings, lora_layers, text_config
 from ..modules.trial import trial
-from ..modules.walk import all_buffers, all_modules, all_parameters
 from ..ops.attention import has_flash
 from ..planning.cost import Bytes, Cost, LayerCost, guess, on_layout, price_experts, price_weight_copies
 from ..sequence.mixers import find_mixers
@@ -35,7 +34,7 @@ _GRAIN = 32 << 20  # what is held besides the model is rounded up to this, so th
 
 def trial_length(model: nn.Module, about: int) -> int:
     """A prime near `about` that divides none of the model's own sizes."""
-    sizes = {size for parameter in all_parameters(model) for size in parameter.shape}
+    sizes = {size for parameter in model.parameters() for size in parameter.shape}
     return min(_PRIMES, key=lambda prime: (any(size and size % prime == 0 for size in sizes), abs(prime - about)))
 
 
@@ -69,7 +68,7 @@ def measure(
 
 def _sliding_window(layer: nn.Module, tokens: int) -> float:
     """The attention module holds it where only some layers slide, and the config where all do."""
-    modules = [vars(module) for module in all_modules(layer)]
+    modules = [vars(module) for module in layer.modules()]
     windows = [each["sliding_window"] for each in modules if "sliding_window" in each]
     windows = windows or [getattr(each.get("config"), "sliding_window", None) for each in modules]
     return min((window for window in windows if isinstance(window, int) and window > tokens), default=math.inf)
@@ -85,9 +84,9 @@ def _factor_shapes(layer: Any) -> list[tuple[int, ...]]:
 class _Meter:
     def __init__(self, model: nn.Module, tokens: int, cost: Cost) -> None:
         self.tokens, self.cost = tokens, cost
-        weights = [p for p in (*all_parameters(model), *all_buffers(model)) if not hasattr(p, "__tensor_flatten__")]
+        weights = [p for p in (*model.parameters(), *model.buffers()) if not hasattr(p, "__tensor_flatten__")]
         self.seen = {StorageWeakRef(weight.untyped_storage()) for weight in weights}
-        self.weight_shapes = {tuple(sorted(p.shape)) for p in all_parameters(model)}
+        self.weight_shapes = {tuple(sorted(p.shape)) for p in model.parameters()}
         self.weight_shapes |= {shape for module in lora_layers(model) for shape in _factor_shapes(module)}
         self.layer: LayerCost | None = None
         self.in_block = False

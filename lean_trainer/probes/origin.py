@@ -22,7 +22,6 @@ from ..core import Origin
 from ..modules.forwards import has_default_kernel, own_forward
 from ..modules.parts import without_peft
 from ..modules.snapshot import CodeOutline, defining_classes
-from ..modules.walk import all_modules
 
 _KNOWN = frozenset(
     {"torch", "transformers", "peft", "trl", "accelerate", "deepspeed", "bitsandbytes", "torchao", "hqq", "kernels"}
@@ -40,7 +39,7 @@ _POSITION_WISE_VARIANTS = ("Dora", "BdLora", "MiCA", "Kasa")
 
 def read_origin(model: nn.Module, hooks_act: bool = False) -> Origin:
     """With `hooks_act`, a user's forward hook has been seen to change a tensor, so hooks count as foreign code."""
-    modules = all_modules(model)
+    modules = list(model.modules())
     classes = {kind: _is_known_class(kind) for kind in {type(each) for each in modules}}
     hooked = tuple(module for module in modules if any(compat.forward_hooks(module)) and foreign_hooks(module))
     causes = {}
@@ -89,7 +88,7 @@ def _with_holders(model: nn.Module, foreign: tuple[nn.Module, ...]) -> frozenset
     if not foreign:
         return frozenset()
     chosen = set(foreign)
-    return frozenset(module for module in all_modules(model) if not chosen.isdisjoint(all_modules(module)))
+    return frozenset(module for module in model.modules() if not chosen.isdisjoint(module.modules()))
 
 
 def _is_known_class(kind: type) -> bool:
@@ -167,7 +166,7 @@ class ModelWatcher:
         """Bring `origin` up to date, and say whether it was not."""
         if self.outline is not None and not self.outline.has_changed() and self.facts == self._facts():
             return False
-        modules = all_modules(self.model)
+        modules = list(self.model.modules())
         kernels = [wrapper for module in modules for wrapper in compat.kernel_functions(module).values()]
         self.count = len(modules)
         self.outline = CodeOutline([*modules, *kernels])

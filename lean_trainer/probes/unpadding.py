@@ -19,7 +19,6 @@ from ..core import Origin, RunContext
 from ..modules.parts import find_backbone, precision_of
 from ..modules.snapshot import CodeOutline
 from ..modules.trial import dithered, settings_of, switch_off_dropout, trial
-from ..modules.walk import all_modules
 from ..ops.agree import NOISE_MARGIN, compare
 from ..ops.tensors import rounds_like_half
 from ..utils.patch import swap
@@ -80,7 +79,7 @@ class Backbone:
             self.probe = None
         self.context, self.origin = context, origin
         self.module = find_backbone(model)
-        modules = [] if self.module is None else all_modules(self.module)
+        modules = [] if self.module is None else list(self.module.modules())
         kernels = [wrapper for module in modules for wrapper in compat.kernel_functions(module).values()]
         self.outline = CodeOutline([*modules, *kernels])
 

@@ -18,7 +18,6 @@ from ..memory.placement import MOVED, Tiers
 from ..memory.tiling import Tiling, tile_tokens
 from ..modules.forwards import own_forward, swap_forward
 from ..modules.parts import find_backbone
-from ..modules.walk import all_parameters
 from ..plan import Decision, Notices
 from ..planning.cost import Cost, dense_copies, pack_allowance
 from ..planning.policy import MOST_TOKENS, Budget, Choices, pack_tokens
@@ -78,7 +77,7 @@ class Planner:
         self.asked = self.checkpointing.layers.enabled()
         self.peak = system.peak_bytes(context.device)
         cost, given = self._measure(0), context.config.memory_budget
-        devices = {p.device for p in all_parameters(self.model) if p.device.type == context.device.type}
+        devices = {p.device for p in self.model.parameters() if p.device.type == context.device.type}
         total = sum(map(system.capacity, devices or {context.device})) if given is None else parse_bytes(given)
         fixed = run_footprint(models, context, self.tiers, len(devices))
         self.budget = Budget(total, fixed, self._choices(), cost, self._measure)

@@ -21,7 +21,6 @@ from ..core import Capabilities, Counted, MicroBatch, Origin, Pack, Record, RunC
 from ..modules.forwards import own_forward, swap_forward
 from ..modules.parts import find_backbone
 from ..modules.trial import DropoutRates
-from ..modules.walk import all_modules
 from ..ops.tensors import RandomState
 from ..ops.twins import Watch, is_watched, unwatched
 from ..plan import Decision, counted
@@ -276,6 +275,6 @@ class _Forward:
 
 
 def _recomputes_by_itself(backbone: nn.Module) -> bool:
-    layers = [each for each in all_modules(backbone) if isinstance(each, GradientCheckpointingLayer)]
+    layers = [each for each in backbone.modules() if isinstance(each, GradientCheckpointingLayer)]
     functions = [getattr(each, compat.CHECKPOINT_FUNCTION) for each in layers if each.gradient_checkpointing]
     return not all(getattr(function, "carries_layout", False) for function in functions)

@@ -19,7 +19,6 @@ from transformers import PreTrainedModel
 from .. import compat
 from ..core import Layout, Record
 from ..modules.parts import placeholder_tokens
-from ..modules.walk import all_modules
 from .layout import indices_on
 from .masks import LayoutMask
 
@@ -84,7 +83,7 @@ class Wrapper:
     """Watches the innermost model of transformers that holds the backbone, and is not that itself."""
 
     def __init__(self, model: nn.Module, backbone: nn.Module | None) -> None:
-        models = [each for each in all_modules(model) if isinstance(each, PreTrainedModel) and each is not backbone]
+        models = [each for each in model.modules() if isinstance(each, PreTrainedModel) and each is not backbone]
         holders = [each for each in models if any(inner is backbone for inner in each.modules())]
         self.module = holders[-1] if holders and getattr(holders[-1].config, "sub_configs", None) else None
         self.placeholders = set() if self.module is None else placeholder_tokens(self.module)

@@ -14,7 +14,6 @@ from transformers import Trainer, TrainingArguments
 from ..config import format_bytes
 from ..memory.footprint import optimizer_bytes
 from ..modules.parts import find_head, input_embeddings
-from ..modules.walk import all_parameters
 from ..ops.tensors import borrowed_randomness
 from ..plan import Decision
 from ..utils.patch import swap
@@ -63,7 +62,7 @@ def _usable_arguments(args: TrainingArguments, model: nn.Module, choose: Callabl
         problem = f"optim={name!r} cannot run here ({type(error).__name__}: {cause})."
         if "adamw" not in name:
             raise ValueError(f"{problem} Install its library, or use optim={FALLBACK!r}.") from error
-        trainable = [parameter for parameter in all_parameters(model) if parameter.requires_grad]
+        trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         warnings.warn(
             f"{problem} AdamW is used instead; its state takes "
             f"{format_bytes(optimizer_bytes(FALLBACK, trainable))}, against "

@@ -23,7 +23,6 @@ from torch import nn
 from .. import compat
 from ..checks.guard import Doubt
 from ..core import Record, RunContext
-from ..modules.walk import all_parameters
 from ..ops.tensors import RandomState
 from ..saving import ACTING_HOOK, Fallback
 from ..utils import system
@@ -98,7 +97,7 @@ class LossScale:
 
     def _has_overflowed(self) -> bool:
         groups: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
-        for parameter in all_parameters(self.model):
+        for parameter in self.model.parameters():
             gradient = parameter.grad
             if gradient is not None and gradient.dtype != torch.bfloat16:
                 values = gradient.coalesce().values() if gradient.is_sparse else gradient

@@ -15,7 +15,6 @@ from ..checks.knowledge import Knowledge, Subject
 from ..checks.schedule import Evidence
 from ..core import RunContext
 from ..modules.parts import is_causal_lm, sharding_of
-from ..modules.walk import all_modules
 from ..plan import Decision, Notices
 from ..probes.unpadding import Backbone
 from ..runner.planner import Planner
@@ -47,7 +46,7 @@ def read_context(trainer: Trainer) -> RunContext:
         sharding=sharding,
         optimizer_shards=args.world_size if zero in (1, 2) else 1,
         optimizer_has_state=bool(getattr(optimizer, "state", None)),
-        compiled=args.torch_compile or any(map(compat.is_compiled, all_modules(trainer.model))),
+        compiled=args.torch_compile or any(map(compat.is_compiled, trainer.model.modules())),
         noisy_embeddings=trainer.neftune_noise_alpha is not None,
         average_across_ranks=args.average_tokens_across_devices,
         may_discard_gradients=not (trainer.is_deepspeed_enabled or steps_in_backward),
@@ -68,7 +67,7 @@ def read_setup(trainer: Trainer, model: nn.Module) -> RunContext:
         optimizer=getattr(args.optim, "value", args.optim),
         unsupported="nn.DataParallel copies the model to each GPU" if args.n_gpu > 1 else None,
         sharding="DeepSpeed" if trainer.is_deepspeed_enabled else sharding_of(model),
-        compiled=args.torch_compile or any(map(compat.is_compiled, all_modules(model))),
+        compiled=args.torch_compile or any(map(compat.is_compiled, model.modules())),
     )
 
 
@@ -84,7 +83,7 @@ def other_models(trainer: Trainer) -> dict[str, nn.Module]:
             if isinstance(each, nn.Module) and each not in seen:
                 seen.add(each)
                 inner = next((module for module in each.modules() if isinstance(module, PreTrainedModel)), None)
-                if inner is not None and all(inner is not module for module in all_modules(trainer.model)):
+                if inner is not None and all(inner is not module for module in trainer.model.modules()):
                     found[name + "'" * sum(key.startswith(name) for key in found)] = each
     return found
 

@@ -28,7 +28,6 @@ from ..checks.guard import Guard, Unwatched
 from ..checks.schedule import regrouped
 from ..core import IGNORE, Counted, MicroBatch, Pack, PackLimits, Record, Shape
 from ..data.peek import longest_sequence
-from ..modules.walk import all_parameters
 from ..planning.sequences import Batch, batch_shape, has_token_labels, to_host
 from ..utils.distributed import world_size
 from ..utils.patch import swap
@@ -101,7 +100,7 @@ class TokenMeanWork:
         packs, trainer = len(self.packs), self.place.trainer
         if packs <= max(_MOST_HALF_SUMS, 2 * self.micro_batches) or trainer.is_deepspeed_enabled:
             return
-        if any(each.requires_grad and each.dtype.itemsize == 2 for each in all_parameters(trainer.model)):
+        if any(each.requires_grad and each.dtype.itemsize == 2 for each in trainer.model.parameters()):
             self.run.notices.warn(
                 "half-precision sums",
                 f"This step summed the gradients of {packs:,} packs in the weights' own half precision (bf16 or fp16), "

@@ -25,7 +25,6 @@ class NF4Stack(Tensor):
 
     codes: Tensor
     scales: Tensor
-    __torch_function__ = compat.no_torch_function
 
     def __new__(
         cls,
