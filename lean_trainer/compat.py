@@ -1,20 +1,161 @@
 """Every private name of another library that this package uses, and every difference between supported versions.
 
-`tests/test_compat.py` looks each name up in the installed libraries, so a release that drops one fails a test
-that names it. Overriding a library's method, as the mixin does, happens where the class is defined.
+Nothing private is looked up at import. `NAMES` says where each name lives and what goes without it, so a release that
+drops one costs that much, with a warning. A name that is only written, or read with a default, needs no entry: without
+it a probe fails, or nothing is found. Overriding a library's method happens where the class is defined.
 """
 
+import functools
+import importlib
 import inspect
 import os
 import sys
-from collections.abc import Callable, Collection, Iterator, MutableMapping, Sequence
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from operator import attrgetter, methodcaller
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _python_dispatch, _pytree
+
+# What needs a name, beside the savings, which go by their names in LeanConfig.
+EVERYTHING = "any saving or check"
+CHECKPOINTS = "whole and checked checkpoints"
+LOADING, EXPORTING, ESTIMATING = "load_model's own way of loading", "save_merged", "estimate_memory"
+CPU_ATTENTION, GPU_ATTENTION, CPU_TUNING = "its CPU attention", "variable-length attention", "its tuning for CPUs"
+LAYOUTS = "packing"
+_CONVERTING = CHECKPOINTS, LOADING, EXPORTING
+
+# A path `module:a.b` binds that object. One that ends in `~name` stands for an attribute that this class sets or
+# reads on its instances, and binds a getter of it.
+NAMES: dict[str, tuple[str, ...]] = {
+    "own_parameters": ("torch.nn:Module~_parameters", EVERYTHING),
+    "own_buffers": ("torch.nn:Module~_buffers", EVERYTHING),
+    "own_children": ("torch.nn:Module~_modules", EVERYTHING),
+    "unsaved_buffers": ("torch.nn:Module~_non_persistent_buffers_set", EXPORTING),
+    "pre_hooks": ("torch.nn:Module~_forward_pre_hooks", EVERYTHING),
+    "post_hooks": ("torch.nn:Module~_forward_hooks", EVERYTHING),
+    "backward_pre_hooks": ("torch.nn:Module~_backward_pre_hooks", EVERYTHING),
+    "backward_post_hooks": ("torch.nn:Module~_backward_hooks", EVERYTHING),
+    "apply_to_tensors": ("torch.nn:Module._apply", "stream_weights"),
+    "version": ("torch:Tensor._version.__get__", EVERYTHING),
+    "view_base": ("torch:Tensor._base.__get__", EVERYTHING),
+    "tensor_hooks": ("torch:Tensor._backward_hooks.__get__", "fused_loss"),
+    "storageless": ("torch:Tensor._make_wrapper_subclass", "fused_loss", "stream_weights", LOADING),
+    "tree_flatten": ("torch.utils._pytree:tree_flatten", EVERYTHING),
+    "tree_leaves": ("torch.utils._pytree:tree_leaves", EVERYTHING),
+    "tree_map_only": ("torch.utils._pytree:tree_map_only", EVERYTHING),
+    "DispatchMode": ("torch.utils._python_dispatch:TorchDispatchMode", EVERYTHING),
+    "innermost_mode": ("torch.utils._python_dispatch:_get_current_dispatch_mode", EVERYTHING),
+    "without_innermost_mode": ("torch.utils._python_dispatch:_pop_mode_temporarily", EVERYTHING),
+    "schema_of": ("torch._ops:OpOverload~_schema", EVERYTHING),
+    "without_subclasses": ("torch._C:DisableTorchFunctionSubclass", "fused_loss"),
+    "parse_to": ("torch._C:_nn._parse_to", "fused_loss"),
+    "to_copy": ("torch:ops.aten._to_copy.default", "stream_weights", LOADING),
+    "assert_async": ("torch:_assert_async", "fused_loss"),
+    "set_number": ("torch._C:_functions.NllLossBackward0._set_sequence_nr", "fused_loss"),
+    "get_number": ("torch._C:_functions.NllLossBackward0._sequence_nr", "stream_weights"),
+    "next_node_number": ("torch._C:_autograd._get_sequence_nr", "stream_weights"),
+    "graph_task": ("torch._C:_current_graph_task_id", "stream_weights"),
+    "after_backward": ("torch.autograd:Variable._execution_engine.queue_callback", "stream_weights"),
+    "nll_reduction": ("torch._C:_functions.NllLossBackward0._saved_reduction.__get__", EVERYTHING),
+    "nll_weight": ("torch._C:_functions.NllLossBackward0._saved_weight.__get__", EVERYTHING),
+    "nll_total": ("torch._C:_functions.NllLossBackward0._saved_total_weight.__get__", EVERYTHING),
+    "check_and_unscale": ("torch:_amp_foreach_non_finite_check_and_unscale_", "regroup", "share_prefixes"),
+    "FakeTensorMode": ("torch._subclasses.fake_tensor:FakeTensorMode", ESTIMATING),
+    "grouped_mm_operator": ("torch:ops.aten._grouped_mm", ESTIMATING),
+    "flash_forward": ("torch:ops.aten._flash_attention_forward", GPU_ATTENTION),
+    "flash_backward": ("torch:ops.aten._flash_attention_backward", GPU_ATTENTION),
+    "efficient_forward": ("torch:ops.aten._efficient_attention_forward", GPU_ATTENTION),
+    "efficient_backward": ("torch:ops.aten._efficient_attention_backward", GPU_ATTENTION),
+    "cpu_attention_forward": ("torch:ops.aten._scaled_dot_product_flash_attention_for_cpu", CPU_ATTENTION),
+    "cpu_attention_backward": ("torch:ops.aten._scaled_dot_product_flash_attention_for_cpu_backward", CPU_ATTENTION),
+    "linear_pointwise": ("torch:ops.mkldnn._linear_pointwise", CPU_TUNING),
+    "has_avx512_bf16": ("torch:cpu._is_avx512_bf16_supported", CPU_TUNING),
+    "has_amx_fp16": ("torch:cpu._is_amx_fp16_supported", CPU_TUNING),
+    "start_loader": ("torch.utils.data:DataLoader._get_iterator", EVERYTHING),
+    "checkpoint_function": (
+        "transformers.modeling_layers:GradientCheckpointingLayer~_gradient_checkpointing_func",
+        "checkpointing",
+        "stream_weights",
+    ),
+    "process_wide": ("transformers.utils.generic:GeneralInterface~_global_mapping", LAYOUTS),
+    "prepare_inputs": ("transformers:Trainer._prepare_inputs", EVERYTHING),
+    "trial_of": ("transformers:Trainer~_trial", EVERYTHING),
+    "write_checkpoint": ("transformers:Trainer._save_checkpoint", EVERYTHING),
+    "run_folder": ("transformers:Trainer._get_output_dir", EVERYTHING),
+    "push_checkpoint": ("transformers:Trainer._push_from_checkpoint", CHECKPOINTS),
+    "rotate_checkpoints": ("transformers.trainer_utils:rotate_checkpoints", CHECKPOINTS),
+    "conversions_of": ("transformers.conversion_mapping:get_model_conversion_mapping", *_CONVERTING),
+    "convert_and_load": ("transformers.core_model_loading:convert_and_load_state_dict_in_model", *_CONVERTING),
+    "LoadSettings": ("transformers.modeling_utils:LoadStateDictConfig", *_CONVERTING),
+    "revert_conversions": ("transformers.core_model_loading:revert_weight_conversion", EXPORTING),
+    "fill_model": ("transformers:PreTrainedModel._load_pretrained_model", LOADING, EXPORTING),
+    "dtype_plan": ("transformers:PreTrainedModel._get_dtype_plan", EXPORTING),
+    "with_generation": ("transformers.models.auto.auto_factory:add_generation_mixin_to_remote_model", *_CONVERTING[1:]),
+    "prepared_loaders": ("accelerate:Accelerator~_dataloaders", EVERYTHING),
+    "set_sync_gradients": ("accelerate.state:GradientState._set_sync_gradients", EVERYTHING),
+}
+
+
+@functools.cache
+def _find(path: str) -> Any:
+    """What the path binds, or None if it is gone."""
+    place, _, attribute = path.partition("~")
+    module, _, inside = place.partition(":")
+    try:
+        found = attrgetter(inside)(importlib.import_module(module))
+    except (ImportError, AttributeError):
+        return None
+    if not attribute:
+        return found
+    methods = [inspect.unwrap(each) for each in vars(found).values() if inspect.isroutine(each)]
+    codes = [method.__code__ for method in methods if inspect.isfunction(method)]
+    for code in codes:
+        codes += filter(inspect.iscode, code.co_consts)  # of its inner functions
+        if attribute in (*code.co_names, *code.co_consts):
+            return attrgetter(attribute)
+    return None
+
+
+def _loss_of(path: str) -> str:
+    library = path.partition(":")[0].partition(".")[0]
+    name = path.partition("~")[2] or path.partition(":")[2]
+    return f"{library} {sys.modules[library].__version__} has no `{name}`"
+
+
+def __getattr__(name: str) -> Any:
+    if name not in NAMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    path = NAMES[name][0]
+    if _find(path) is None:
+        raise ImportError(f"{_loss_of(path)}, which this needs. {_REMEDY}")
+    globals()[name] = _find(path)
+    return globals()[name]
+
+
+_REMEDY = "Upgrade lean_trainer, or install an earlier release of that library."
+_bound: Any = sys.modules[__name__]  # through which this file's own functions bind a name
+
+
+@functools.cache
+def why_lost(need: str) -> str | None:
+    """Why this cannot be had with the installed libraries, if it cannot. The first to ask gets a warning."""
+    for path, *needs in NAMES.values():
+        if (need in needs or EVERYTHING in needs) and _find(path) is None:
+            lost = need if need in needs else EVERYTHING
+            warnings.warn(f"{_loss_of(path)}, so lean_trainer goes without {lost}. {_REMEDY}", stacklevel=1)
+            return _loss_of(path)
+    return None
+
+
+def require(need: str) -> None:
+    """For a call that has no stock way to fall back on."""
+    if why := why_lost(need):
+        raise ImportError(f"{why}, which {need} needs. {_REMEDY}")
+
 
 # DeepSpeed: what ZeRO-3 counts on each module while it runs
 
@@ -22,39 +163,29 @@ ZERO_COUNTERS = "ds_grads_remaining", "applied_pre_backward_ref_cnt"
 
 # torch: modules
 
-own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
 PARAMETERS = "_parameters"
-own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
-own_children: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
-unsaved_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
-forward_hooks: Callable[[nn.Module], tuple[dict[int, Any], ...]] = attrgetter("_forward_pre_hooks", "_forward_hooks")
-backward_hooks: Callable[[nn.Module], tuple[dict[int, Any], ...]] = attrgetter("_backward_pre_hooks", "_backward_hooks")
+
+
+def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    return _bound.pre_hooks(module), _bound.post_hooks(module)
+
+
+def backward_hooks(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    return _bound.backward_pre_hooks(module), _bound.backward_post_hooks(module)
 
 
 def move_own_tensors(module: nn.Module, device: torch.device) -> None:
     """`module.to(device)`, without its children."""
-    module._apply(lambda tensor: tensor.to(device), recurse=False)
+    _bound.apply_to_tensors(module, lambda tensor: tensor.to(device), recurse=False)
 
 
 def is_compiled(module: nn.Module) -> bool:
-    return module._compiled_call_impl is not None or type(module).__name__ == "OptimizedModule"
+    return "_compiled_call_impl" in vars(module) or type(module).__name__ == "OptimizedModule"
 
 
 # torch: tensors, autograd and dispatch
 
-version: Callable[[Tensor], int] = attrgetter("_version")
-tensor_hooks: Callable[[Tensor], Any] = attrgetter("_backward_hooks")
 TENSOR_METADATA = frozenset({"_base", "_is_view", "_version", "_backward_hooks"})
-tree_flatten, tree_leaves, tree_map_only = _pytree.tree_flatten, _pytree.tree_leaves, _pytree.tree_map_only
-DispatchMode = _python_dispatch.TorchDispatchMode
-without_subclasses = torch._C.DisableTorchFunctionSubclass
-storageless: Callable[..., Any] = Tensor._make_wrapper_subclass
-to_copy = torch.ops.aten._to_copy.default
-parse_to: Callable[..., Any] = torch._C._nn._parse_to
-
-
-def base_of(tensor: Tensor) -> Tensor:
-    return tensor if tensor._base is None else tensor._base
 
 
 def function_of(node: object) -> Any:
@@ -69,17 +200,12 @@ def run_first_in_backward(tensor: Tensor) -> None:
         node._set_sequence_nr(1 << 62)
 
 
-next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
-number_of: Callable[[object], int] = methodcaller("_sequence_nr")
+def number_of(node: Any) -> int:
+    return node._sequence_nr()
 
 
 def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    """Call this when the backward pass that is running has ended."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+    return _bound.graph_task() != -1
 
 
 def targets_of_mean(nll_node: Any) -> Tensor | None:
@@ -90,20 +216,36 @@ def targets_of_mean(nll_node: Any) -> Tensor | None:
 
 def assert_without_waiting(condition: Tensor, message: str) -> None:
     if condition.device.type != "mps":  # retired with torch 2.12: MPS has the operator from 2.13
-        torch._assert_async(condition, message)
+        _bound.assert_async(condition, message)
 
 
 def any_not_finite(tensors: list[Tensor]) -> bool:
     """One pass over tensors of one device and dtype, by the loss scaler's own operator."""
     found = tensors[0].new_zeros(1, dtype=torch.float32)
-    torch._amp_foreach_non_finite_check_and_unscale_(tensors, found, torch.ones_like(found))
+    _bound.check_and_unscale(tensors, found, torch.ones_like(found))
     return bool(found)
+
+
+def dispatch_mode(handle: Callable[..., object]) -> Any:
+    """A mode under which each operator's call goes to `handle(operator, types, args, kwargs)`."""
+    mode = _mode_class()()
+    mode.handle = handle
+    return mode
+
+
+@functools.cache
+def _mode_class() -> type:
+    def dispatch(mode: Any, func: object, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> object:
+        return mode.handle(func, types, args, kwargs or {})
+
+    return type("Mode", (_bound.DispatchMode,), {"__torch_dispatch__": dispatch})
 
 
 def suspended(mode: object) -> AbstractContextManager[Any]:
     """Take a dispatch mode off the stack for a while, if it is the innermost one."""
-    is_innermost = _python_dispatch._get_current_dispatch_mode() is mode
-    return _python_dispatch._pop_mode_temporarily() if is_innermost else nullcontext()
+    if _bound.innermost_mode() is mode:
+        return _bound.without_innermost_mode()
+    return nullcontext()
 
 
 def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
@@ -121,36 +263,23 @@ def is_fake(tensor: object) -> bool:
 
 @contextmanager
 def fake_tensors() -> Iterator[None]:
-    from torch._subclasses.fake_tensor import FakeTensorMode
-
-    with FakeTensorMode(allow_non_fake_inputs=True), _AnyGroupedMatmul():
+    with _bound.FakeTensorMode(allow_non_fake_inputs=True), dispatch_mode(_with_any_grouped_matmul):
         yield
 
 
-class _AnyGroupedMatmul(DispatchMode):
+def _with_any_grouped_matmul(func: Any, types: object, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
     """torch's fake kernel takes only bf16, where the real ones take any dtype."""
-
-    def __torch_dispatch__(self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> object:
-        if func.overloadpacket is torch.ops.aten._grouped_mm:
-            return args[0].new_empty(args[0].shape[0], args[1].shape[-1])
-        return func(*args, **(kwargs or {}))
-
-
-# torch: kernels
-
-flash_forward, flash_backward = torch.ops.aten._flash_attention_forward, torch.ops.aten._flash_attention_backward
-efficient_forward = torch.ops.aten._efficient_attention_forward
-efficient_backward = torch.ops.aten._efficient_attention_backward
-cpu_attention_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+    if func.overloadpacket is _bound.grouped_mm_operator:
+        return args[0].new_empty(args[0].shape[0], args[1].shape[-1])
+    return func(*args, **kwargs)
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return _bound.linear_pointwise(x, weight, bias, "none", [], "")
 
 
 def cpu_has_instructions_for(dtype: torch.dtype) -> bool:
-    return torch.cpu._is_avx512_bf16_supported() if dtype == torch.bfloat16 else torch.cpu._is_amx_fp16_supported()
+    return _bound.has_avx512_bf16() if dtype == torch.bfloat16 else _bound.has_amx_fp16()
 
 
 LOADER_START = "_get_iterator"  # the method with which a DataLoader begins a pass
@@ -172,8 +301,8 @@ def attention_name(config: Any) -> str | None:
     return getattr(config, "_attn_implementation", None)
 
 
-def experts_name(config: Any) -> str | None:
-    return config._experts_implementation
+def experts_name(config: object) -> str | None:
+    return getattr(config, "_experts_implementation", "unknown")
 
 
 def is_expert_parallel(experts: nn.Module) -> bool:
@@ -182,11 +311,22 @@ def is_expert_parallel(experts: nn.Module) -> bool:
 
 FILL_METHOD = "_load_pretrained_model"  # with which `from_pretrained` puts the weights into an empty model
 WEIGHT_CONVERSIONS = "_weight_conversions"  # that loading has used, and saving reverses
-weight_conversions: Callable[[nn.Module], list[object]] = attrgetter(WEIGHT_CONVERSIONS)
 
 
-def keys_not_saved(model: Any) -> Collection[str]:
-    return model._keys_to_ignore_on_save or ()
+def keys_not_saved(model: object) -> Sequence[str]:
+    return getattr(model, "_keys_to_ignore_on_save", None) or ()
+
+
+@contextmanager
+def without_zero3() -> Iterator[None]:
+    """Under ZeRO-3, transformers would shard any model that it loads, and wait for the other ranks to do so too."""
+    settings = vars(sys.modules["transformers.integrations.deepspeed"])
+    before = settings.get("_hf_deepspeed_config_weak_ref")
+    settings["_hf_deepspeed_config_weak_ref"] = None
+    try:
+        yield
+    finally:
+        settings["_hf_deepspeed_config_weak_ref"] = before
 
 
 def kept_in_fp32(model: Any, dtype: torch.dtype) -> list[str]:
@@ -195,7 +335,7 @@ def kept_in_fp32(model: Any, dtype: torch.dtype) -> list[str]:
 
 
 def is_remote_code(model: Any) -> bool:
-    return model._auto_class is not None
+    return getattr(model, "_auto_class", None) is not None
 
 
 def marked_as_loaded(weight: Any) -> Any:
@@ -208,18 +348,13 @@ gate_of: Callable[[nn.Module], Callable[[Tensor], Tensor]] = attrgetter("_apply_
 post_expert_norm_of: Callable[[nn.Module], Callable[[Tensor, Tensor], Tensor]] = attrgetter("_apply_post_expert_norm")
 
 
-def process_wide(registry: Any) -> MutableMapping[str, Any]:
-    """The entries that all instances of one of transformers' function registries share."""
-    return registry._global_mapping
-
-
 def checkpointing_flag(args: Any) -> str:
     """The name of the switch in `TrainingArguments`. Retired with transformers 5.17, which has only the old one."""
     return "activation_checkpointing" if hasattr(args, "activation_checkpointing") else "gradient_checkpointing"
 
 
 def counts_shifted_labels(trainer: Any) -> bool:
-    return trainer._loss_shifts_labels
+    return getattr(trainer, "_loss_shifts_labels", False)
 
 
 # Overriding any of these can change the loss, or else the batches and their count.
@@ -256,17 +391,12 @@ def loaded_kernel(repository: object) -> type[nn.Module] | None:
     """The layer that has been loaded from this repository. Asking the repository itself would download it."""
     from kernels import LayerRepository
 
-    return sys.modules[LayerRepository.__module__]._CACHED_LAYER.get(repository)
+    return getattr(sys.modules[LayerRepository.__module__], "_CACHED_LAYER", {}).get(repository)
 
 
 # accelerate
 
 DEVICE_HOOK, HOOKED_FORWARD = "_hf_hook", "_old_forward"
-prepared_loaders: Callable[[Any], list[Any]] = attrgetter("_dataloaders")
-
-
-def set_sync_gradients(gradient_state: Any, value: bool) -> None:
-    gradient_state._set_sync_gradients(value)
 
 
 # TRL, PEFT, bitsandbytes and datasets
@@ -274,7 +404,7 @@ def set_sync_gradients(gradient_state: Any, value: bool) -> None:
 
 def trl_metrics(trainer: object) -> dict[str, Any]:
     """For each mode, the values that each metric has had since the last log. Some experimental trainers have none."""
-    return getattr(trainer, "_metrics", {})
+    return getattr(trainer, "_metrics", None) or defaultdict(lambda: defaultdict(list))
 
 
 TRL_STEP_SECONDS = "_current_train_step_time"

@@ -211,6 +211,7 @@ def estimate_memory(
         compute_capability: of the card, such as (7, 5) for a T4. By default that of this machine's card, or (8, 0).
         stream_weights: whether `fits` and `longest_row` may count on streaming frozen weights. It needs checkpointing.
     """
+    compat.require(compat.ESTIMATING)
     check_choice("method", method, ("full", "lora", "qlora"))
     for name, value in {"seq_len": seq_len, "batch_size": batch_size, "lora_rank": lora_rank}.items():
         if type(value) is not int or value < 1:

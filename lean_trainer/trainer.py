@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 from transformers import PreTrainedModel, Trainer
 
+from . import compat
 from .adapters.prepare import mend_precision
 from .checks.guard import Guard
 from .checks.verify import Verification
-from .compat import RUN_FOLDER, checkpointing_flag
 from .config import LeanConfig, as_config
 from .core import MicroBatch
 from .data.collators import flattening, repairing, tokenizer_of
@@ -72,6 +72,7 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         self._lean_batches: list[Any] = []  # that the next step is expected to have
         self._lean_is_looping = False
         self._lean_proof: Note = {}  # while the model is saved
+        self._lean_lost = compat.why_lost(compat.EVERYTHING)  # why every step has to be the stock trainer's own
         self._lean_meter = Meter()
         self._lean_embedding_rate = Decision(False, "the optimizer has not been made yet")
         with contract_of(self).constructing(args, kwargs):
@@ -79,8 +80,8 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         contract_of(self).mend_collator()
         self._lean_place(self.model)
         self._lean_note_provenance()
-        self._lean_label_check = attach_label_check(self, self.lean.label_check)
-        self._lean_label_check.uses_models_loss = not read_context(self).users_objective
+        self._lean_label_check = attach_label_check(self, "off" if self._lean_lost else self.lean.label_check)
+        self._lean_label_check.uses_models_loss = not (self._lean_lost or read_context(self).users_objective)
 
     def _move_model_to_device(self, model: nn.Module, device: object) -> None:
         self._lean_place(model)
@@ -89,7 +90,8 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
 
     def _lean_place(self, model: nn.Module) -> None:
         """Weights that do not fit must be streamed before anything moves or reads them all."""
-        placement.place(model, read_setup(self, model))
+        if not self._lean_lost:
+            placement.place(model, read_setup(self, model))
 
     def _lean_note_provenance(self) -> None:
         """What an export and a saved adapter have to know of this run."""
@@ -108,6 +110,8 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         return self._lean_run
 
     def _lean_status(self) -> dict[str, Decision]:
+        if self._lean_lost:
+            return dict.fromkeys(self.plan, Decision(False, self._lean_lost))
         own = {"label_check": self._lean_label_check.status(), "embedding_learning_rate": self._lean_embedding_rate}
         return (self._lean_run or start_run(self, read_context(self))).status() | own
 
@@ -116,7 +120,7 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
             resume_from_checkpoint = checkpoints.checkpoint_to_resume(self.args)
         self._lean_meter = Meter()
         skip = refuses_checkpointing(self.model)  # Trainer would raise; the plan says that it trains without
-        with swap(self.args, checkpointing_flag(self.args), False) if skip else nullcontext():
+        with swap(self.args, compat.checkpointing_flag(self.args), False) if skip else nullcontext():
             result = super().train(resume_from_checkpoint, *args, **kwargs)
         if not sharding_of(self.model):  # for the model's own `save_pretrained`
             note_base(self.model, proof_of(self.model, is_for_later=True))
@@ -136,6 +140,7 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
 
         Nothing changes: training afterwards is the same as without it. On several ranks, call it on all of them.
         """
+        compat.require(compat.EVERYTHING)
         return verify_trainer(self)
 
     def preview(self, count: int = 3) -> Preview:
@@ -165,6 +170,8 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         return batches, count
 
     def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: object = None) -> Tensor:
+        if self._lean_lost:
+            return super().training_step(model, inputs, num_items_in_batch)
         run = self._lean_current_run()
         # Before the savings, because transformers resets some forwards when the mode changes.
         if not (model.training and run.known.watcher.is_all_in_train_mode()):
@@ -193,15 +200,16 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
 
     def compute_loss(self, model: nn.Module, inputs: Batch, *args: object, **kwargs: object) -> Any:
         """Inside a step the savings are on already. A direct call gets the fused loss."""
-        policy = self._lean_current_run().savings.policy
-        if policy.is_applied:
+        if self._lean_lost or (policy := self._lean_current_run().savings.policy).is_applied:
             return super().compute_loss(model, inputs, *args, **kwargs)
         chosen = [each for each in policy.for_inference() if each.name == policy.fused_loss.name]
         with policy.apply(MicroBatch(inputs=inputs, shape=batch_shape(inputs)), chosen):
             return super().compute_loss(model, inputs, *args, **kwargs)
 
     def evaluation_loop(self, dataloader: object, description: str, *args: object, **kwargs: object) -> Any:
-        is_ours = not any(map(contract_of(self).overrides, ("prediction_step", "evaluation_loop")))
+        is_ours = not self._lean_lost and not any(
+            map(contract_of(self).overrides, ("prediction_step", "evaluation_loop"))
+        )
         evaluation = Evaluation(self, self.preprocess_logits_for_metrics if is_ours else None)
         with self._lean_meter.paused(), swap(self, "_lean_evaluation", evaluation), ExitStack() as stack:
             stack.enter_context(staying_in_place(self.model))
@@ -221,6 +229,8 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         def stock(batch: Batch) -> Any:
             return step(model, batch, prediction_loss_only, *args, **kwargs)
 
+        if self._lean_lost:
+            return stock(inputs)
         evaluation = self._lean_evaluation or Evaluation(self)
         return evaluation.step(self._lean_current_run(), stock, inputs, prediction_loss_only)
 
@@ -239,22 +249,25 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         super()._load_optimizer_and_scheduler(checkpoint)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        if self._lean_engine_loads():
+        if self._lean_loads_as_stock():
             super()._load_from_checkpoint(resume_from_checkpoint, model)
         else:
             restore(self.model if model is None else model, Path(resume_from_checkpoint))
 
     def _load_best_model(self) -> None:
-        if self._lean_engine_loads():
+        if self._lean_loads_as_stock():
             super()._load_best_model()
         else:
             restore(self.model, Path(self.state.best_model_checkpoint))
 
-    def _lean_engine_loads(self) -> bool:
-        return bool(self.is_deepspeed_enabled or self.is_fsdp_enabled or sharding_of(self.model))
+    def _lean_loads_as_stock(self) -> bool:
+        is_sharded = self.is_deepspeed_enabled or self.is_fsdp_enabled or sharding_of(self.model)
+        return bool(is_sharded or compat.why_lost(compat.CHECKPOINTS))
 
     def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
-        with checkpoints.staged_checkpoint(self, Path(getattr(self, RUN_FOLDER)(trial))):
+        with ExitStack() as stack:
+            if not compat.why_lost(compat.CHECKPOINTS):
+                stack.enter_context(checkpoints.staged_checkpoint(self, Path(getattr(self, compat.RUN_FOLDER)(trial))))
             super()._save_checkpoint(model, trial)
 
     def save_model(self, *args: object, **kwargs: object) -> None:
@@ -284,6 +297,8 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
     def _precompute_ref_logps(self, *args: object, **kwargs: object) -> object:
         """With the savings, so that the reference rounds as the policy will."""
         contract_of(self).mend_collator()
+        if self._lean_lost:
+            return super()._precompute_ref_logps(*args, **kwargs)
         self._lean_place(self.model)
         run = start_run(self, read_context(self))
         run.evidence.probe()

@@ -1,57 +1,35 @@
-"""Other libraries' private names: all are in `compat.py`, and each still exists."""
+"""Other libraries' private names: all are in `compat.py`, each still exists, and losing one costs little."""
 
 import ast
 import importlib
 import inspect
 import re
+import warnings
 
 import pytest
 import torch
 import transformers
 
-from lean_trainer import compat
+from lean_trainer import compat, estimate_memory, load_model, save_merged
 
-from .helpers import ROOT
+from .helpers import ROOT, arguments, assert_same, collate, llama, reference, run_python, shared_rows, train, with_lora
 
 SOURCES = {path: ast.parse(path.read_text()) for path in (ROOT / "lean_trainer").rglob("*.py")}
-# Where each name lives: an object that has it as an attribute, or a module whose source sets it on instances.
+# The names that are only written, or read with a default, and a module whose source has each.
 HOMES = {
-    "torch:nn.Module": "_compiled_call_impl _apply",
-    "torch.nn.modules.module": "_parameters _buffers _modules _non_persistent_buffers_set _forward_pre_hooks "
-    "_forward_hooks _backward_pre_hooks _backward_hooks",
-    "torch:nn.modules.conv": "_ConvNd",
-    "torch:nn.modules.batchnorm": "_NormBase",
-    "torch:Tensor": "_version _base _is_view _make_wrapper_subclass",
-    "torch:": "_C _assert_async _subclasses _amp_foreach_non_finite_check_and_unscale_",
-    "torch:_C": "_nn _autograd _disabled_torch_function_impl _current_graph_task_id",
-    "torch:_C._autograd": "_get_sequence_nr",
-    "torch:autograd.Variable": "_execution_engine",
-    "torch:_C._nn": "_parse_to",
-    "torch:_C._functions.NllLossBackward0": "_sequence_nr _set_sequence_nr _saved_reduction _saved_weight "
-    "_saved_total_weight",
-    "torch:utils": "_python_dispatch _pytree",
-    "torch:utils._python_dispatch": "_get_current_dispatch_mode _pop_mode_temporarily",
-    "torch:ops.aten": "_grouped_mm _flash_attention_forward _flash_attention_backward _efficient_attention_forward "
-    "_efficient_attention_backward _scaled_dot_product_flash_attention_for_cpu "
-    "_scaled_dot_product_flash_attention_for_cpu_backward _to_copy",
-    "torch:ops.aten.add.Tensor": "_schema",
-    "torch:ops.mkldnn": "_linear_pointwise",
-    "torch:cpu": "_is_avx512_bf16_supported _is_amx_fp16_supported",
+    "torch.nn.modules.module": "_compiled_call_impl",
     "torch.autograd.function": "_forward_cls",
-    "torch.utils.data.dataloader": "_get_iterator _reset",
+    "torch.overrides": "_is_view",
+    "torch.utils.data.dataloader": "_reset",
     "transformers.configuration_utils": "_attn_implementation _attn_implementation_internal "
     "_experts_implementation _experts_implementation_internal",
     "transformers.integrations.moe": "_apply_gate",
-    "transformers.modeling_utils": "_gradient_checkpointing_func _use_kernels _keys_to_ignore_on_save _auto_class "
-    "_load_pretrained_model _is_hf_initialized _get_dtype_plan",
+    "transformers.integrations.deepspeed": "_hf_deepspeed_config_weak_ref",
+    "transformers.modeling_utils": "_use_kernels _keys_to_ignore_on_save _auto_class _is_hf_initialized",
     "transformers.core_model_loading": "_weight_conversions",
-    "transformers.utils.generic": "_global_mapping",
-    "transformers.trainer": "_loss_shifts_labels _prepare_inputs _get_num_items_in_batch _inner_training_loop "
-    "_load_optimizer_and_scheduler _save_checkpoint _trial _get_output_dir _push_from_checkpoint _load_from_checkpoint "
-    "_load_best_model",
+    "transformers.trainer": "_loss_shifts_labels _get_num_items_in_batch _inner_training_loop "
+    "_load_optimizer_and_scheduler _load_from_checkpoint _load_best_model",
     "accelerate.hooks": "_hf_hook _old_forward",
-    "accelerate.accelerator": "_dataloaders",
-    "accelerate.state": "_set_sync_gradients",
     "trl.trainer.sft_trainer": "_metrics _total_train_tokens _prepare_dataset",
     "trl.trainer.grpo_trainer": "_current_train_step_time _step _entropy_window_stats _last_world_entropy "
     "_generate_single_turn",
@@ -95,7 +73,7 @@ def own_names(tree):
         for node in ast.walk(tree)
         if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name)
     }
-    return functions | stored | fields | {"_replace", "_fields"}  # a NamedTuple's are public
+    return functions | stored | fields | {"_replace", "_fields", "_partial_checkpoint"}  # a NamedTuple's, and a folder
 
 
 def test_no_other_file_uses_a_private_name_of_another_library():
@@ -105,10 +83,56 @@ def test_no_other_file_uses_a_private_name_of_another_library():
         assert path.name == "compat.py" or not foreign, (path.name, foreign)
 
 
-def test_every_private_name_is_listed_here():
-    assert private_names(ast.parse(inspect.getsource(compat))) <= set(
-        " ".join([*HOMES.values(), *NEWER_HOMES.values(), KERNELS_NAMES]).split()
-    )
+def test_every_private_name_is_in_the_table_or_listed_here():
+    paths = [path for path, *_ in compat.NAMES.values()]
+    listed = re.findall(r"\w+", " ".join([*HOMES.values(), *NEWER_HOMES.values(), KERNELS_NAMES, *paths]))
+    tree = ast.parse(inspect.getsource(compat))
+    assert private_names(tree) - own_names(tree) <= set(listed)
+
+
+def test_every_name_of_the_table_is_there():
+    assert [name for name, (path, *_) in compat.NAMES.items() if compat._find(path) is None] == []
+
+
+def test_the_import_binds_none_of_them():
+    assert run_python("-c", "from lean_trainer import compat; print(compat._find.cache_info().misses)").strip() == "0"
+
+
+@pytest.fixture
+def lose(monkeypatch):
+    def lose(name):
+        path, *needs = compat.NAMES[name]
+        monkeypatch.setitem(compat.NAMES, name, (f"{path}_renamed", *needs))
+        if name in vars(compat):
+            monkeypatch.delitem(vars(compat), name)
+        compat.why_lost.cache_clear()
+        return needs
+
+    yield lose
+    compat.why_lost.cache_clear()
+
+
+@pytest.mark.parametrize("name", compat.NAMES)
+def test_losing_a_name_costs_what_needs_it_and_gives_a_warning(name, lose):
+    needs, rows = lose(name), shared_rows()
+    llama().save_pretrained("base")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model = with_lora(load_model("base"))
+        expected = reference(model, collate(rows))[1]
+        args = arguments(checkpointing={}, save_strategy="steps", save_steps=1)
+        trainer = train(model, rows, args=args, lean={"offload": "disk"})
+        assert trainer.evaluate(rows)["eval_loss"] > 0
+        calls = {compat.EXPORTING: lambda: save_merged(model, "merged")}
+        calls[compat.ESTIMATING] = lambda: estimate_memory("base", seq_len=8)
+        for need in calls.keys() & needs:
+            with pytest.raises(ImportError, match="_renamed.*Upgrade lean_trainer"):
+                calls[need]()
+        reasons = [compat.why_lost(need) for need in needs]  # also what this machine does not ask for
+    assert_same(trainer.kept.gradients, expected)
+    assert all(reasons) and any("_renamed`, so lean_trainer goes without" in str(each.message) for each in caught)
+    assert not any(trainer.plan[need].enabled for need in needs if need in trainer.plan)
+    assert trainer.plan["fused_lora"].enabled == (compat.EVERYTHING not in needs)
 
 
 def test_the_kernels_library_still_has_its_names():
@@ -121,17 +145,9 @@ IS_OLDEST = transformers.__version__.startswith("5.17.")
 
 
 @pytest.mark.parametrize(("home", "names"), [*HOMES.items(), *(() if IS_OLDEST else NEWER_HOMES.items())])
-def test_the_installed_libraries_still_have_them(home, names):
-    module, has_path, path = home.partition(":")
-    owner = importlib.import_module(module)
-    for part in filter(None, path.split(".")):
-        owner = getattr(owner, part)
-    has = (
-        (lambda name: hasattr(owner, name))
-        if has_path
-        else set(re.findall(r"\w+", inspect.getsource(owner))).__contains__
-    )
-    assert not [name for name in names.split() if not has(name)], f"gone from {home}"
+def test_the_installed_libraries_still_have_the_others(home, names):
+    words = set(re.findall(r"\w+", inspect.getsource(importlib.import_module(home))))
+    assert not set(names.split()) - words, f"gone from {home}"
 
 
 @pytest.mark.parametrize("flash", [True, False])

@@ -39,6 +39,8 @@ def why_not_streamed(model: nn.Module, context: RunContext) -> str | None:
     device, layers = context.device, Layers(model)
     if not context.config.stream_weights:
         return switched_off(NAME)
+    if why := compat.why_lost(NAME):
+        return why
     if world_size() > 1 or context.sharding or getattr(model, "hf_device_map", None):
         return "it needs one process and one device, and a model that is loaded without a device_map over several"
     if context.unsupported or layers.obstacle or context.compiled:

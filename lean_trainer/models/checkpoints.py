@@ -18,10 +18,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel, Trainer, TrainingArguments
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import convert_and_load_state_dict_in_model
-from transformers.modeling_utils import LoadStateDictConfig
-from transformers.trainer_utils import get_last_checkpoint, rotate_checkpoints
+from transformers.trainer_utils import get_last_checkpoint
 
 from .. import compat
 from ..adapters.prepare import adapters_of, describe_unsaved, unsaved_weights
@@ -118,14 +115,14 @@ def _load_whole(model: nn.Module, checkpoint: Checkpoint) -> Collection[str]:
     """Returns the names that find no place. transformers converts them from the stored form, as when it loads."""
     if not isinstance(model, PreTrainedModel) or getattr(model, "hf_quantizer", None) is not None:
         return model.load_state_dict(checkpoint.tensors, strict=False).unexpected_keys
-    conversions = get_model_conversion_mapping(model)
-    settings = LoadStateDictConfig(device_map={"": "cpu"} | ONE_AT_A_TIME, weight_mapping=conversions)
+    conversions = compat.conversions_of(model)
+    settings = compat.LoadSettings(device_map={"": "cpu"} | ONE_AT_A_TIME, weight_mapping=conversions)
     with ExitStack() as stack:
         stack.enter_context(swap(model, compat.WEIGHT_CONVERSIONS, None))
         for module in model.modules():
             for method in ("register_parameter", "register_buffer"):
                 stack.enter_context(swap(module, method, partial(_copy_in, checkpoint, module)))
-        account = convert_and_load_state_dict_in_model(model, checkpoint.lazily(list(checkpoint.tensors)), settings)[0]
+        account = compat.convert_and_load(model, checkpoint.lazily(list(checkpoint.tensors)), settings)[0]
     return [*account.unexpected_keys, *(name for name, *_ in account.mismatched_keys), *account.conversion_errors]
 
 
@@ -237,4 +234,4 @@ def staged_checkpoint(trainer: Trainer, run_folder: Path) -> Iterator[None]:
     if args.push_to_hub:
         getattr(trainer, compat.PUSH_CHECKPOINT)(str(run_folder / name))
     if args.should_save:
-        rotate_checkpoints(str(run_folder), args.save_total_limit, state.best_model_checkpoint, use_mtime=True)
+        compat.rotate_checkpoints(str(run_folder), args.save_total_limit, state.best_model_checkpoint, use_mtime=True)

@@ -67,6 +67,7 @@ def save_merged(
         load_options: for loading a saved adapter's base, as in `load_model`. An adapter that a lean trainer did not
             train needs `load_in_4bit` or `quantization_config` if its base was quantised.
     """
+    compat.require(compat.EXPORTING)
     folder = Path(folder).resolve()
     shard_size = parse_bytes(max_shard_size, "max_shard_size")
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):

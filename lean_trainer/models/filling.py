@@ -33,7 +33,6 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from .. import compat
@@ -221,14 +220,14 @@ class Filling:
         places = self.settings.device_map or {"": "cpu"}
         places = places if self.treatment.worker is None else {"": self.treatment.worker}
         settings = replace(self.settings, device_map=places | ONE_AT_A_TIME)
-        return convert_and_load_state_dict_in_model(self.model, self.checkpoint.lazily(names), settings)[0]
+        return compat.convert_and_load(self.model, self.checkpoint.lazily(names), settings)[0]
 
     def _finish(self, entry: Entry, missing: set[str]) -> None:
         stored = self.model.state_dict().keys() - missing
         for name, buffer in self.model.named_buffers():
             if name in stored:
                 entry.add(name, parts_of(buffer))
-        used = compat.weight_conversions(self.model)
+        used = getattr(self.model, compat.WEIGHT_CONVERSIONS)
         conversions = [at for at, each in enumerate(self.settings.weight_mapping) if any(each is x for x in used)]
         entry.finish({"unconverted": self.unconverted, "conversions": conversions})
 

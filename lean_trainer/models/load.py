@@ -19,10 +19,8 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
-from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.dynamic_module_utils import get_class_from_dynamic_module, resolve_trust_remote_code
 from transformers.integrations import is_deepspeed_zero3_enabled
-from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 from transformers.quantizers import AutoHfQuantizer
 from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 from transformers.utils import find_adapter_config_file
@@ -65,7 +63,7 @@ def load_as(kind: Any, name: str, quantises_experts: bool, given: dict[str, Any]
     """`load_model` into this class, or for None into the one that the checkpoint names."""
     load_in_4bit = given.pop("load_in_4bit", False)
     hub = {key: value for key, value in given.items() if key in HUB_OPTIONS}
-    if given.get("gguf_file") or _is_an_adapter(name, hub):
+    if given.get("gguf_file") or _is_an_adapter(name, hub) or compat.why_lost(compat.LOADING):
         if load_in_4bit:
             given.setdefault("quantization_config", BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"))
         return AutoModelForCausalLM.from_pretrained(name, **given)
@@ -96,7 +94,7 @@ def load_as(kind: Any, name: str, quantises_experts: bool, given: dict[str, Any]
 def load_briefly(kind: Any, folder: Path, attention: str) -> tuple[PreTrainedModel, dict[str, Any]]:
     """A model for a few forward passes on the host, which holds only the layer that runs; and the loading's report."""
     options = {"config": kind.config_class.from_pretrained(folder), "attn_implementation": attention}
-    with borrowed_randomness():
+    with borrowed_randomness(), compat.without_zero3():
         return _loader(kind, BriefFilling, None, None).from_pretrained(folder, output_loading_info=True, **options)
 
 
@@ -135,7 +133,7 @@ def named_class(config: PreTrainedConfig, name: str, options: Mapping[str, Any])
         hub = {key: value for key, value in options.items() if key in (*HUB_OPTIONS, "code_revision")}
         remote = get_class_from_dynamic_module(classes[auto], name, **hub)
         remote.register_for_auto_class(auto)
-        return add_generation_mixin_to_remote_model(remote)
+        return compat.with_generation(remote)
     if local is None:
         raise ValueError(f"{name} names no class that transformers has. Load it with its own class's from_pretrained.")
     return local
@@ -200,7 +198,7 @@ def _loader(kind: Any, filling: Callable[..., Filling], source: Any, key_mapping
                 "Leave out device_map: LeanTrainer streams the weights that do not fit."
             )
         if source is not None:
-            mapping = get_model_conversion_mapping(model, key_mapping, source)
+            mapping = compat.conversions_of(model, key_mapping, source)
             settings = replace(settings, hf_quantizer=source, weight_mapping=mapping)
         if files:
             note_source(model, Path(files[0]).parent)

@@ -223,6 +223,8 @@ def proof_of(model: nn.Module, is_for_later: bool = False) -> Note:
     base, configs = without_peft(model), adapters_of(model).values()
     if not configs or not isinstance(base, PreTrainedModel) or any(each.is_prompt_learning for each in configs):
         return {}
+    if compat.why_lost(compat.EVERYTHING):
+        return {}
     proof: Note = {"fingerprint": fingerprint(base, _dtype_of(base))}
     if (outputs := outputs_of(model)) is not None:
         rows = [" ".join(f"{value:.6g}" for value in row) for row in outputs.values.tolist()]

@@ -17,7 +17,6 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 
 from .. import compat
 from ..utils.patch import swap
@@ -72,7 +71,7 @@ def _reverted(model: PreTrainedModel, block: dict[str, Tensor]) -> dict[str, Ten
         )
         if any(map(_is_a_quantisers, getattr(model, compat.WEIGHT_CONVERSIONS, None) or ())):
             stack.enter_context(swap(model, compat.WEIGHT_CONVERSIONS, None))  # the dense model's own are used then
-        return revert_weight_conversion(model, block)
+        return compat.revert_conversions(model, block)
 
 
 def _is_a_quantisers(conversion: object) -> bool:

@@ -26,14 +26,15 @@ _NARROWEST = 128  # oneDNN compiles a kernel for each shape, which a narrower pr
 def _cpu_emulates(dtype: torch.dtype) -> bool:
     if dtype.itemsize != 2 or not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         return False
-    return not compat.cpu_has_instructions_for(dtype)
+    return not compat.why_lost(compat.CPU_TUNING) and not compat.cpu_has_instructions_for(dtype)
 
 
 @functools.cache
 def _onednn_is_faster() -> bool:
     info = Path("/proc/cpuinfo")
     is_amd = info.exists() and "AuthenticAMD" in info.read_text()
-    return is_amd and torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    suits = is_amd and torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return suits and not compat.why_lost(compat.CPU_TUNING)
 
 
 def passing_shapes(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[object]:
@@ -43,21 +44,18 @@ def passing_shapes(device: torch.device, dtype: torch.dtype) -> AbstractContextM
     after the checks is about 100 MiB. Inside this context such a CPU emulates them.
     """
     is_native = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512" and dtype.itemsize == 2
-    return _Emulating() if is_native and not _cpu_emulates(dtype) else nullcontext()
+    return compat.dispatch_mode(_emulated) if is_native and not _cpu_emulates(dtype) else nullcontext()
 
 
-class _Emulating(compat.DispatchMode):
-    def __torch_dispatch__(self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> object:
-        kwargs = kwargs or {}
-        if types or func.overloadpacket not in (torch.ops.aten.mm, torch.ops.aten.addmm):
-            return func(*args, **kwargs)
-        *starts, left, right = args
-        if left.itemsize != 2 or left.dtype != right.dtype or not left.shape[1] or kwargs.get("beta", 1) not in (0, 1):
-            return func(*args, **kwargs)
-        out = kwargs["out"] if "out" in kwargs else left.new_empty(len(left), right.shape[1])
-        return _in_blocks(
-            out, left, right, starts[0] if starts and kwargs.get("beta", 1) else None, kwargs.get("alpha", 1)
-        )
+def _emulated(func: Any, types: object, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
+    if types or func.overloadpacket not in (torch.ops.aten.mm, torch.ops.aten.addmm):
+        return func(*args, **kwargs)
+    *starts, left, right = args
+    if left.itemsize != 2 or left.dtype != right.dtype or not left.shape[1] or kwargs.get("beta", 1) not in (0, 1):
+        return func(*args, **kwargs)
+    out = kwargs["out"] if "out" in kwargs else left.new_empty(len(left), right.shape[1])
+    start = starts[0] if starts and kwargs.get("beta", 1) else None
+    return _in_blocks(out, left, right, start, kwargs.get("alpha", 1))
 
 
 def is_emulated(tensor: Tensor) -> bool:

@@ -42,11 +42,11 @@ class _Twin(NamedTuple):
     dtype: torch.dtype
 
 
-class Watch(compat.DispatchMode):
+class Watch:
     """Follows placeholders through one call of an objective. `listeners` hear of each storage before it is written."""
 
     def __init__(self) -> None:
-        super().__init__()
+        self.mode: Any = None  # while it is on
         self.listeners: list[Callable[[UntypedStorage], None]] = []
         self.twins: weakref.WeakKeyDictionary[UntypedStorage, _Twin] = weakref.WeakKeyDictionary()
         self.private: weakref.WeakSet[Any] = weakref.WeakSet()  # storages that the watched code may not read at all
@@ -62,7 +62,7 @@ class Watch(compat.DispatchMode):
     def watching(self) -> Iterator[None]:
         token = _current.set(self)
         try:
-            with self, _Exports(self):
+            with swap(self, "mode", compat.dispatch_mode(self._dispatch)), self.mode, _Exports(self):
                 yield
         finally:
             _current.reset(token)
@@ -123,10 +123,7 @@ class Watch(compat.DispatchMode):
         wholes = [torch.empty(0, dtype=dtype, device=storage.device).set_(storage) for storage, dtype in kept]
         return _any([self.moved(whole).any() for whole in wholes])
 
-    def __torch_dispatch__(
-        self, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
+    def _dispatch(self, func: Any, types: Sequence[type], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if not (self.is_paused or func.is_view):
             for tensor in filter(_is_plain, compat.tree_leaves(compat.written_arguments(func, args, kwargs))):
                 self.reads_inside |= tensor.untyped_storage() in self.off_path
@@ -227,5 +224,5 @@ def unwatched(private: bool = False) -> Iterator[Watch | None]:
         yield None
         return
     with swap(watch, "is_paused", True), swap(watch, "is_collecting", private):  # noqa: SIM117
-        with nullcontext() if private else compat.suspended(watch):
+        with nullcontext() if private else compat.suspended(watch.mode):
             yield watch

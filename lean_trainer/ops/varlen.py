@@ -68,6 +68,8 @@ def choose_kernel(
     flash = has_flash(device, dtype) and width <= _WIDEST_FOR_FLASH
     if not query.is_cuda or query.itemsize > 4:
         return f"no variable-length kernel takes {dtype} on {device.type}"
+    if why := compat.why_lost(compat.GPU_ATTENTION):
+        return why
     if not flash and (window is not None or p):
         return "sliding windows and dropout need the flash kernel (sm_80 or later, in half precision)"
     in_fp32 = dtype == torch.bfloat16 and not is_ampere_or_later(device)

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.utils import ModelOutput
 
+from .. import compat
 from ..core import Capabilities, Counting, MixerWay, Origin, Record
 from ..modules.forwards import is_offloaded
 from ..modules.parts import configs, input_vocab, narrowest_dtype, sharding_of, text_config, without_peft
@@ -206,6 +207,8 @@ class Probe:
         return self._agree(self._error(got, [2]) <= self._bounds()[1])
 
     def _why_no_layout(self) -> str | None:
+        if why := compat.why_lost(compat.LAYOUTS):
+            return why
         if not self.attention.is_available:
             return f"attention is {self.attention.implementation!r}; load the model with attn_implementation='sdpa'"
         if self.attention.mixers.all and sharding_of(self.model) == "ZeRO-3":

@@ -107,7 +107,8 @@ class _Meter:
         self.in_mixer = inside
 
     def pack(self, tensor: Tensor) -> Any:
-        if isinstance(compat.base_of(tensor), nn.Parameter) or hasattr(tensor, "__tensor_flatten__"):
+        is_weight = isinstance(tensor, nn.Parameter) or isinstance(compat.view_base(tensor), nn.Parameter)
+        if is_weight or hasattr(tensor, "__tensor_flatten__"):
             return None
         storage = tensor.untyped_storage()
         if (reference := StorageWeakRef(storage)) in self.seen:

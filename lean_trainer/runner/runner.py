@@ -71,6 +71,8 @@ class ModelSavings:
             self.unpad,
             *(kind() for kind in ADDED),
         ]
+        for saving in self.all:
+            saving.failure = compat.why_lost(saving.name)
         keep_4bit_trainable(model)
         self.setup(context, Capabilities())
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from .. import compat
 from ..core import Shape
 from ..ops.attention import Attend, Block, cpu_attention, dense_attention, grouped_attention
 from ..ops.tensors import autocast, compute_dtype, is_ampere_or_later
@@ -36,7 +37,7 @@ def plain_attention(query: Tensor, key: Tensor, value: Tensor, mask: LayoutMask,
 
     with autocast(device, None):
         if query.is_cpu:
-            if p or key.shape != value.shape:
+            if p or key.shape != value.shape or compat.why_lost(compat.CPU_ATTENTION):
                 return _loop(attend, query, key, value, mask.blocks(device, _BLOCK_QUERIES, math.inf))
             whole = math.inf if mask.layout.longest > _LONGEST_CUT else 0
             return cpu_attention(query, key, value, mask.blocks(device, _BLOCK_QUERIES, whole), scale)

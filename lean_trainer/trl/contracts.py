@@ -198,7 +198,8 @@ class Generating(Scoring):
         began = time.perf_counter()
         with self._sampling_twice_if_need_be():
             prepared = super().prepare(batch)
-        vars(self.trainer)[compat.TRL_STEP_SECONDS] += time.perf_counter() - began  # its log includes generation
+        if compat.TRL_STEP_SECONDS in vars(self.trainer):  # its log includes generation
+            vars(self.trainer)[compat.TRL_STEP_SECONDS] += time.perf_counter() - began
         check_masked_completions(self.trainer)
         return prepared
 

@@ -100,7 +100,7 @@ class SFTLoss(NextTokenLoss):
         mine = sum(self.sums, torch.zeros(4, device=trainer.args.device))
         entropy, hits, router, targets = map(sum, gather(mine, trainer.args.device))
         metrics = compat.trl_metrics(trainer)["train" if training else "eval"]
-        total = vars(trainer)[compat.TRL_TOKEN_COUNT] + (sum(real_tokens) if training else 0)
+        total = vars(trainer).get(compat.TRL_TOKEN_COUNT, 0) + (sum(real_tokens) if training else 0)
         vars(trainer)[compat.TRL_TOKEN_COUNT], metrics["num_tokens"] = total, [total]
         if training:  # Trainer saves this table, and passes over a name that is none of its callbacks
             trainer.state.stateful_callbacks[_STATE_KEY] = {"args": {}, "attributes": {"num_tokens": total}}
