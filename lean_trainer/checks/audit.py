@@ -19,13 +19,13 @@ from torch import Tensor, nn
 from ..core import Capabilities, Counted, CountedMicroBatch, MemoryPolicy, Shape
 from ..modules.parts import find_backbone, input_vocab, precision_of
 from ..modules.trial import detached_twins, dithered, switch_off_dropout, trial, trial_ids
-from ..ops.agree import NOISE_MARGIN, compare
+from ..ops.agree import NOISE_MARGIN, Bounds, compare
 from ..ops.tensors import RandomState, autocast, rounds_like_half, upload
 from ..planning.sequences import Batch, TokenSequence, padded, to_host
 from ..saving import EXTRA_TERMS, Fallback, Saving
 from ..utils.distributed import all_agree, gather
 from ..utils.patch import swap
-from ..utils.system import is_machine_fault
+from ..utils.system import refusal
 from .guard import Guard
 from .knowledge import Knowledge
 from .pieces import LARGEST_COMPARED, Nodes, sample_error
@@ -35,6 +35,7 @@ _LENGTHS = (13, 10, 7)
 _FOREIGN_LENGTHS = (64, 48, 40, 32, 32, 24)
 SHARED = 4  # tokens that the second sequence has in common with the first
 _SAMPLED = 12  # parameters
+_WHOLE_MODEL = Bounds.AUDIT_VALUE, Bounds.AUDIT_GRADIENT, Bounds.AUDIT_SCALE, Bounds.AUDIT_WORST
 _TILE = 12  # tokens
 _PLAIN_KEYS = {"input_ids", "attention_mask", "labels"}
 
@@ -64,23 +65,9 @@ def audit_sequences(model: nn.Module, found: Capabilities, batches: Sequence[Any
     return [TokenSequence(ids, ids, targets=len(ids) - (not found.counting.first)) for ids in ends]
 
 
-class _Bounds(NamedTuple):
-    """On relative errors. No model widens them."""
-
-    value: float  # the loss, or the hidden states
-    gradient: float
-    scale: float
-    worst_parameter: float
-    node: float
-
-
-_IN_FP32 = _Bounds(1e-4, 2e-3, 2e-3, 0.02, 1e-3)
-_IN_HALF = _Bounds(0.1, 0.5, 0.15, float("inf"), 0.06)  # a flipped choice of expert is ordinary rounding there
-
-
 class _Result(NamedTuple):
     value: Tensor
-    gradients: dict[str, Tensor]
+    gradients: Sequence[Tensor]
 
 
 class _Mismatch(Fallback):
@@ -118,7 +105,7 @@ class _Audit:
         self.layers = tuple(range(len(self.savings.remedies.checkpointing.layers.all))) if with_recompute else ()
         self.sampled = _sampled_parameters(self.model, known.watcher.origin.foreign)
         self.dtype = precision_of(self.model, known.context)
-        self.bounds = _IN_HALF if rounds_like_half(self.dtype, self.device) else _IN_FP32
+        self.is_rough = rounds_like_half(self.dtype, self.device)
         self.checked_alone = [self.savings.regroup, self.savings.unpad, self.savings.share_prefixes]
 
     def start(self, savings: list[Saving]) -> bool:
@@ -134,7 +121,7 @@ class _Audit:
         if not all_agree(not self.was_random or bool(self.known.watcher.origin.foreign), self.device):
             self.training = False  # known code with randomness that is not a dropout rate
             expected = self._run(())
-        values = [] if isinstance(expected, Fallback) else [expected.value, *expected.gradients.values()]
+        values = [] if isinstance(expected, Fallback) else [expected.value, *expected.gradients]
         has_run = all_agree(bool(values) and all(each.isfinite().all() for each in values), self.device)
         if not has_run or isinstance(expected, Fallback):
             return False
@@ -148,7 +135,7 @@ class _Audit:
         with self._without_trace(), autocast(self.device, self.known.context.autocast):
             for saving in filter(pieces.get, pieces):
                 error = nodes.error(pieces[saving], partial(self._only, sound), partial(self._only, [*sound, saving]))
-                if all_agree(error <= self.bounds.node, self.device):
+                if all_agree(error <= Bounds.PIECE.where(self.is_rough), self.device):
                     sound.append(saving)
                 else:
                     errors[saving] = error
@@ -181,7 +168,7 @@ class _Audit:
 
     def _amplifies_rounding(self) -> bool:
         """Whether rounding alone comes so near the bounds that the whole model's results say little."""
-        if self.bounds is _IN_FP32:
+        if not self.is_rough:
             return False
         with dithered(self.model, self.dtype):
             moved = self._run(())
@@ -203,10 +190,12 @@ class _Audit:
         return Fallback((), reason) if has_failed else _Mismatch((), reason)
 
     def _mismatch(self, got: _Result, margin: float = 1.0) -> _Mismatch | None:
-        errors = [compare({"": got.value}, {"": self.expected.value}).total]
+        errors = [compare(got.value, self.expected.value).total]
         if self.expected.gradients:
             errors += compare(got.gradients, self.expected.gradients)[:3]
-        if all(margin * error <= bound for error, bound in zip(errors, self.bounds, strict=False)):
+        if all(
+            margin * error <= bound.where(self.is_rough) for error, bound in zip(errors, _WHOLE_MODEL, strict=False)
+        ):
             return None
         return _Mismatch((), self._reason(max(errors[:2])))
 
@@ -239,15 +228,13 @@ class _Audit:
                     error = sample_error((pack.record.samples or {}).values())
             except Fallback as fallback:
                 return fallback.with_traceback(None)
-            except Exception as failure:  # a model refuses what it does not support in any way it likes
-                if is_machine_fault(failure):
-                    raise
-                return Fallback((), f"in the audit it raised {type(failure).__name__}: {failure}")
+            except Exception as failure:
+                return Fallback((), f"in the audit it raised {refusal(failure)}")
         if guard is not None and (finding := guard.first_finding()):
             return finding
-        if error > self.bounds.node:
+        if error > Bounds.PIECE.where(self.is_rough):
             return Fallback((), self._reason(error))
-        return _Result(value.detach(), {str(index): part for index, part in enumerate(parts)})
+        return _Result(value.detach(), parts)
 
     @contextmanager
     def _without_trace(self) -> Iterator[list[nn.Parameter]]:

@@ -24,18 +24,17 @@ from ..layers.experts import FusedExperts, FusedStacks, why_stock, wrappers_of
 from ..modules.forwards import own_forward
 from ..modules.parts import find_backbone, find_head, holding_layer_of, precision_of, stack_names
 from ..modules.trial import trial
-from ..ops.agree import compare
-from ..ops.tensors import autocast, rounds_like_half
+from ..ops.agree import Bounds, worst_of
+from ..ops.tensors import autocast
 from ..utils.nf4 import NF4Stack
 from ..utils.patch import swap, swap_item
-from ..utils.system import is_machine_fault
+from ..utils.system import refusal
 
 LARGEST_COMPARED = 1 << 22  # elements of a parameter
 _HEAD_TOKENS = 8
 Applied = Callable[[], AbstractContextManager[object]]
 _FEWEST, _MOST, _MOST_WEIGHTS = 2, 6, 1 << 22  # experts, and the weights of one of their stacks
 _TOKENS = 12
-_BOUND_IN_FP32, _BOUND_IN_HALF = 1e-3, 0.06
 
 
 class Nodes:
@@ -83,9 +82,9 @@ class Nodes:
             expected = list(map(self._results, modules))
         with including():
             got = list(map(self._results, modules))
-        return max((compare(*pair, floor=0).worst for pair in zip(got, expected, strict=True)), default=0.0)
+        return max(map(worst_of, got, expected), default=0.0)
 
-    def _results(self, module: nn.Module) -> dict[str, Tensor]:
+    def _results(self, module: nn.Module) -> list[Tensor]:
         parameters = [each for each in module.parameters() if each.requires_grad]
         # An adapter may keep a store of random numbers, which the trial puts back.
         with holding_layer_of(module, self.model), trial(module, self.device, module.training):
@@ -100,7 +99,7 @@ def sample_error(samples: Iterable[Sample]) -> float:
     errors = [0.0]
     for sample in samples:
         inputs = [each.detach().requires_grad_() for each in sample.inputs]
-        errors.append(compare(results_of(sample.lean, inputs), results_of(sample.stock, inputs), floor=0).worst)
+        errors.append(worst_of(results_of(sample.lean, inputs), results_of(sample.stock, inputs)))
     return max(errors)
 
 
@@ -124,7 +123,7 @@ def random_like(like: Tensor, seed: int) -> Tensor:
 
 def results_of(
     function: Callable[..., object], like: Sequence[Tensor], parameters: Sequence[Tensor] = ()
-) -> dict[str, Tensor]:
+) -> list[Tensor]:
     inputs = [
         random_like(each, index).requires_grad_(each.requires_grad or not index) for index, each in enumerate(like)
     ]
@@ -132,22 +131,19 @@ def results_of(
     upstream = {each: random_like(each, len(like) + index) for index, each in enumerate(outputs) if each.requires_grad}
     sources = [each for each in (*inputs, *parameters) if each.requires_grad]
     gradients = torch.autograd.grad(list(upstream), sources, list(upstream.values()), materialize_grads=True)
-    return {str(index): each.detach() for index, each in enumerate((*outputs, *gradients))}
+    return [each.detach() for each in (*outputs, *gradients)]
 
 
 def why_experts_differ(saving: FusedExperts, model: nn.Module, context: RunContext) -> str | None:
     usable = [layer for layer in saving.layers if not why_stock(layer)]
     kinds = {(type(wrappers_of(each)[1]), *(p.shape for p in each.parameters())): each for each in usable}
     for layer in kinds.values():
-        is_half = rounds_like_half(precision_of(layer, context), context.device)
         try:
             with holding_layer_of(layer, model):
                 error = _experts_error(layer, context)
-        except Exception as failure:  # a model refuses what it does not support in any way it likes
-            if is_machine_fault(failure):
-                raise
-            return f"in a probe it raised {type(failure).__name__}: {failure}"
-        if not error <= (_BOUND_IN_HALF if is_half else _BOUND_IN_FP32):
+        except Exception as failure:
+            return f"in a probe it raised {refusal(failure)}"
+        if error > Bounds.PIECE.at(precision_of(layer, context), context.device):
             return f"in a probe it changed the result by {error:.1%}"
     return None
 
@@ -171,7 +167,7 @@ def _experts_error(layer: nn.Module, context: RunContext) -> float:
             with _few_experts(layer, count, device, is_stock) as trained:
                 forward = own_forward(layer) if is_stock else FusedStacks(layer)
                 results.append(results_of(partial(call, forward), [x, weights], trained))
-    return compare(results[0], results[1], floor=0).worst
+    return worst_of(*results)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from ..config import format_bytes
 from ..core import IGNORE, MemoryPolicy
 from ..modules.parts import precision_of
 from ..modules.trial import dithered
-from ..ops.agree import NOISE_MARGIN, compare
+from ..ops.agree import NOISE_MARGIN, Bounds, compare
 from ..ops.tensors import rounds_like_half
 from ..plan import html_table
 from ..planning.sequences import Batch, batch_shape, has_token_labels
@@ -19,10 +19,6 @@ from ..runner.planner import STOCK_LAYERS_FACTOR
 from ..utils import system
 from ..utils.distributed import all_agree, world_size
 from .knowledge import Knowledge
-
-_FP32_BOUND = 2e-3
-# In half precision the bound is a multiple of what rounding does to this model, within these limits.
-_LEAST_IN_HALF, _MOST_IN_HALF = 0.02, 0.4
 
 
 @dataclass(frozen=True)
@@ -113,19 +109,19 @@ def _verify(known: Knowledge, lean: Trial, stock: Trial, batches: list[Batch], n
     if context.sharding == "ZeRO-3":
         notes.append("ZeRO-3 keeps the gradients to itself, so only the losses were compared.")
     dtype = precision_of(model, context)
-    bound, worst_bound = _FP32_BOUND, 4 * _FP32_BOUND
-    if rounds_like_half(dtype, context.device) and expected.gradients:
+    is_rough = rounds_like_half(dtype, context.device)
+    bound = Bounds.VERIFY.where(is_rough)
+    worst_bound = 4 * bound
+    if is_rough and expected.gradients:
         with dithered(model, dtype):
             noise = compare(stock(batches).gradients, expected.gradients)
-        bound = min(max(NOISE_MARGIN * noise.total, _LEAST_IN_HALF), _MOST_IN_HALF)
+        bound = min(max(NOISE_MARGIN * noise.total, bound), Bounds.VERIFY_WIDEST.rough)
         worst_bound = max(NOISE_MARGIN * noise.worst, 4 * bound)
         notes.append(f"Rounding alone moves the stock gradient by {noise.total:.1e} at this precision.")
-    elif rounds_like_half(dtype, context.device):
-        bound = _LEAST_IN_HALF
     loss_error = abs(got.way.loss - expected.way.loss) / max(abs(expected.way.loss), 0.1)
     error = compare(got.gradients, expected.gradients)
     # Another loss may be a small difference of large terms, as RLOO's is, so that rounding swamps its value.
-    is_loss_telling = not (known.capabilities.users_objective and expected.gradients and bound != _FP32_BOUND)
+    is_loss_telling = not (known.capabilities.users_objective and expected.gradients and is_rough)
     ok = (loss_error <= bound / 2 or not is_loss_telling) and not error.total > bound and not error.worst > worst_bound
     return Verification(
         ok, loss_error, error.total, error.name, error.worst, bound, got.way, expected.way, tuple(notes)

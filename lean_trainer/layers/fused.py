@@ -24,6 +24,7 @@ from .. import compat
 from ..core import Capabilities, Pack, Record, RunContext
 from ..modules.forwards import computes_as_its_class, has_class_forward, is_offloaded
 from ..modules.trial import plain_settings, settings_of, trial
+from ..ops.agree import Bounds, worst_of
 from ..ops.kernel_choice import rotate_for
 from ..ops.layers import Formula, Rotation, rms_norm, rope, torch_rotate
 from ..ops.tensors import autocast_dtype
@@ -66,9 +67,9 @@ def _formula(module: nn.Module, own_weight: Tensor | None, epsilons: list[float]
         weight = None if own_weight is None else torch.randn(width, generator=generator).requires_grad_()
         upstream = torch.randn(x.shape, generator=generator)
 
-        def results(output: Tensor) -> Tensor:
+        def results(output: Tensor) -> list[Tensor]:
             d_x, *d_weight = torch.autograd.grad(output, [x] if weight is None else [x, weight], upstream)
-            return torch.cat([part.flatten() for part in (output, d_x * scales, *d_weight)])
+            return [*output.transpose(0, 1), *d_x.transpose(0, 1), *d_weight]  # each scale by itself
 
         expected = []
         for training in (False, True):
@@ -79,7 +80,7 @@ def _formula(module: nn.Module, own_weight: Tensor | None, epsilons: list[float]
                 return None
         for formula in (Formula(epsilon, offset) for epsilon in epsilons for offset in (0.0, 1.0)):
             got = results(rms_norm(x, weight, formula))
-            if all(torch.allclose(got, each, rtol=1e-4, atol=1e-4) for each in expected):
+            if all(worst_of(got, each) <= Bounds.FORMULA.exact for each in expected):
                 return formula
     return None
 
@@ -181,7 +182,7 @@ def _rope_form(
             if rotation.half + rotation.second != angles or 2 * rotation.half > width:
                 continue
             got = rope(operands[0], operands[1], operands[2], operands[3], rotation, torch.float32, torch_rotate)
-            if all(a.shape == b.shape and a.allclose(b, atol=1e-5) for a, b in zip(got, expected, strict=True)):
+            if worst_of(got, expected) <= Bounds.FORMULA.exact:
                 return _RopeForm(rotation, output_dtype)
     return None
 

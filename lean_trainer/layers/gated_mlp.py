@@ -20,6 +20,7 @@ from ..core import Record
 from ..modules.forwards import computes_as_its_class, has_class_forward, has_hooks, own_forward, without_default_kernels
 from ..modules.snapshot import Outline
 from ..modules.trial import settings_of, trial
+from ..ops.agree import Bounds, worst_of
 from ..ops.kernel_choice import gate_for
 from ..ops.layers import ACTIVATIONS, Activation
 from ..ops.tensors import Context, first_order
@@ -78,8 +79,9 @@ def _form(module: nn.Module, names: tuple[str, ...]) -> Form | None:
         x = (torch.randn(2, 6, _WIDTH, generator=generator) * scales).requires_grad_()
         upstream = torch.randn(x.shape, generator=generator)
 
-        def results(output: Tensor) -> Tensor:
-            return torch.stack([output, *torch.autograd.grad(output, x, upstream)])
+        def results(output: Tensor) -> list[Tensor]:
+            """One tensor for each scale."""
+            return list(torch.cat([output, *torch.autograd.grad(output, x, upstream)]).transpose(0, 1))
 
         for order in itertools.permutations(names):
             sizes = [_WIDTH] * 3 if len(order) == 3 else [2 * _WIDTH, _WIDTH]
@@ -91,7 +93,7 @@ def _form(module: nn.Module, names: tuple[str, ...]) -> Form | None:
             for form in (Form(order, activation) for activation in ACTIVATIONS):
                 gate, up = form.halves([layer(x) for layer in layers[:-1]])
                 got = results(layers[-1](form.activation.forward(gate) * up))
-                if all(((got - each).norm(dim=-1) <= 1e-5 * each.norm(dim=-1)).all() for each in expected):
+                if all(worst_of(got, each) <= Bounds.FORMULA.exact for each in expected):
                     return form
     return None
 

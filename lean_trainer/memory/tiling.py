@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from ..core import Capabilities, Pack, Record, RunContext
 from ..modules.forwards import has_hooks, own_forward, swap_forward
 from ..modules.trial import switch_off_dropout, trial
-from ..ops.agree import difference, tolerances
+from ..ops.agree import Bounds, by_position
 from ..ops.tensors import Context
 from ..plan import Decision
 from ..saving import Saving, Switch, switched_off
@@ -128,9 +128,10 @@ def _is_position_wise(block: nn.Module, forward: Any, x: Tensor) -> bool:
         sliced = torch.cat([forward(part.contiguous()) for part in one.split([5, _TRIAL_TOKENS - 5], dim=-2)], dim=-2)
         # The second half comes first, and other tokens follow it.
         moved = forward(torch.cat([one[..., half:, :], other[..., half:, :]], dim=-2))
-    same_shape, any_shape = tolerances(min(whole.dtype, x.dtype, key=lambda dtype: dtype.itemsize), x.device)
+    dtype = min(whole.dtype, x.dtype, key=lambda dtype: dtype.itemsize)
+    same_shape, any_shape = Bounds.SAME_SHAPE.at(dtype, x.device), Bounds.ANY_SHAPE.at(dtype, x.device)
     whole, sliced, moved = whole.flatten(0, -2), sliced.flatten(0, -2), moved.flatten(0, -2)
-    return difference(sliced, whole) <= any_shape and difference(moved[:half], whole[half:]) <= same_shape
+    return by_position(sliced, whole) <= any_shape and by_position(moved[:half], whole[half:]) <= same_shape
 
 
 def _tiled(forward: Any, x: Tensor, count: int) -> Tensor:

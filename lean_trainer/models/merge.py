@@ -18,6 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from .. import compat
 from ..modules.forwards import is_offloaded
 from ..modules.parts import dense_weight, holding, is_quantised
+from ..ops.agree import Bounds, worst_of
 from ..ops.tensors import wide_dtype
 from ..utils.nf4 import NF4Stack
 
@@ -152,7 +153,7 @@ def _merged(module: nn.Module, name: str) -> nn.Module:
             layer = layer.base_layer
     except (NotImplementedError, RuntimeError, ValueError, TypeError) as error:
         raise ValueError(f"{name} ({kind}) cannot be merged: {error} Save the adapter with save_pretrained.") from error
-    if expected is not None and not (layer(x) - expected).norm() <= 1e-3 * expected.norm():
+    if expected is not None and worst_of(layer(x), expected) > Bounds.MERGED_LAYER.exact:
         raise ValueError(
             f"{name} ({kind}) cannot be merged: no plain linear layer computes what its adapter does. Save the adapter "
             "with save_pretrained."

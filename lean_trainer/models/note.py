@@ -46,17 +46,16 @@ from ..modules.parts import (
     without_peft,
 )
 from ..modules.trial import dithered, trial, trial_ids
+from ..ops.agree import REBUILT_NOISE_MARGIN, Bounds
 from ..ops.tensors import autocast, rounds_like_half
 from ..utils.nf4 import NF4Stack
-from ..utils.system import is_machine_fault
+from ..utils.system import raise_machine_fault
 from .merge import is_adapted, whole, without_wrapper
 from .source import hub_place, provenance_of
 
 _BLOCK = 1 << 20  # elements that are widened at a time
-_BOUND, _BOUND_IF_QUANTISED = 2e-5, 1e-3
 Fingerprint = dict[str, str]  # for each kind of weight, its product and its norm
 _TOKENS, _COLUMNS = 24, 8
-_BOUND_IN_FP32, _BOUND_IN_HALF, _NOISE_MARGIN = 2e-3, 0.1, 10
 CONFIG = "adapter_config.json"
 NOTE = "base_model_loading"
 Note = dict[str, Any]
@@ -89,7 +88,7 @@ def differs(got: str | None, expected: str, is_quantised: bool = False) -> bool:
         return True
     (product, norm), (other_product, other_norm) = (map(float, text.split()) for text in (got, expected))
     gap = max(abs(product - other_product), abs(norm - other_norm))
-    return gap > (_BOUND_IF_QUANTISED if is_quantised else _BOUND) * other_norm
+    return gap > Bounds.FINGERPRINT.where(is_quantised) * other_norm
 
 
 def _kind(name: str) -> str:
@@ -160,9 +159,8 @@ def outputs_of(model: nn.Module) -> Outputs | None:
         torch.default_generator.manual_seed(0)
         try:
             outputs = call(input_ids=ids, attention_mask=torch.ones_like(ids))
-        except Exception as error:  # a model refuses what it does not support in any way it likes
-            if is_machine_fault(error):
-                raise
+        except Exception as error:
+            raise_machine_fault(error)
             return None
     if is_sharded:
         reshard(model)
@@ -183,11 +181,15 @@ def difference_from(expected: Outputs, model: nn.Module) -> float | None:
         return float("inf")
     is_rough = got.is_rough or expected.is_rough
     error = _outputs_error(got.values, expected.values)
-    if error <= (_BOUND_IN_HALF if is_rough else _BOUND_IN_FP32):
+    if error <= Bounds.REBUILT.where(is_rough):
         return None
-    with dithered(model, torch.bfloat16) if is_rough else nullcontext():
+    if not is_rough:
+        return error
+    with dithered(model, torch.bfloat16):
         noisy = outputs_of(model)
-    return None if noisy is not None and error <= _NOISE_MARGIN * _outputs_error(noisy.values, got.values) else error
+    if noisy is not None and error <= REBUILT_NOISE_MARGIN * _outputs_error(noisy.values, got.values):
+        return None
+    return error
 
 
 def _outputs_error(got: Tensor, expected: Tensor) -> float:

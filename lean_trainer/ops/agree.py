@@ -1,7 +1,7 @@
 """Whether two results agree: the one comparison, and every bound that a check holds it to."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,6 +10,45 @@ from torch import Tensor
 from .tensors import rounds_like_half
 
 NOISE_MARGIN = 3  # an error may be this many times what rounding does to the stock way
+REBUILT_NOISE_MARGIN = 10  # the same for a model that may have been rebuilt on another device
+Results = Tensor | Sequence[Tensor] | Mapping[str, Tensor]
+
+
+class Bound(NamedTuple):
+    """On a relative error. No model widens it."""
+
+    exact: float  # in fp32
+    rough: float  # in half precision, under TF32, or on quantised weights
+
+    def where(self, is_rough: bool) -> float:
+        return self.rough if is_rough else self.exact
+
+    def at(self, dtype: torch.dtype, device: torch.device) -> float:
+        return self.where(rounds_like_half(dtype, device))
+
+
+class Bounds:
+    # The probes, by `by_position`
+    SAME_SHAPE = Bound(2e-4, 4e-3)  # see "Same shape, same bits" in `probes/backbone.py`
+    ANY_SHAPE = Bound(2e-4, 0.15)
+    # One piece by itself
+    FORMULA = Bound(1e-5, 1e-5)  # of a norm, an MLP or a rotation, which are tried in fp32
+    ROUTER_LOSS = Bound(1e-4, 1e-4)
+    KERNEL = Bound(1e-4, 0.03)
+    PIECE = Bound(1e-3, 0.06)
+    MIXER = Bound(1e-3, 0.1)
+    MERGED_LAYER = Bound(1e-3, 1e-3)
+    # The whole model. A flipped choice of expert is ordinary rounding in half precision.
+    AUDIT_VALUE = Bound(1e-4, 0.1)  # the loss, or the hidden states
+    AUDIT_GRADIENT = Bound(2e-3, 0.5)
+    AUDIT_SCALE = Bound(2e-3, 0.15)
+    AUDIT_WORST = Bound(0.02, math.inf)
+    REAL_SIZE = Bound(2e-4, 0.02)
+    VERIFY = Bound(2e-3, 0.02)
+    VERIFY_WIDEST = Bound(2e-3, 0.4)  # between the two, the bound follows what rounding does to the model
+    # A saved model
+    FINGERPRINT = Bound(2e-5, 1e-3)
+    REBUILT = Bound(2e-3, 0.1)
 
 
 class Difference(NamedTuple):
@@ -19,10 +58,18 @@ class Difference(NamedTuple):
     name: str  # of that tensor
 
 
-def compare(got: Mapping[str, Tensor], expected: Mapping[str, Tensor], floor: float = 0.01) -> Difference:
+def worst_of(got: Results, expected: Results) -> float:
+    """The largest error of any one tensor, relative to its own norm."""
+    return compare(got, expected, floor=0).worst
+
+
+def compare(got: Results, expected: Results, floor: float = 0.01) -> Difference:
     """A tensor whose norm is under `floor` times the largest is held to the others' rounding."""
+    got, expected = _named(got), _named(expected)
     if not expected:
         return Difference(math.nan, math.nan, math.nan, "no parameter")
+    if {name: each.shape for name, each in got.items()} != {name: each.shape for name, each in expected.items()}:
+        return Difference(math.inf, math.inf, math.inf, "the shapes")
     gaps, norms, along = {}, {}, 0.0
     for name, tensor in expected.items():
         wanted = tensor.detach().float()
@@ -36,7 +83,7 @@ def compare(got: Mapping[str, Tensor], expected: Mapping[str, Tensor], floor: fl
     return Difference(math.hypot(*gaps.values()) / norm, abs(along) / norm**2, worst, name)
 
 
-def difference(got: Tensor, expected: Tensor) -> float:
+def by_position(got: Tensor, expected: Tensor) -> float:
     """The worst position's error, relative to how much the positions differ from each other. Takes (tokens, width)."""
     if got.shape != expected.shape:
         return float("inf")
@@ -45,6 +92,9 @@ def difference(got: Tensor, expected: Tensor) -> float:
     return ((got - expected).norm(dim=1).max() / spread).nan_to_num(float("inf")).item()
 
 
-def tolerances(dtype: torch.dtype, device: torch.device) -> tuple[float, float]:
-    """Bounds on `difference` between runs of the same shape, and between runs whose shapes round differently."""
-    return (4e-3, 0.15) if rounds_like_half(dtype, device) else (2e-4, 2e-4)
+def _named(results: Results) -> Mapping[str, Tensor]:
+    if isinstance(results, Mapping):
+        return results
+    if isinstance(results, Tensor):
+        return {"": results}
+    return {str(index): each for index, each in enumerate(results)}

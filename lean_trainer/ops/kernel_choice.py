@@ -9,7 +9,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ..utils.system import is_machine_fault, on_device_of
+from ..utils.system import on_device_of, refusal
+from .agree import Bounds
 from .cross_entropy import RowResult, RowSpec, torch_row_step
 from .layers import Activation, Gate, Rotate, Rotation, rope, torch_rotate
 
@@ -51,10 +52,8 @@ def _checked(what: str, place: str, try_triton: Callable[[], Kernel]) -> Kernel 
         with torch.no_grad():
             return try_triton()
     except Exception as error:  # compilers and drivers fail with every kind of exception
-        if is_machine_fault(error):
-            raise
         warnings.warn(
-            f"The Triton kernel for the {what} cannot be used on {place} ({type(error).__name__}: {error}). "
+            f"The Triton kernel for the {what} cannot be used on {place} ({refusal(error)}). "
             "It runs in plain torch instead: the same result, more slowly. Check that triton matches torch.",
             stacklevel=3,
         )
@@ -68,7 +67,7 @@ def _values(device: torch.device, dtype: torch.dtype, *shape: int) -> Tensor:
 
 def _require_close(got: object, expected: object, dtype: torch.dtype) -> None:
     """To the rounding of values of the size that `_values` makes."""
-    bound = max(1e-5, 4 * torch.finfo(dtype).eps)
+    bound = max(Bounds.FORMULA.exact, 4 * torch.finfo(dtype).eps)
     torch.testing.assert_close(got, expected, rtol=bound, atol=4 * bound)
 
 
@@ -83,8 +82,8 @@ def checked_row_step(device: torch.device, dtype: torch.dtype, variant: RowSpec,
         theirs = ours.clone()
         arguments = torch.tensor([0, 77, vocab - 1], device=device), variant, 1.0 if gradient else None
         got, expected = triton_row_step(ours, *arguments), torch_row_step(theirs, *arguments)
-        torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
-        torch.testing.assert_close(ours, theirs, rtol=max(1e-4, 2 * torch.finfo(dtype).eps), atol=1e-6)
+        torch.testing.assert_close(got, expected, rtol=Bounds.KERNEL.exact, atol=Bounds.KERNEL.exact)
+        torch.testing.assert_close(ours, theirs, rtol=max(Bounds.KERNEL.exact, 2 * torch.finfo(dtype).eps), atol=1e-6)
         return triton_row_step
 
     return _checked("loss", f"{device} in {dtype}", try_triton) or torch_row_step

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from .. import compat
 from ..utils.patch import swap
-from ..utils.system import is_machine_fault
+from ..utils.system import raise_machine_fault
 from .tensors import borrowed_randomness
 
 _BACKWARDS = torch.autograd.grad, torch.autograd.backward, Tensor.backward
@@ -155,8 +155,7 @@ class Watch:
             with borrowed_randomness(device) if torch.Tag.nondeterministic_seeded in func.tags else nullcontext():
                 other = func(*other_args, **other_kwargs)
         except (RuntimeError, IndexError) as error:  # the operator accepts only some values at the placeholders
-            if is_machine_fault(error):
-                raise
+            raise_machine_fault(error)
             self.has_escaped = True
             return func(*args, **kwargs)
         result = func(*args, **kwargs)

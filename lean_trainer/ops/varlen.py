@@ -17,9 +17,10 @@ from torch.nn import functional as F
 
 from .. import compat
 from ..saving import Switch
-from ..utils.system import is_machine_fault
+from ..utils.system import refusal
+from .agree import Bounds, worst_of
 from .attention import dense_attention, has_flash
-from .tensors import Context, autocast, first_order, is_ampere_or_later, rounds_like_half
+from .tensors import Context, autocast, first_order, is_ampere_or_later
 
 _CAUSAL_FROM_BOTTOM_RIGHT = 2
 _ALIGNMENT = 8
@@ -197,10 +198,8 @@ def _first_use_problem(
         with torch.enable_grad(), keep, autocast(device, None):
             error = _error(kernel, device, dtype, heads, width, drops)
     except (RuntimeError, TypeError, ValueError) as failure:
-        if is_machine_fault(failure):
-            raise
-        return f"the {kernel.name} kernel failed ({str(failure).strip().splitlines()[0]})"
-    agrees = error <= (0.03 if rounds_like_half(dtype, device) else 1e-4)
+        return f"the {kernel.name} kernel failed ({refusal(failure)})"
+    agrees = error <= Bounds.KERNEL.at(dtype, device)
     return None if agrees else f"the {kernel.name} kernel was {error:.1%} away from SDPA on this card"
 
 
@@ -227,5 +226,4 @@ def _error(
     got, expected = ([output, *torch.autograd.grad(output, operands, upstream)] for output in outputs)
     if drops and torch.cuda.get_device_capability(device) not in ((8, 0), (9, 0)) and width > 192:
         raise RuntimeError("its backward takes no dropout with heads this large on this card")
-    errors = [(a.float() - b.float()).norm() / b.float().norm() for a, b in zip(got, expected, strict=True)]
-    return torch.stack(errors).max().nan_to_num(torch.inf).item()
+    return worst_of(got, expected)

@@ -25,7 +25,7 @@ from ..core import Capabilities, Counting, MixerWay, Origin, Record
 from ..modules.forwards import is_offloaded
 from ..modules.parts import configs, input_vocab, narrowest_dtype, sharding_of, text_config, without_peft
 from ..modules.trial import Traces, switch_off_dropout, trial, trial_ids
-from ..ops.agree import difference, tolerances
+from ..ops.agree import Bounds, by_position
 from ..ops.tensors import borrowed_randomness, upload
 from ..planning.sequences import PACKING_KEYS, LeftPadding, TokenSequence, packed, padded
 from ..sequence.attention import LayoutAttention, variable_lengths
@@ -33,7 +33,7 @@ from ..sequence.layout import lay_out
 from ..sequence.mixers import attention_classes
 from ..utils.distributed import all_agree
 from ..utils.patch import swap
-from ..utils.system import is_machine_fault
+from ..utils.system import refusal
 from .caches import (
     Way,
     common_start_once,
@@ -169,7 +169,7 @@ class Probe:
         return all_agree(verdict, self.device) if self.together else verdict
 
     def _bounds(self) -> tuple[float, float]:
-        return tolerances(self.found.dtype, self.device)
+        return Bounds.SAME_SHAPE.at(self.found.dtype, self.device), Bounds.ANY_SHAPE.at(self.found.dtype, self.device)
 
     def _run(self, inputs: dict[str, Any], *contexts: AbstractContextManager[Any]) -> Any:
         """The model's outputs, or None if it cannot take these inputs."""
@@ -179,10 +179,8 @@ class Probe:
                 stack.enter_context(context)
             try:
                 return self.call(**upload(inputs, self.device))
-            except Exception as error:  # a model refuses what it does not support in any way it likes
-                if is_machine_fault(error):
-                    raise
-                self.failure = f"{type(error).__name__}: {error}"
+            except Exception as error:
+                self.failure = refusal(error)
                 return None
 
     def _output(self, inputs: dict[str, Any], *contexts: AbstractContextManager[Any]) -> Tensor | None:
@@ -196,10 +194,10 @@ class Probe:
     def _error(self, got: Tensor | None, order: Sequence[int]) -> float:
         """How far the output for these sequences, laid end to end, is from the reference."""
         expected = torch.cat([self.reference[index, : _LENGTHS[index]] for index in order])
-        return float("inf") if got is None else difference(got[0, -len(expected) :], expected)
+        return float("inf") if got is None else by_position(got[0, -len(expected) :], expected)
 
     def _is_causal(self) -> bool:
-        return self._agree(difference(self.reference[-1, :_PREFIX], self.reference[0, :_PREFIX]) <= self._bounds()[0])
+        return self._agree(by_position(self.reference[-1, :_PREFIX], self.reference[0, :_PREFIX]) <= self._bounds()[0])
 
     def _runs_alone(self) -> bool:
         """Whether a sequence's output is blind to right padding and to other sequences. Packing shows that too."""
@@ -254,7 +252,7 @@ class Probe:
         # The same tokens again, so that each expert gets as many. See "Same shape, same bits".
         second = self._packed([1, *tree, 2]) if first is not None and same_shape < any_shape else first
         if first is not None and second is not None:  # noqa: SIM102
-            if self._agree(max(difference(first[index], second[index]) for index in first) <= same_shape):
+            if self._agree(max(by_position(first[index], second[index]) for index in first) <= same_shape):
                 return True
         self.found = replace(self.found, first_position=0)
         return False
@@ -295,9 +293,9 @@ class Probe:
             same_shape, any_shape = self._bounds()
             if both is not None and not self.found.has_prefix:
                 expected, other = both[:, -len(sequence) :]
-                if difference(other, expected) <= same_shape:
-                    restart = difference(self.reference[1, : len(sequence)], expected)
-                    keep = keep if moved is None else difference(moved[0], expected)
+                if by_position(other, expected) <= same_shape:
+                    restart = by_position(self.reference[1, : len(sequence)], expected)
+                    keep = keep if moved is None else by_position(moved[0], expected)
             # In half precision the bound is wide, so the worse way must also be nearly as good as the better.
             bound = min(any_shape, max(4 * min(keep, restart), same_shape))
             self.answers["left"] = LeftPadding(self._agree(keep <= bound), self._agree(restart <= bound))
@@ -332,7 +330,7 @@ class Probe:
                     outputs.append(self._output(inputs))
             got, expected = outputs
             self.answers[way] = (
-                got is not None and expected is not None and difference(got[:, 0], expected[:, 0]) <= self._bounds()[1]
+                got is not None and expected is not None and by_position(got[:, 0], expected[:, 0]) <= self._bounds()[1]
             )
         return self.answers.get(way, False)
 

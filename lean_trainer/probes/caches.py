@@ -24,14 +24,13 @@ from ..core import Layout, MixerWay
 from ..modules.forwards import own_forward, swap_forwards
 from ..modules.parts import narrowest_dtype
 from ..modules.trial import detached_twins, switch_off_dropout, trial
-from ..ops.agree import compare
-from ..ops.tensors import rounds_like_half
+from ..ops.agree import Bounds, compare, worst_of
 from ..planning.sequences import TokenSequence
 from ..sequence.layout import lay_out
 from ..sequence.mixer_plan import States, plan_mixer
 from ..sequence.mixers import Arguments, DevicePlan, Forward, accepted_by, boundaries, named_arguments, run_in_rows
 from ..sequence.prefill import CACHE_NAMES, CommonStart, Prefill
-from ..utils.system import is_machine_fault
+from ..utils.system import raise_machine_fault
 
 _TREE = (9, 8, 7, 4), (0, 5, 3, 0)  # lengths, and what each shares with the one before
 _PAIR = (6, 5)
@@ -70,9 +69,8 @@ def probing_mixers(mixers: list[nn.Module], ways: dict[type, MixerWay], may_stop
 def _passes(check: Callable[[], bool]) -> bool:
     try:
         return check()
-    except Exception as error:  # a mixer refuses what it does not support in any way it likes
-        if is_machine_fault(error):
-            raise
+    except Exception as error:
+        raise_machine_fault(error)
         return False
 
 
@@ -82,7 +80,7 @@ class _MixerProbe:
         self.first = next(name for name, value in named.items() if isinstance(value, Tensor))
         hidden = named[self.first]
         self.shape, self.device = hidden.shape[:2], hidden.device
-        self.bound = 0.1 if rounds_like_half(narrowest_dtype(mixer, self.device, hidden), self.device) else 1e-3
+        self.bound = Bounds.MIXER.at(narrowest_dtype(mixer, self.device, hidden), self.device)
 
     def carries_state(self) -> bool:
         layout = lay_out(*_TREE)
@@ -120,11 +118,11 @@ class _MixerProbe:
         flows, weights, inputs = [], [], [named[self.first], *self.trained]
         for each in (output, self._in_rows(named, layout, with_states=False)[0]):
             slope, *parts = torch.autograd.grad(_projected(each), inputs, materialize_grads=True)
-            flows.append({str(index): tensor for index, tensor in enumerate((*_tensors(each), slope))})
-            weights.append({str(index): tensor for index, tensor in enumerate(parts)})
+            flows.append([*_tensors(each), slope])
+            weights.append(parts)
         if self.trained and compare(weights[0], weights[1], floor=0.1).worst > self.bound:
             return False
-        return compare(flows[0], flows[1], floor=0).worst <= self.bound
+        return worst_of(*flows) <= self.bound
 
 
 def _tensors(output: object) -> list[Tensor]:

@@ -32,12 +32,12 @@ from ..modules.parts import (
     text_config,
     without_peft,
 )
+from ..ops.agree import Bounds
 from ..planning.sequences import padded, target_mask
 from ..saving import Fallback
 from ..utils.patch import swap
 from .backbone import ROUTER_LOSS, Probe
 
-_BOUND = 1e-4
 ExtraTerm = Callable[[AbstractContextManager[None]], float | None]  # of the loss, from a forward in that context
 _COLUMNS = 2048
 
@@ -60,7 +60,7 @@ def probe_router_loss(model: nn.Module, mask: Tensor, extra_term: ExtraTerm) -> 
     except (Fallback, RuntimeError):  # its routers' outputs are something else
         return None
     for place, value in zip(places, values, strict=True):
-        if extra and abs(extra - value * expected) <= _BOUND * extra:
+        if extra and abs(extra - value * expected) <= Bounds.ROUTER_LOSS.exact * extra:
             return RouterLoss(backbone, chosen, partial(getattr, *place))
     return None
 
@@ -150,7 +150,7 @@ class LossProbe(Probe):
         labels = batch["labels"].copy()
         labels[:, 0] = logits[:, -labels.shape[1]].argmin(-1).cpu().numpy()
         outputs = self._run(batch | {"labels": labels})
-        return outputs is not None and abs(float(loss_of(outputs)) - loss) > 1e-4 * abs(loss)
+        return outputs is not None and abs(float(loss_of(outputs)) - loss) > Bounds.AUDIT_VALUE.exact * abs(loss)
 
     def _scored_output(
         self, inputs: dict[str, Any], scored: Tensor, running: AbstractContextManager[None]

@@ -19,13 +19,12 @@ from ..core import Origin, RunContext
 from ..modules.parts import find_backbone, precision_of
 from ..modules.snapshot import CodeOutline
 from ..modules.trial import dithered, settings_of, switch_off_dropout, trial
-from ..ops.agree import NOISE_MARGIN, compare
+from ..ops.agree import NOISE_MARGIN, Bounds, compare
 from ..ops.tensors import rounds_like_half
 from ..utils.patch import swap
 from .backbone import Probe
 from .origin import is_known
 
-_BOUND_IN_FP32, _BOUND_IN_HALF = 2e-4, 0.02
 Forward = Callable[[], Tensor]
 
 
@@ -49,20 +48,20 @@ class RealSize:
 def agree(model: nn.Module, context: RunContext, origin: Origin, stock: Forward, lean: Forward) -> bool:
     """Whether the two forwards give one result, to within rounding. Sharded ranks run equally many of them."""
 
-    def run(forward: Forward) -> dict[str, Tensor]:
+    def run(forward: Forward) -> Tensor:
         with trial(model, context.device, model.training, origin.foreign), torch.no_grad():
             switch_off_dropout(model)
-            return {"": forward()}
+            return forward()
 
     expected, dtype = run(stock), precision_of(model, context)
     error = compare(run(lean), expected).total
     if not rounds_like_half(dtype, context.device):
-        return error <= _BOUND_IN_FP32
-    if error <= _BOUND_IN_HALF and not context.sharding:
+        return error <= Bounds.REAL_SIZE.exact
+    if error <= Bounds.REAL_SIZE.rough and not context.sharding:
         return True
     with dithered(model, dtype):
         noise = compare(run(stock), expected).total
-    return error <= max(_BOUND_IN_HALF, NOISE_MARGIN * noise)
+    return error <= max(Bounds.REAL_SIZE.rough, NOISE_MARGIN * noise)
 
 
 class Backbone:

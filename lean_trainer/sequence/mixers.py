@@ -34,7 +34,7 @@ from ..modules.forwards import own_forward, swap_forwards
 from ..ops.attention import take_rows
 from ..ops.tensors import borrowed_randomness, upload
 from ..utils.patch import swap
-from ..utils.system import is_machine_fault
+from ..utils.system import raise_machine_fault
 from .layout import lay_out
 from .masks import NAME_PREFIX, LayoutMask
 from .mixer_plan import MixerPlan, States, plan_mixer
@@ -314,6 +314,5 @@ def _called(mixer: nn.Module, names: tuple[str, ...], trial: Callable[[], object
         try:
             trial()
         except (RuntimeError, AssertionError, ValueError) as error:  # a kernel refuses quantised bytes
-            if is_machine_fault(error):
-                raise
+            raise_machine_fault(error)
     return called

@@ -17,7 +17,7 @@ from ..modules.parts import find_head, input_embeddings
 from ..ops.tensors import borrowed_randomness
 from ..plan import Decision
 from ..utils.patch import swap
-from ..utils.system import is_machine_fault
+from ..utils.system import refusal
 
 FALLBACK = "adamw_torch"
 # Optimizers that need another library or a kernel, for a smaller or faster state.
@@ -56,10 +56,7 @@ def _usable_arguments(args: TrainingArguments, model: nn.Module, choose: Callabl
     try:
         _try_a_step(*choose(args, model), args.device)
     except Exception as error:  # missing libraries and missing kernels fail in many ways
-        if is_machine_fault(error):
-            raise
-        cause = str(error).strip().partition("\n")[0]
-        problem = f"optim={name!r} cannot run here ({type(error).__name__}: {cause})."
+        problem = f"optim={name!r} cannot run here ({refusal(error)})."
         if "adamw" not in name:
             raise ValueError(f"{problem} Install its library, or use optim={FALLBACK!r}.") from error
         trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]

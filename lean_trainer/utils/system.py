@@ -181,9 +181,17 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
 
 
-def is_machine_fault(error: BaseException) -> bool:
-    """Such an error says nothing about the code that met it, so a check raises it instead of turning a saving off."""
-    return is_out_of_memory(error) or isinstance(error, UnreadableWeights)
+def raise_machine_fault(error: Exception) -> None:
+    """A lack of memory or of a file says nothing about the code that met it, so a check must not catch it."""
+    if is_out_of_memory(error) or isinstance(error, UnreadableWeights):
+        raise error
+
+
+def refusal(error: Exception) -> str:
+    """What a check has learnt from an error. A model refuses what it does not support in any way it likes."""
+    raise_machine_fault(error)
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
 
 
 @functools.cache
