@@ -15,7 +15,7 @@ from torch import nn
 from ..config import OFFLOAD_CHOICES, check_choice, format_bytes, parse_bytes
 from ..core import Capabilities, MemoryPolicy, Pack, Record, RunContext
 from ..modules.parts import feeds_prefix_through_cache, without_peft
-from ..modules.snapshot import Settings
+from ..modules.snapshot import Snapshot
 from ..plan import Decision
 from ..saving import Saving, Switch
 from ..utils import system
@@ -47,7 +47,7 @@ class Checkpointing(Saving):
         # A stateful layer changes its own attributes, which must not be put back.
         is_unknown = (context.users_objective or capabilities.users_objective) and not context.masks_padding
         if is_unknown and not (self.obstacle or self.stateful):
-            self.scope.settings = list(map(Settings, self.layers.all))
+            self.scope.settings = [Snapshot(layer.modules()) for layer in self.layers.all]
 
     @property
     def layers(self) -> Layers:

@@ -20,7 +20,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from .. import compat
 from ..core import MemoryPolicy, Record
 from ..modules.parts import STREAMED, feeds_prefix_through_cache, without_peft
-from ..modules.snapshot import Settings
+from ..modules.snapshot import Snapshot
 from ..sequence.attention import running
 from ..utils.patch import swap
 from ..utils.system import HeapWatch
@@ -76,7 +76,7 @@ class LayerScope:
     def __init__(self, model: nn.Module) -> None:
         self.layers = Layers(model)
         self.ceiling = math.inf  # the most resident memory that a run on a CPU may hold
-        self.settings: list[Settings] = []  # of each layer, where an objective may change them before the recompute
+        self.settings: list[Snapshot] = []  # of each layer, where an objective may change them before the recompute
         self.offloader: Offloader | None = None
         self.tile: Tile | None = None
 

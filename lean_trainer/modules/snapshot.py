@@ -1,12 +1,15 @@
-"""Remembering how modules are set up, to notice a change or to undo it."""
+"""Remembering how modules are set up.
+
+A `Snapshot` can put their settings back, after a check or for a recompute. An `Outline` only notices that their code has
+changed, and is quick enough for every call of a layer.
+"""
 
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
-from itertools import chain, islice
-from operator import attrgetter, is_, is_not, methodcaller
+from itertools import chain, compress
+from operator import attrgetter, is_, methodcaller
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -16,8 +19,6 @@ from .. import compat
 
 _forward_of = methodcaller("get", "forward")
 _class_forward = attrgetter("forward")
-_requires_grad = attrgetter("requires_grad")
-_is_present = partial(is_not, None)
 _CONTAINERS = (dict, list, set, deque)
 _LONGEST_COPIED = 10_000  # a longer container holds data rather than state, and only its growth is undone
 
@@ -76,102 +77,95 @@ def _functions_in(table: Mapping[str, object]) -> tuple[Mapping[str, object], li
 
 
 class Reading(NamedTuple):
-    sizes: list[int]
-    keys: list[object]
-    values: list[object]
+    sizes: list[int]  # of all the containers
+    filled: list[Any]  # those that were not empty
+    contents: list[Any]  # a copy of each of these
     trains: list[bool]
 
 
-class Settings:
-    """Reading takes about two microseconds for each module, as none of it runs in Python."""
+class Snapshot:
+    """The modules' attributes, hooks and adapters, what their containers hold, and which of their parameters train.
 
-    def __init__(self, root: nn.Module) -> None:
-        self.weights = list(filter(None, map(compat.own_parameters, root.modules())))
-        self.tables: list[dict[Any, Any]] = []
-        for module in root.modules():
-            weights = compat.own_parameters(module), compat.own_buffers(module)
-            hooks = *compat.forward_hooks(module), *compat.backward_hooks(module)
-            filled = [each for each in vars(module).values() if isinstance(each, dict) and each]
-            self.tables += vars(module), *hooks
-            self.tables += [each for each in filled if not any(each is other for other in (*weights, *hooks))]
+    `others` are further containers. The weights themselves are left alone, as sharding swaps those.
+    """
 
-    @property
-    def parameters(self) -> Iterator[nn.Parameter]:
-        """They are looked up each time, as FSDP puts the gathered ones in the place of its shards."""
-        return filter(_is_present, chain.from_iterable(map(dict.values, self.weights)))
+    def __init__(self, modules: Iterable[nn.Module], others: Iterable[dict[str, Any]] = ()) -> None:
+        self.containers: list[Any] = list(others)
+        self.places: list[tuple[dict[str, Any], str]] = []
+        self.containers += [each for table in self.containers for each in _containers_in(table)]
+        for module in modules:
+            parameters, buffers = compat.own_parameters(module), compat.own_buffers(module)
+            self.containers.append(vars(module))
+            inner = _containers_in(vars(module))
+            self.containers += [each for each in inner if each is not parameters and each is not buffers]
+            self.places += [(parameters, name) for name, weight in parameters.items() if weight is not None]
 
     def read(self) -> Reading:
-        filled = list(filter(None, self.tables))
-        return Reading(
-            list(map(len, self.tables)),
-            list(chain.from_iterable(map(dict.keys, filled))),
-            list(chain.from_iterable(map(dict.values, filled))),
-            list(map(_requires_grad, self.parameters)),
-        )
+        filled = [each for each in filter(None, self.containers) if len(each) <= _LONGEST_COPIED]
+        return Reading(list(map(len, self.containers)), filled, list(map(_copy, filled)), self._trains())
 
-    def restore(self, reading: Reading) -> None:
-        items = zip(reading.keys, reading.values, strict=True)
-        for table, size in zip(self.tables, reading.sizes, strict=True):
-            before = dict(islice(items, size))
-            before |= {name: table[name] for name in compat.ZERO_COUNTERS if name in table}
-            if list(table) != list(before) or not all(map(is_, table.values(), before.values())):
-                table.clear()
-                table.update(before)
-        for parameter, trains in zip(self.parameters, reading.trains, strict=True):
-            if parameter.requires_grad != trains:
-                parameter.requires_grad_(trains)
+    def _trains(self) -> list[bool]:
+        return [getattr(table.get(name), "requires_grad", False) for table, name in self.places]
+
+    def is_as(self, reading: Reading) -> bool:
+        if list(map(len, self.containers)) != reading.sizes or self._trains() != reading.trains:
+            return False
+        return all(map(_holds, reading.filled, reading.contents))
+
+    def restore(self, reading: Reading, kept: Collection[str] = ()) -> None:
+        """The attributes that are named in `kept` stay as they are now."""
+        for container, size in compress(zip(self.containers, reading.sizes, strict=True), self.containers):
+            if not size:
+                container.clear()
+            elif size > _LONGEST_COPIED and isinstance(container, list):
+                del container[size:]
+        for container, contents in zip(reading.filled, reading.contents, strict=True):
+            if not _holds(container, contents):
+                _refill(container, contents, kept)
+        for (table, name), now, before in zip(self.places, self._trains(), reading.trains, strict=True):
+            if now != before and table.get(name) is not None:
+                table[name].requires_grad_(before)
 
     @contextmanager
     def as_at(self, reading: Reading) -> Iterator[None]:
-        now = self.read()
-        if (now.sizes, now.trains) == (reading.sizes, reading.trains) and all(map(is_, now.values, reading.values)):
+        """For a recompute, after an objective has changed the layer since its forward, as `set_adapter` does."""
+        if self.is_as(reading):
             yield
             return
-        self.restore(reading)
+        now = self.read()
+        self.restore(reading, compat.ZERO_COUNTERS)
         try:
             yield
         finally:
-            self.restore(now)
+            self.restore(now, compat.ZERO_COUNTERS)
 
 
-class Snapshot:
-    """The contents of dicts, lists, sets and deques, which `restore` puts back into the same containers."""
+def _containers_in(table: dict[str, Any]) -> list[Any]:
+    return [each for each in table.values() if isinstance(each, _CONTAINERS)]
 
-    def __init__(self) -> None:
-        # Flat lists, because a model has tens of thousands of these, and as many pairs would wake the collector.
-        self.containers: list[Any] = []
-        self.contents: list[Any] = []
-        self.empty: list[Any] = []
-        self.lengths: list[tuple[list[Any], int]] = []
 
-    def add(self, container: Any, depth: int, skip: Collection[int] = ()) -> "Snapshot":
-        """Remember a container, and those inside it down to `depth`, except the ones whose ids are in `skip`."""
-        if len(container) > _LONGEST_COPIED:
-            self.lengths += [(container, len(container))] if isinstance(container, list) else []
-            return self
-        is_mapping = isinstance(container, dict)
-        self.containers.append(container)
-        self.contents.append(dict(container) if is_mapping else list(container))
-        for value in (container.values() if is_mapping else container) if depth else ():
-            if isinstance(value, _CONTAINERS) and id(value) not in skip:
-                if value:
-                    self.add(value, depth - 1, skip)
-                else:
-                    self.empty.append(value)
-        return self
+def _copy(container: Any) -> Any:
+    return dict(container) if isinstance(container, dict) else list(container)
 
-    def restore(self) -> None:
-        for container in filter(None, self.empty):
-            container.clear()
-        for container, contents in zip(self.containers, self.contents, strict=True):
-            if isinstance(container, dict):
-                for key in container.keys() - contents:
-                    del container[key]
-                for key in contents:
-                    if key not in container or container[key] is not contents[key]:
-                        container[key] = contents[key]
-            else:
-                container.clear()
-                (container.update if isinstance(container, set) else container.extend)(contents)
-        for container, length in self.lengths:
-            del container[length:]
+
+def _holds(container: Any, contents: Any) -> bool:
+    """Whether it holds these very objects."""
+    if len(container) != len(contents) or not all(map(is_, container, contents)):
+        return False
+    return not isinstance(container, dict) or all(map(is_, container.values(), contents.values()))
+
+
+def _refill(container: Any, contents: Any, kept: Collection[str]) -> None:
+    if isinstance(container, dict):
+        contents = contents | {name: container[name] for name in kept if name in container}
+        for key in container.keys() - contents:  # not `clear`, as another thread may be reading an attribute
+            del container[key]
+        container.update(contents)
+        for key in contents if isinstance(container, OrderedDict) else ():  # hooks run in this order
+            container.move_to_end(key)
+        return
+    container.clear()
+    if isinstance(container, set):
+        container.update(contents)
+    else:
+        container.extend(contents)

@@ -31,13 +31,11 @@ def trial(
     model: nn.Module, device: torch.device, training: bool = False, foreign: Collection[nn.Module] = ()
 ) -> Iterator[Traces]:
     """Run `model` in the given mode. Its attributes, hooks and buffers, and the random state, are put back after."""
-    modules, snapshot, traces = list(model.modules()), Snapshot(), Traces()
-    for module in modules:
-        snapshot.add(vars(module), 1, skip=(id(compat.own_parameters(module)),))  # sharding swaps those itself
-    for module in (*foreign, *(each for each in modules if _is_pefts_helper(each))):
-        for value in vars(module).values():  # plain objects of its own, such as a sampler
-            if hasattr(value, "__dict__") and not callable(value) and not isinstance(value, Tensor):
-                snapshot.add(vars(value), 1)
+    modules, traces = list(model.modules()), Traces()
+    owners = (*foreign, *filter(_is_pefts_helper, modules))
+    helpers = [vars(value) for owner in owners for value in vars(owner).values() if _is_plain_object(value)]
+    snapshot = Snapshot(modules, [*helpers, *map(compat.own_buffers, modules)])
+    reading = snapshot.read()
     children = _children(modules)
     before = {module: _state(module) for module in foreign}
     for module in modules:
@@ -52,11 +50,16 @@ def trial(
     finally:
         traces.rebuilt = children != _children(modules)
         traces.stateful = next((type(each).__name__ for each in before if _has_moved(each, before[each])), None)
-        snapshot.restore()
+        snapshot.restore(reading)
 
 
 def _children(modules: list[nn.Module]) -> list[nn.Module]:
     return [child for module in modules for child in compat.own_children(module).values()]
+
+
+def _is_plain_object(value: object) -> bool:
+    """Whether it is one in which a module may keep state, such as a sampler."""
+    return hasattr(value, "__dict__") and not callable(value) and not isinstance(value, Tensor)
 
 
 def _is_pefts_helper(module: nn.Module) -> bool:
