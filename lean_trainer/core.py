@@ -43,6 +43,15 @@ class RunContext:
     trainer_counts_first_label: bool = False
 
 
+class Repeat(NamedTuple):
+    """A layer between the `first` and the `last` of its kind."""
+
+    stack: nn.ModuleList
+    place: int
+    first: nn.Module
+    last: nn.Module
+
+
 @dataclass(frozen=True)
 class Origin:
     """What is not known about a model's code. Two equal origins mean that the model has not been rebuilt."""
@@ -54,6 +63,7 @@ class Origin:
     owns_loss: bool = False  # whether the code that makes the loss is among these, or is an unknown adapter's
     needs_stock_batches: str | None = None  # why the model must see exactly the batches that Trainer gives it
     fingerprint: tuple[int, ...] = ()
+    repeats: tuple[Repeat, ...] = field(default=(), compare=False)  # the layers that a check may leave out
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import math
 import os
 import textwrap
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -37,8 +37,8 @@ from .memory.layer_scope import Layers
 from .memory.pieces import SLICE_BYTES
 from .memory.streamer import Copier, Mapper
 from .memory.tiling import Tiler, tile_tokens
-from .modules.forwards import own_forward, swap_forward
 from .modules.parts import find_backbone, find_head, input_embeddings, lora_layers, text_config, without_peft
+from .modules.trial import find_repeats
 from .plan import html_table
 from .planning.cost import Cost, on_layout, price_experts, price_weight_copies, stacks_of
 from .planning.policy import HEADROOM, MOST_TOKENS, Choices, pack_tokens
@@ -304,7 +304,7 @@ def _costs(model: nn.Module, layers: Layers, lacks_kernel: bool) -> tuple[Cost, 
     is_grouped = (getattr(config, "num_key_value_heads", None) or math.inf) < getattr(config, "num_attention_heads", 0)
     norms, mlps, head = find_norms(model), find_mlps(model), head_cost(find_head(model), dtype)
     tokens, blocks = trial_length(model, 251), Tiler(layers.all).blocks
-    costs = []
+    repeats, costs = find_repeats(model), []
     with compat.fake_tensors():
         _make_fake(model)
         for fused in (False, True):
@@ -317,10 +317,8 @@ def _costs(model: nn.Module, layers: Layers, lacks_kernel: bool) -> tuple[Cost, 
                     stack.enter_context(installed(expert_forwards(outermost(model))))
                 elif lacks_kernel and is_grouped:
                     stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-                firsts = _run_each_kind_once(layers.all, stack)
                 forward = partial(_call_with_cache, backbone if fused else whole)  # the fused loss saves no logits
-                cost = measure(model, forward, tokens, layers.all, blocks, head)
-            costs.append(replace(cost, layers=[cost.layers[first] for first in firsts]))
+                costs.append(measure(model, forward, tokens, torch.device("cpu"), layers.all, blocks, head, repeats))
     return costs[0], costs[1]
 
 
@@ -339,25 +337,3 @@ def _make_fake(model: nn.Module) -> None:
         table for module in model.modules() for table in (compat.own_parameters(module), compat.own_buffers(module))
     ):
         table.update({name: twins.get(id(tensor), tensor) for name, tensor in table.items()})
-
-
-def _run_each_kind_once(layers: list[Any], stack: ExitStack) -> list[int]:
-    """Make a layer repeat the output of an earlier one of the same build. Returns whose cost stands for each."""
-    seen: dict[Any, int] = {}
-    outputs: dict[int, Any] = {}
-    firsts = []
-    for index, layer in enumerate(layers):
-        settings = [
-            v for m in layer.modules() for k, v in vars(m).items() if isinstance(v, bool | str) or "window" in k
-        ]
-        # The first layer is a kind of its own: its input may need no gradient.
-        first = seen.setdefault((index == 0, repr(settings), tuple(p.shape for p in layer.parameters())), index)
-        firsts.append(first)
-        stack.enter_context(swap_forward(layer, partial(_once, outputs, first, own_forward(layer))))
-    return firsts
-
-
-def _once(outputs: dict[int, Any], key: int, forward: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
-    if key not in outputs:
-        outputs[key] = forward(*args, **kwargs)
-    return outputs[key]

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from ..core import Capabilities, Counted, CountedMicroBatch, MemoryPolicy, Shape
 from ..modules.parts import find_backbone, input_vocab, precision_of
-from ..modules.trial import detached_twins, dithered, switch_off_dropout, trial, trial_ids
+from ..modules.trial import detached_twins, dithered, switch_off_dropout, trial, trial_ids, without_repeats
 from ..ops.agree import NOISE_MARGIN, Bounds, compare
 from ..ops.tensors import RandomState, autocast, rounds_like_half, upload
 from ..planning.sequences import Batch, TokenSequence, padded, to_host
@@ -103,7 +103,8 @@ class _Audit:
         self.is_token_mean = not known.capabilities.users_objective
         self.training = True
         self.layers = tuple(range(len(self.savings.remedies.checkpointing.layers.all))) if with_recompute else ()
-        self.sampled = _sampled_parameters(self.model, known.watcher.origin.foreign)
+        with without_repeats(known.watcher.origin.repeats):
+            self.sampled = _sampled_parameters(self.model, known.watcher.origin.foreign)
         self.dtype = precision_of(self.model, known.context)
         self.is_rough = rounds_like_half(self.dtype, self.device)
         self.checked_alone = [self.savings.regroup, self.savings.unpad, self.savings.share_prefixes]
@@ -112,7 +113,8 @@ class _Audit:
         """Run the stock way, and compare the pieces that these savings replace."""
         if not self.is_token_mean and self.backbone is None:
             return False
-        nodes = Nodes(self.model, self.device)
+        with without_repeats(self.known.watcher.origin.repeats):
+            nodes = Nodes(self.model, self.device)
         pieces: dict[Saving, list[nn.Module]] = {}
         for saving in () if self.known.context.sharding else filter(lambda each: each.is_on, savings):
             pieces[saving] = nodes.replaced(partial(self._only, list(pieces)), partial(self._only, [*pieces, saving]))
@@ -242,7 +244,9 @@ class _Audit:
         known, model = self.known, self.model
         checkpointing, offload, _ = self.savings.remedies
         before = RandomState(self.device)
-        with trial(model, self.device, self.training, known.watcher.origin.foreign) as traces, ExitStack() as stack:
+        with ExitStack() as stack:
+            stack.enter_context(without_repeats(known.watcher.origin.repeats))
+            traces = stack.enter_context(trial(model, self.device, self.training, known.watcher.origin.foreign))
             switch_off_dropout(model)
             if not checkpointing.obstacle:
                 stack.enter_context(checkpointing.layers.checkpointed(self.layers))

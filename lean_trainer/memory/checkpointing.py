@@ -38,6 +38,7 @@ class Checkpointing(Saving):
 
     def setup(self, model: nn.Module, context: RunContext, capabilities: Capabilities) -> None:
         self.scope = LayerScope(model)
+        self.repeats = capabilities.origin.repeats
         self.stateful = capabilities.stateful or capabilities.origin.needs_stock_batches
         compiled = "torch.compile manages checkpointing itself" if context.compiled else None
         self.obstacle = context.unsupported or self.layers.obstacle or compiled

@@ -237,9 +237,7 @@ def proof_of(model: nn.Module, is_for_later: bool = False) -> Note:
 
 
 def digest_of(model: nn.Module, name: str) -> str:
-    from peft import get_peft_model_state_dict
-
-    return digest(get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False))
+    return digest({key: tensor for key, tensor in model.state_dict().items() if name in key.split(".")})
 
 
 def noted_outputs(note: Note) -> Outputs:

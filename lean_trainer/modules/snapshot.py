@@ -1,7 +1,7 @@
 """Remembering how modules are set up.
 
-A `Snapshot` can put their settings back, after a check or for a recompute. An `Outline` only notices that their code has
-changed, and is quick enough for every call of a layer.
+A `Snapshot` can put their settings back, after a check or for a recompute. An `Outline` only notices that their code
+has changed, and is quick enough for every call of a layer.
 """
 
 import sys
@@ -161,8 +161,9 @@ def _refill(container: Any, contents: Any, kept: Collection[str]) -> None:
         for key in container.keys() - contents:  # not `clear`, as another thread may be reading an attribute
             del container[key]
         container.update(contents)
-        for key in contents if isinstance(container, OrderedDict) else ():  # hooks run in this order
-            container.move_to_end(key)
+        if isinstance(container, OrderedDict):  # hooks run in this order
+            for key in contents:
+                container.move_to_end(key)
         return
     container.clear()
     if isinstance(container, set):

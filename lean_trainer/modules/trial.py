@@ -1,20 +1,33 @@
-"""Shared by the small trial runs that decide what is safe on a model."""
+"""Trial runs, which decide what is safe on a model and leave no trace on it.
+
+One of each kind
+    A deep model repeats a few kinds of layer, and a repeat of known code shows a check nothing new. So a check runs the
+    first and the last layer of each kind. The others give way to stand-ins that hold no weights and hand their input
+    on, which makes a check's cost follow the kinds of layer, and not their number.
+"""
 
 import re
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from .. import compat
+from ..core import Repeat
 from ..ops.tensors import borrowed_randomness
 from ..utils.patch import swap_item
-from .parts import input_embeddings, input_vocab
+from .forwards import has_class_forward
+from .parts import configs, input_embeddings, input_vocab
 from .snapshot import Snapshot
 
 _STATISTICS = 1 << 16  # a larger buffer of a known module is a table, which a forward does not update
+_STANDS_FOR = "lean_trainer_layer"
 _RATE = re.compile(r"dropout|pdrop|layerdrop|jitter|drop_(path|prob|rate)")
 
 
@@ -142,3 +155,78 @@ def dithered(model: nn.Module, dtype: torch.dtype) -> AbstractContextManager[obj
 
     embeddings = input_embeddings(model)
     return nullcontext() if embeddings is None else embeddings.register_forward_hook(dither)
+
+
+def find_repeats(model: nn.Module, special: Collection[nn.Module] = ()) -> tuple[Repeat, ...]:
+    """A layer with a `special` module is like no other. Such a module outside the layers may read any of them."""
+    stacks = [each for each in model.modules() if isinstance(each, nn.ModuleList) and _holds_layers(each)]
+    settings = [value for config in configs(model) for value in vars(config).values() if isinstance(value, list)]
+    repeats, outside = [], set(special)
+    for stack in stacks:
+        per_layer = [values for values in settings if len(values) == len(stack)]
+        kinds: dict[Hashable, list[int]] = defaultdict(list)
+        for place, layer in enumerate(stack):
+            modules = list(layer.modules())
+            if set(special).isdisjoint(modules):
+                kinds[tuple(map(_build_of, modules)), repr([values[place] for values in per_layer])].append(place)
+            outside.difference_update(modules)
+        for places in kinds.values():
+            repeats += [Repeat(stack, place, stack[places[0]], stack[places[-1]]) for place in places[1:-1]]
+    return () if outside else tuple(repeats)
+
+
+def _holds_layers(stack: nn.ModuleList) -> bool:
+    return len(set(stack)) == len(stack) > 2 and all(isinstance(each, GradientCheckpointingLayer) for each in stack)
+
+
+def _build_of(module: nn.Module) -> tuple[object, ...]:
+    weights = [each for each in compat.own_parameters(module).values() if each is not None]
+    forms = tuple((type(each), each.shape, each.dtype, each.requires_grad) for each in weights)
+    return type(module), settings_of(module), id(vars(module).get("config")), forms, has_class_forward(module)
+
+
+@contextmanager
+def without_repeats(repeats: Collection[Repeat]) -> Iterator[None]:
+    """See "One of each kind". Enter it before the `trial`. A walk whose result is kept has to use `real_layer`."""
+    outputs: dict[nn.Module, object] = {}
+    with ExitStack() as stack:
+        stack.callback(outputs.clear)
+        for first in {each.first for each in repeats}:
+            stack.enter_context(first.register_forward_hook(partial(_note_output, outputs)))
+        for layers, place, first, _ in repeats:
+            stand_in = _stand_in(layers[place], partial(_hand_on, outputs, first))
+            stack.enter_context(swap_item(compat.own_children(layers), str(place), stand_in))
+        yield
+
+
+def real_layer(module: nn.Module) -> nn.Module:
+    """The layer that a stand-in stands for, or else the module itself."""
+    return vars(module).get(_STANDS_FOR, module)
+
+
+def _note_output(outputs: dict[nn.Module, object], layer: nn.Module, args: object, output: object) -> None:
+    outputs[layer] = output if isinstance(output, tuple | list) else None
+
+
+def _hand_on(outputs: dict[nn.Module, Any], first: nn.Module, /, *args: object, **kwargs: object) -> object:
+    """The hidden states, beside whatever else the first layer of the kind has returned."""
+    hidden = next(each for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
+    if outputs.get(first) is None:
+        return hidden
+    return hidden, *outputs[first][1:]
+
+
+def _stand_in(layer: nn.Module, forward: Callable[..., object]) -> nn.Module:
+    """It has the layer's class, and its parts as plain attributes, since the model's own loop may read those."""
+    stand_in = object.__new__(type(layer))
+    nn.Module.__init__(stand_in)
+    parts = compat.own_children(layer) | compat.own_parameters(layer) | compat.own_buffers(layer)
+    own = (
+        {_STANDS_FOR: layer}
+        | vars(layer)
+        | parts
+        | vars(stand_in)
+        | {"forward": forward, "gradient_checkpointing": False}
+    )
+    vars(stand_in).update(own)
+    return stand_in

@@ -10,7 +10,7 @@ Copies of a weight
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -165,7 +165,7 @@ def price_experts(
     fused: bool,
     quantised: bool = False,
 ) -> None:
-    for cost, layer in zip(costs, layers, strict=True):
+    for cost, layer in _one_of_each(costs, layers):
         for module in outermost(layer):
             experts = wrappers_of(module)[1]
             if is_experts(experts) and len(stacks := stacks_of(experts)) == 2:
@@ -198,7 +198,7 @@ def price_weight_copies(
     costs: Sequence[LayerCost], layers: Sequence[nn.Module], dtype: torch.dtype, quantised: bool = False
 ) -> None:
     """With `quantised`, frozen weights count as such although they are not, as in an estimate."""
-    for cost, layer in zip(costs, layers, strict=True):
+    for cost, layer in _one_of_each(costs, layers):
         for block in layer.modules():
             children = [getattr(each, "base_layer", each) for each in compat.own_children(block).values()]
             linears = list(filter(_is_linear, children))
@@ -227,3 +227,8 @@ def _gradient_bytes(linear: Any) -> int:
     if weight is None or not weight.requires_grad:
         return 0
     return linear.in_features * linear.out_features * weight.itemsize
+
+
+def _one_of_each(costs: Sequence[LayerCost], layers: Sequence[nn.Module]) -> Iterable[tuple[LayerCost, nn.Module]]:
+    """The layers of one kind share their cost."""
+    return {id(cost): (cost, layer) for cost, layer in zip(costs, layers, strict=True)}.values()

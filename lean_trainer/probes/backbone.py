@@ -22,9 +22,8 @@ from transformers.utils import ModelOutput
 
 from .. import compat
 from ..core import Capabilities, Counting, MixerWay, Origin, Record
-from ..modules.forwards import is_offloaded
 from ..modules.parts import configs, input_vocab, narrowest_dtype, sharding_of, text_config, without_peft
-from ..modules.trial import Traces, switch_off_dropout, trial, trial_ids
+from ..modules.trial import Traces, switch_off_dropout, trial, trial_ids, without_repeats
 from ..ops.agree import Bounds, by_position
 from ..ops.tensors import borrowed_randomness, upload
 from ..planning.sequences import PACKING_KEYS, LeftPadding, TokenSequence, packed, padded
@@ -151,10 +150,11 @@ class Probe:
         if self.is_in_trial:
             yield Traces()
             return
-        with trial(self.model, self.device, bool(foreign), foreign) as traces, swap(self, "is_in_trial", True):
+        with without_repeats(self.origin.repeats), trial(self.model, self.device, bool(foreign), foreign) as traces:
             if foreign:
                 switch_off_dropout(self.model)
-            yield traces
+            with swap(self, "is_in_trial", True):
+                yield traces
 
     def _start(self) -> bool:
         inputs = padded(self.sequences, self.filler)
@@ -216,10 +216,7 @@ class Probe:
     def _probe_mixers(self) -> None:
         mixers = self.attention.mixers.all
         if mixers:
-            # Sharding and accelerate's offload give weights back, and foreign code may tidy up, only as a call returns.
-            is_lent = sharding_of(self.model) or any(map(is_offloaded, self.model.modules()))
-            probing = probing_mixers(mixers, self.ways, may_stop=not (is_lent or self.origin.foreign))
-            self._output(padded(self.sequences, self.filler), probing)
+            self._output(padded(self.sequences, self.filler), probing_mixers(mixers, self.ways))
         for kind in dict.fromkeys(map(type, mixers)):
             self.ways[kind] = MixerWay(*map(self._agree, self.ways.get(kind, MixerWay())))
         self.found = replace(self.found, mixers=self.ways)

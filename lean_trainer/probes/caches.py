@@ -38,16 +38,9 @@ Call = Callable[..., ModelOutput]
 Way = Callable[[Call, dict[str, Any], DynamicCache], object]
 
 
-class _AllProbed(Exception):
-    """Ends the model's forward, whose remaining layers would show nothing more."""
-
-
 @contextmanager
-def probing_mixers(mixers: list[nn.Module], ways: dict[type, MixerWay], may_stop: bool) -> Iterator[None]:
-    """Fill in `ways` during a forward of the model, in which each mixer has its weights and its arguments.
-
-    With `may_stop`, that forward raises once the first mixer of each class has been probed.
-    """
+def probing_mixers(mixers: list[nn.Module], ways: dict[type, MixerWay]) -> Iterator[None]:
+    """Fill in `ways` during a forward of the model, in which each mixer has its weights and its arguments."""
     first_of_each = {type(mixer): mixer for mixer in reversed(mixers)}
 
     def forward(mixer: nn.Module, stock: Forward, /, *args: object, **kwargs: object) -> object:
@@ -58,8 +51,6 @@ def probing_mixers(mixers: list[nn.Module], ways: dict[type, MixerWay], may_stop
             switch_off_dropout(mixer)
             probe = _MixerProbe(mixer, stock, named_arguments(mixer, args, kwargs), twins)
             ways[type(mixer)] = MixerWay(_passes(probe.carries_state), _passes(probe.takes_boundaries))
-        if may_stop and first_of_each.keys() <= ways.keys():
-            raise _AllProbed
         return stock(*args, **kwargs)
 
     with swap_forwards({mixer: partial(forward, mixer, own_forward(mixer)) for mixer in first_of_each.values()}):

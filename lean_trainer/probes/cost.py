@@ -5,7 +5,7 @@ tensor's size shows whether it grows with the tokens, with their square, or not 
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -16,13 +16,13 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from .. import compat
-from ..core import RunContext
+from ..core import Repeat, RunContext
 from ..memory.checkpointing import Checkpointing
 from ..memory.footprint import DEVICE_RESERVE, Footprint, Head, footprint, head_cost
 from ..memory.placement import Tiers
 from ..memory.tiling import Tiling
 from ..modules.parts import find_head, input_embeddings, lora_layers, text_config
-from ..modules.trial import trial
+from ..modules.trial import trial, without_repeats
 from ..ops.attention import has_flash
 from ..planning.cost import Bytes, Cost, LayerCost, guess, on_layout, price_experts, price_weight_copies
 from ..sequence.mixers import find_mixers
@@ -42,27 +42,22 @@ def measure(
     model: nn.Module,
     forward: Callable[[int], Any],
     tokens: int,
+    device: torch.device,
     layers: Sequence[nn.Module],
     blocks: Sequence[Sequence[nn.Module]],
     head: Head,
+    repeats: Collection[Repeat],
 ) -> Cost:
     """Count what `forward(tokens)`, a pass over one sequence with no layer checkpointed, saves for backward."""
-    meter = _Meter(model, tokens, Cost([LayerCost() for _ in layers], Bytes(), head))
-    with ExitStack() as stack:
-        for layer, cost, own in zip(layers, meter.cost.layers, blocks, strict=True):
-            stack.enter_context(layer.register_forward_pre_hook(partial(meter.enter_layer, cost), with_kwargs=True))
-            stack.enter_context(layer.register_forward_hook(meter.leave_layer))
-            cost.window = _sliding_window(layer, tokens)
-            for mixer in find_mixers(layer):
-                stack.enter_context(mixer.register_forward_pre_hook(partial(meter.note_mixer, True)))
-                stack.enter_context(mixer.register_forward_hook(partial(meter.note_mixer, False)))
-            for block in own:
-                stack.enter_context(block.register_forward_pre_hook(partial(meter.note_block, True)))
-                stack.enter_context(block.register_forward_hook(partial(meter.note_block, False)))
+    like = {each.stack[each.place]: each.last for each in repeats}
+    costs = {layer: LayerCost(window=_sliding_window(layer, tokens)) for layer in layers if layer not in like}
+    with without_repeats(repeats), trial(model, device, training=True), ExitStack() as stack:
+        meter = _Meter(model, tokens, Cost([costs[like.get(layer, layer)] for layer in layers], Bytes(), head))
+        for layer, own in zip(layers, blocks, strict=True):
+            if layer in costs:
+                meter.watch(layer, costs[layer], own, stack)
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(meter.pack, lambda nothing: nothing):
             forward(tokens)
-    layer_costs = meter.cost.layers
-    meter.cost.layers = [layer_costs[layer_costs.index(each)] for each in layer_costs]  # equal ones are priced once
     return meter.cost
 
 
@@ -91,6 +86,14 @@ class _Meter:
         self.layer: LayerCost | None = None
         self.in_block = False
         self.in_mixer = False
+
+    def watch(self, layer: nn.Module, cost: LayerCost, blocks: Sequence[nn.Module], stack: ExitStack) -> None:
+        stack.enter_context(layer.register_forward_pre_hook(partial(self.enter_layer, cost), with_kwargs=True))
+        stack.enter_context(layer.register_forward_hook(self.leave_layer))
+        for note, modules in (self.note_mixer, find_mixers(layer)), (self.note_block, blocks):
+            for module in modules:
+                stack.enter_context(module.register_forward_pre_hook(partial(note, True)))
+                stack.enter_context(module.register_forward_hook(partial(note, False)))
 
     def enter_layer(self, cost: LayerCost, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.layer = cost
@@ -175,19 +178,23 @@ class Costing:
     def _measured(self, about: int, uses_layouts: bool, fuses_experts: bool) -> Cost:
         layers, device = self.checkpointing.layers, self.context.device
         tokens = trial_length(self.model, about if self.context.sharding is None else 0)
+        blocks = self.tiling.tiler.blocks
         plain = nullcontext() if self.checkpointing.obstacle else layers.checkpointed(())
-        with trial(self.model, device, training=True), plain, ExitStack() as stack:
+        with plain, ExitStack() as stack:
             if device.type == "cpu":  # the graph's nodes stay, and pin the pages of the freed tensors between them
                 heap = system.HeapWatch(ceiling=0)
                 for layer in layers.all:
                     stack.enter_context(layer.register_forward_hook(heap))
-            cost = measure(self.model, self.run_tokens, tokens, layers.all, self.tiling.tiler.blocks, self.head)
+            cost = measure(
+                self.model, self.run_tokens, tokens, device, layers.all, blocks, self.head, self.checkpointing.repeats
+            )
         for layer_cost in cost.layers:
             layer_cost.workspace = self._workspace_per_row()
         price_experts(cost.layers, layers.all, self.dtype, device, fused=fuses_experts)
         price_weight_copies(cost.layers, layers.all, self.dtype)
         if uses_layouts:
             on_layout(cost, self.model, device)
+        cost.layers = [cost.layers[cost.layers.index(each)] for each in cost.layers]  # equal ones are priced once
         return cost
 
     def _workspace_per_row(self) -> int:

@@ -7,7 +7,7 @@ The router loss
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,14 +21,12 @@ from transformers.utils import ModelOutput
 from ..core import IGNORE, Counting, MicroBatches, RouterLoss
 from ..loss.head import scoring
 from ..loss.router import balancing_loss, replacing_router_logits
-from ..modules.forwards import swap_forward
 from ..modules.parts import (
     find_backbone,
     find_head,
     logits_of,
     loss_of,
     narrowest_dtype,
-    sharding_of,
     text_config,
     without_peft,
 )
@@ -118,7 +116,7 @@ class LossProbe(Probe):
         batch["labels"][1, -1] = self.filler  # a label on padding, which some losses drop
         head: Any = find_head(self.model)
         with head.register_forward_hook(lambda module, args, output: seen.extend((*args, output))):
-            outputs = self._run(batch, spy, self._noting_backbone())
+            outputs = self._run(batch, spy)
         if not self._agree(_has_loss_and_logits(outputs)):
             return False
         loss, logits, width = float(loss_of(outputs)), logits_of(outputs, True), batch["labels"].shape[1]
@@ -137,14 +135,6 @@ class LossProbe(Probe):
             extra_terms=None if is_mean else "the model's loss is more than a mean over tokens",
         )
         return True
-
-    def _noting_backbone(self) -> AbstractContextManager[object]:
-        """Keep what the backbone returns, unless it is sharded or has foreign code, and so must run in every pass."""
-        self.backbone_outputs: list[object] = []
-        self.backbone = None if self.origin.foreign or sharding_of(self.model) else find_backbone(self.model)
-        if self.backbone is None:
-            return nullcontext()
-        return self.backbone.register_forward_hook(lambda module, args, output: self.backbone_outputs.append(output))
 
     def _uses_first_label(self, batch: dict[str, Any], loss: float, logits: Tensor) -> bool:
         labels = batch["labels"].copy()
@@ -185,11 +175,5 @@ class LossProbe(Probe):
     def _probe_count(self) -> None:
         """Ask whether the model divides its loss by `num_items_in_batch`, as Trainer assumes when it passes one."""
         count = torch.tensor(1e10, device=self.device)
-        sequences = self.sequences[2:3]
-        replay: AbstractContextManager[None] = nullcontext()
-        if self.backbone is not None and len(self.backbone_outputs) == 1:  # so no layer's weights are read again
-            output = self.backbone_outputs.pop()
-            sequences = self.sequences
-            replay = swap_forward(self.backbone, lambda *args, **kwargs: output)
-        outputs = self._run(padded(sequences, self.filler) | {"num_items_in_batch": count}, replay)
+        outputs = self._run(padded(self.sequences[2:3], self.filler) | {"num_items_in_batch": count})
         self.found = replace(self.found, honours_count=outputs is not None and abs(float(loss_of(outputs))) < 1e-6)

@@ -20,8 +20,9 @@ from torch import Tensor, nn
 from .. import compat
 from ..core import Origin
 from ..modules.forwards import has_default_kernel, own_forward
-from ..modules.parts import without_peft
+from ..modules.parts import sharding_of, without_peft
 from ..modules.snapshot import CodeOutline, defining_classes
+from ..modules.trial import find_repeats
 
 _KNOWN = frozenset(
     {"torch", "transformers", "peft", "trl", "accelerate", "deepspeed", "bitsandbytes", "torchao", "hqq", "kernels"}
@@ -63,6 +64,7 @@ def read_origin(model: nn.Module, hooks_act: bool = False) -> Origin:
         owns_loss=any(module in foreign for module in outermost) or unknown_adapter is not None,
         needs_stock_batches=unknown_adapter or _keeps_statistics(modules),
         fingerprint=(*map(id, modules), *tables, *(id(type(module).forward) for module in modules)),
+        repeats=() if sharding_of(model) else find_repeats(model, (*foreign, *hooked)),
     )
 
 

@@ -18,7 +18,7 @@ from .. import compat
 from ..core import Origin, RunContext
 from ..modules.parts import find_backbone, precision_of
 from ..modules.snapshot import CodeOutline
-from ..modules.trial import dithered, settings_of, switch_off_dropout, trial
+from ..modules.trial import dithered, settings_of, switch_off_dropout, trial, without_repeats
 from ..ops.agree import NOISE_MARGIN, Bounds, compare
 from ..ops.tensors import rounds_like_half
 from ..utils.patch import swap
@@ -49,7 +49,11 @@ def agree(model: nn.Module, context: RunContext, origin: Origin, stock: Forward,
     """Whether the two forwards give one result, to within rounding. Sharded ranks run equally many of them."""
 
     def run(forward: Forward) -> Tensor:
-        with trial(model, context.device, model.training, origin.foreign), torch.no_grad():
+        with (
+            without_repeats(origin.repeats),
+            trial(model, context.device, model.training, origin.foreign),
+            torch.no_grad(),
+        ):
             switch_off_dropout(model)
             return forward()
 

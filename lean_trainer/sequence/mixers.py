@@ -31,6 +31,7 @@ from torch import Tensor, nn
 from .. import compat
 from ..core import Layout, MixerWay, Record
 from ..modules.forwards import own_forward, swap_forwards
+from ..modules.trial import real_layer
 from ..ops.attention import take_rows
 from ..ops.tensors import borrowed_randomness, upload
 from ..utils.patch import swap
@@ -92,7 +93,8 @@ def _names_used(module: nn.Module) -> set[str]:
 
 def find_mixers(module: nn.Module, also: Collection[type] = ()) -> list[nn.Module]:
     """The outermost modules that take a cache, and either have a convolution or write a state themselves."""
-    if not next(module.children(), None):
+    module = real_layer(module)
+    if not compat.own_children(module):
         return []
     if _cache_name(module):
         convolves = any(isinstance(getattr(each, "base_layer", each), nn.Conv1d) for each in module.children())
