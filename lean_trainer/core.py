@@ -1,6 +1,5 @@
-"""The types that every part of the package shares, and the protocol that every saving implements."""
+"""The types that every part of the package shares."""
 
-from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -83,9 +82,8 @@ class MixerWay(NamedTuple):
 
 
 class RouterLoss(NamedTuple):
-    """A loss is a mean over tokens plus `coefficient()` times the usual balancing loss of this backbone's routers."""
+    """A loss is a mean over tokens plus `coefficient()` times the usual balancing loss of the routers."""
 
-    backbone: nn.Module
     chosen: int  # experts for each token
     coefficient: Callable[[], float]
 
@@ -182,6 +180,12 @@ class Shape(NamedTuple):
     def of(sequences: int, width: int) -> "Shape":
         return Shape(sequences * width, sequences * width * width, width)
 
+    @staticmethod
+    def of_pack(tokens: int, longest: int) -> "Shape":
+        """A pack of this many tokens, whose sequences are all as long as they may be."""
+        longest = min(tokens, longest)
+        return Shape(tokens, tokens * longest, longest)
+
 
 class PackLimits(NamedTuple):
     """How many tokens a pack may have."""
@@ -199,34 +203,6 @@ class MemoryPolicy:
     chunk: int | None = None  # tokens in a chunk of the loss; None builds the full logits
 
 
-class Sample(NamedTuple):
-    """One call that a saving has made in its own way. Both functions take tensors like `inputs`."""
-
-    lean: Callable[..., Tensor]
-    stock: Callable[..., Tensor]
-    inputs: tuple[Tensor, ...]
-
-
-@dataclass
-class Record:
-    """What the savings did. Each pack has its own, and the plan is derived from the sum of those that trained."""
-
-    counts: Counter[Hashable] = field(default_factory=Counter)
-    samples: dict[Hashable, Sample] | None = None  # where the audit collects one call of each kind, while it runs
-    fallbacks: dict[str, str] = field(default_factory=dict)  # a saving's name, and why it could not be used
-
-    def note(self, topic: str, value: Hashable) -> None:
-        self.counts[topic, value] += 1
-
-    def noted(self, topic: str) -> list[Any]:
-        """The distinct values noted under a topic, in the order in which they first came."""
-        return [key[1] for key in self.counts if isinstance(key, tuple) and key[0] == topic]
-
-    def add(self, other: "Record") -> None:
-        self.counts.update(other.counts)
-        self.fallbacks = other.fallbacks | self.fallbacks
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Pack:
     """What goes through the model in one forward and backward. It is a `MicroBatch` or `Regrouped`."""
@@ -234,7 +210,6 @@ class Pack:
     inputs: Any
     shape: Shape
     policy: MemoryPolicy = MemoryPolicy()
-    record: Record = field(default_factory=Record)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -243,9 +218,6 @@ class MicroBatch(Pack):
 
     reads_padding: bool = False  # so the padded positions have to be computed
     needs_logits: bool = False  # an evaluation's metrics will read all of them
-    may_share: bool = True
-    has_stock_layers: bool = False  # the objective has yet to show whether it needs their second derivative
-    is_reported: bool = True  # what the other models do with it counts in the plan, as it does not in evaluation
     on_host: tuple[tuple[Tensor, np.ndarray], ...] = ()  # inputs whose values have been read already
 
 
@@ -271,7 +243,7 @@ class Sharing(NamedTuple):
 
 
 class MicroBatches(NamedTuple):
-    """Those that a pack holds whole."""
+    """The micro-batches in a pack, each of which keeps its own router loss."""
 
     counts: Tensor  # for each, how many of its tokens each of the pack's positions stands for
     targets: Tensor
@@ -292,6 +264,7 @@ class Routed(Regrouped):
 
     router: RouterLoss
     micro_batches: MicroBatches
+    router_logits: list[Tensor] = field(default_factory=list)  # the runner puts the backbone's here, for the objective
 
 
 class Objective(Protocol):

@@ -24,7 +24,7 @@ from transformers import (
 
 from . import compat
 from .config import check_choice, format_bytes, parse_bytes
-from .core import MemoryPolicy, Shape
+from .core import MemoryPolicy, PackLimits, Shape
 from .layers.experts import expert_forwards, outermost
 from .layers.forwards import installed
 from .layers.fused import find_norms, fused_norms
@@ -41,7 +41,8 @@ from .modules.parts import find_backbone, find_head, input_embeddings, lora_laye
 from .modules.trial import find_repeats
 from .plan import html_table
 from .planning.cost import Cost, on_layout, price_experts, price_weight_copies, stacks_of
-from .planning.policy import HEADROOM, MOST_TOKENS, Choices, pack_tokens
+from .planning.packs import Rules, Span, plan_packs
+from .planning.policy import HEADROOM, Choices, Sizing, pack_tokens
 from .probes.cost import measure, trial_length
 from .utils.nf4 import BYTES_PER_WEIGHT
 
@@ -158,9 +159,13 @@ class _Side:
     on_a_cpu: bool = False
 
     def usage(self, shape: Shape) -> Usage:
-        if self.is_lean:  # regrouping can send each sequence alone
-            shape = Shape.of(1, shape.longest)
-        policy = self.choices.usual(shape, self.cost) if self.is_lean else MemoryPolicy(self.choices.requested)
+        """The least that a step needs, for which the planner sends each sequence alone."""
+        policy = MemoryPolicy(self.choices.requested)
+        if self.is_lean:
+            spans = [Span(shape.longest)] * (shape.tokens // shape.longest)
+            packs = plan_packs(spans, PackLimits(shape.longest, shape.longest), Rules())
+            shape = Shape.of_pack(max(pack.tokens for pack in packs), shape.longest)
+            policy = self.choices.usual(shape, self.cost)
         activations, loss = self.cost.parts(shape, policy)
         fixed, host = self.fixed, self.cost.offloaded(shape, policy)
         return Usage(fixed.weights, fixed.gradients, fixed.optimizer, int(activations), int(loss), int(host))
@@ -248,7 +253,7 @@ def estimate_memory(
     )
     shape = Shape.of(batch_size, seq_len)
     title = f"{method}, {batch_size} x {seq_len:,} tokens, checkpointing {'on' if count and checkpointing else 'off'}"
-    note = _note_on_packs(sides[0], shape, pack_tokens(layers.all, target, method == "qlora"), target)
+    note = _note_on_packs(sides[0], shape, Sizing(target, pack_tokens(layers.all, target, method == "qlora")))
     if streamable:
         note += f" Up to {format_bytes(streamable)} of the weights can be streamed; streaming(memory) gives the cost."
     return MemoryEstimate(sides[0].usage(shape), sides[1].usage(shape), title, sides, note.strip())
@@ -259,12 +264,12 @@ def _quantised(fixed: Footprint, weights: list[Tensor]) -> Footprint:
     return replace(fixed, weights=int(fixed.weights - saved), is_quantised=True)
 
 
-def _note_on_packs(side: _Side, micro_batch: Shape, tokens: int, device: torch.device) -> str:
+def _note_on_packs(side: _Side, micro_batch: Shape, sizing: Sizing) -> str:
     """The table gives the least that a step needs. On an accelerator it takes more where that is free and buys time."""
-    tokens = max(tokens, min(micro_batch.tokens, MOST_TOKENS))
-    if device.type == "cpu" or tokens <= micro_batch.longest:
+    tokens = sizing.wanted(micro_batch)
+    if side.on_a_cpu or tokens <= micro_batch.longest:
         return ""
-    shape = Shape(tokens, tokens * micro_batch.longest, micro_batch.longest)
+    shape = Shape.of_pack(tokens, micro_batch.longest)
     held = side.cost.peak(shape, side.choices.usual(shape, side.cost))
     return (
         f"Where memory is free, LeanTrainer saves time by joining sequences into packs of up to {tokens:,} tokens, "

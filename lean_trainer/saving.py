@@ -1,12 +1,15 @@
 """The protocol that every saving implements, and how code deep inside a step says that one cannot be used."""
 
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
-from .core import Capabilities, Pack, Record, RunContext
-from .plan import Decision
+from .core import Capabilities, Pack, RunContext
+from .plan import Counts, Decision
 
 
 class Switch(StrEnum):
@@ -57,6 +60,43 @@ FINDINGS = (
 )
 
 
+class Sample(NamedTuple):
+    """One call that a saving has made in its own way. Both functions take tensors like `inputs`."""
+
+    lean: Callable[..., Tensor]
+    stock: Callable[..., Tensor]
+    inputs: tuple[Tensor, ...]
+
+
+@dataclass
+class Record:
+    """What happened while the savings were in effect. The plan is derived from the records of the work that trained."""
+
+    counts: Counts = field(default_factory=Counts)
+    samples: dict[Hashable, Sample] | None = None  # where the audit collects one call of each kind, while it runs
+
+    # What later decisions depend on.
+    fallbacks: dict[str, str] = field(default_factory=dict)  # a saving's name, and why it could not be used
+    has_regrouped: bool = False
+    has_kept_padding: bool = False  # in a call that was to be unpadded
+    has_padded_attention: bool = False  # for want of a kernel
+    has_called_trainers_head: bool = False
+    most_summed: int = 1  # the most sequences that had one token in common
+
+    def add(self, other: "Record") -> None:
+        self.counts.add(other.counts)
+        self.fallbacks = other.fallbacks | self.fallbacks
+        self.has_regrouped |= other.has_regrouped
+        self.has_kept_padding |= other.has_kept_padding
+        self.has_padded_attention |= other.has_padded_attention
+        self.has_called_trainers_head |= other.has_called_trainers_head
+        self.most_summed = max(self.most_summed, other.most_summed)
+
+    def keep_padding(self, reason: str) -> None:
+        self.has_kept_padding = True
+        self.counts.why_padded.add(reason)
+
+
 class Saving:
     """One way to do the same computation in less memory or time. `docs/contributing.md` shows how to add one."""
 
@@ -65,20 +105,26 @@ class Saving:
     failure: str | None = None  # why a check switched it off for the rest of the run
 
     def setup(self, model: nn.Module, context: RunContext, capabilities: Capabilities) -> None:
-        """Look at the model without running it. This is called again after the probes, and if the model changes."""
+        """Look at the model without running it. This is called after the probes, and again if the model changes."""
 
-    def apply(self, pack: Pack) -> AbstractContextManager[object]:
-        """Be in effect from the pack's forward to the end of its backward, and count what ran in `pack.record`."""
+    def installed(self, record: Record) -> AbstractContextManager[object]:
+        """Be in effect for a whole step, and count what ran in the record."""
         return nullcontext()
 
-    def status(self, record: Record) -> dict[str, Decision]:
+    def apply(self, pack: Pack, record: Record) -> AbstractContextManager[object]:
+        """Add what depends on the pack, from its forward to the end of its backward."""
+        return nullcontext()
+
+    def status(self, counts: Counts) -> dict[str, Decision]:
         """Its rows of the plan."""
         return {}
 
     def report(self, record: Record) -> dict[str, Decision]:
         """`status`, with any obstacle, failure or fallback in place of its own row."""
-        why = self.why_off or record.fallbacks.get(self.name)
-        return self.status(record) | ({self.name: Decision(False, why)} if why else {})
+        rows = self.status(record.counts)
+        if why := self.why_off or record.fallbacks.get(self.name):
+            rows[self.name] = Decision(False, why)
+        return rows
 
     @property
     def why_off(self) -> str | None:
@@ -87,6 +133,11 @@ class Saving:
     @property
     def is_on(self) -> bool:
         return not self.why_off
+
+
+def first_reason(*reasons: tuple[object, str | None]) -> str | None:
+    """From pairs of a condition and a reason, the first reason whose condition holds."""
+    return next((reason for holds, reason in reasons if holds), None)
 
 
 def switched_off(name: str) -> str:

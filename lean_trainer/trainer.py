@@ -28,9 +28,10 @@ from .models.checkpoints import restore
 from .models.note import Note, note_base, proof_of
 from .models.source import note_training
 from .modules.parts import sharding_of, staying_in_place, streamer_of, without_peft
-from .plan import Decision, Plan, show
+from .plan import Counts, Decision, Idle, Plan, Status, show
 from .planning.sequences import Batch, batch_shape
 from .runner.runner import added_names
+from .saving import Record
 from .step import optimizer
 from .step.contract import contract_of
 from .step.evaluation import Evaluation
@@ -74,7 +75,7 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         self._lean_proof: Note = {}  # while the model is saved
         self._lean_lost = compat.why_lost(compat.EVERYTHING)  # why every step has to be the stock trainer's own
         self._lean_meter = Meter()
-        self._lean_embedding_rate = Decision(False, "the optimizer has not been made yet")
+        self._lean_embedding_rate = Decision(False, Idle("the optimizer has not been made yet"))
         with contract_of(self).constructing(args, kwargs):
             super().__init__(*args, **kwargs)
         contract_of(self).mend_collator()
@@ -109,11 +110,12 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
             self._lean_run = start_run(self, read_context(self))
         return self._lean_run
 
-    def _lean_status(self) -> dict[str, Decision]:
+    def _lean_status(self) -> Status:
         if self._lean_lost:
-            return dict.fromkeys(self.plan, Decision(False, self._lean_lost))
+            return Status(dict.fromkeys(self.plan, Decision(False, self._lean_lost)), Counts())
         own = {"label_check": self._lean_label_check.status(), "embedding_learning_rate": self._lean_embedding_rate}
-        return (self._lean_run or start_run(self, read_context(self))).status() | own
+        rows, counts = (self._lean_run or start_run(self, read_context(self))).status()
+        return Status({**rows, **own}, counts)
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: object, **kwargs: object) -> Any:
         if resume_from_checkpoint is None and not (args or kwargs.get("trial")):
@@ -200,7 +202,9 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
 
     def compute_loss(self, model: nn.Module, inputs: Batch, *args: object, **kwargs: object) -> Any:
         """Inside a step the savings are on already. A direct call gets the fused loss."""
-        if self._lean_lost or (policy := self._lean_current_run().savings.policy).is_applied:
+        if self._lean_evaluation is not None and self._lean_evaluation.loss is not None:
+            return self._lean_evaluation.loss(model, inputs, *args, **kwargs)
+        if self._lean_lost or (policy := self._lean_current_run().savings.policy).runner is not None:
             return super().compute_loss(model, inputs, *args, **kwargs)
         chosen = [each for each in policy.for_inference() if each.name == policy.fused_loss.name]
         with policy.apply(MicroBatch(inputs=inputs, shape=batch_shape(inputs)), chosen):
@@ -232,12 +236,13 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         if self._lean_lost:
             return stock(inputs)
         evaluation = self._lean_evaluation or Evaluation(self)
-        return evaluation.step(self._lean_current_run(), stock, inputs, prediction_loss_only)
+        with swap(self, "_lean_evaluation", evaluation):
+            return evaluation.step(self._lean_current_run(), stock, inputs, prediction_loss_only)
 
     def create_optimizer(self, *args: object, **kwargs: object) -> Any:
         mend_precision(self.model, self.accelerator)
         if self.optimizer is not None and not self._lean_embedding_rate.enabled:
-            self._lean_embedding_rate = Decision(False, "the optimizer was given")
+            self._lean_embedding_rate = Decision(False, Idle("the optimizer was given"))
         if self.optimizer is not None:
             return super().create_optimizer(*args, **kwargs)
         created, self._lean_embedding_rate = optimizer.create(self, partial(super().create_optimizer, *args, **kwargs))
@@ -304,7 +309,7 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         run.evidence.probe()
         guard = Guard(run.known, training=False)
         pack = MicroBatch(inputs=None, shape=batch_shape(None), reads_padding=not guard.trusts_objective)
-        with guard.generating(pack):
+        with guard.generating(pack, Record()):
             return super()._precompute_ref_logps(*args, **kwargs)
 
 

@@ -256,7 +256,7 @@ def positions(model):
 
 
 def moved(trainer):
-    return trainer._lean_run.savings.policy.remedies.offload.offloader.bytes_moved
+    return trainer.plan.counts.offloaded_bytes
 
 
 @contextmanager

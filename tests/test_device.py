@@ -6,13 +6,13 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from lean_trainer.core import Record
 from lean_trainer.layers.fused import find_norms, fused_norms
 from lean_trainer.layers.gated_mlp import find_mlps, fused_mlps
 from lean_trainer.layers.lora import fused_lora
 from lean_trainer.loss.head import LazyHead
 from lean_trainer.loss.head_call import LossOptions
 from lean_trainer.modules.parts import lora_layers
+from lean_trainer.saving import Record
 from lean_trainer.sequence.attention import LayoutAttention
 from lean_trainer.sequence.layout import lay_out
 

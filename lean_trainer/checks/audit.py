@@ -6,7 +6,7 @@ kernels there. A mismatch switches off the savings at fault, and no others.
 """
 
 import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -22,7 +22,7 @@ from ..modules.trial import detached_twins, dithered, switch_off_dropout, trial,
 from ..ops.agree import NOISE_MARGIN, Bounds, compare
 from ..ops.tensors import RandomState, autocast, rounds_like_half, upload
 from ..planning.sequences import Batch, TokenSequence, padded, to_host
-from ..saving import EXTRA_TERMS, Fallback, Saving
+from ..saving import EXTRA_TERMS, Fallback, Record, Sample, Saving
 from ..utils.distributed import all_agree, gather
 from ..utils.patch import swap
 from ..utils.system import refusal
@@ -219,15 +219,19 @@ class _Audit:
         """The loss or the hidden states, and the sampled gradients, with exactly these savings on."""
         pack = self._pack(chosen)
         guard = Guard(self.known) if chosen else None
-        collecting = swap(pack.record, "samples", {})
-        with self._without_trace() as sampled, collecting, self.savings.apply(pack, chosen):
+        record, samples = Record(), dict[Hashable, Sample]()
+        with (
+            self._without_trace() as sampled,
+            swap(record, "samples", samples),
+            self.savings.apply(pack, chosen, record),
+        ):
             try:
                 value, total = self._loss(pack, guard) if self.is_token_mean else self._hidden_states(pack, guard)
                 parts: Sequence[Tensor] = ()
                 if sampled and total.requires_grad:
                     parts = torch.autograd.grad(total, sampled, allow_unused=True, materialize_grads=True)
                 with autocast(self.device, self.known.context.autocast):
-                    error = sample_error((pack.record.samples or {}).values())
+                    error = sample_error(samples.values())
             except Fallback as fallback:
                 return fallback.with_traceback(None)
             except Exception as failure:
@@ -242,7 +246,7 @@ class _Audit:
     def _without_trace(self) -> Iterator[list[nn.Parameter]]:
         """Gives the parameters whose gradients are compared. The stock way recomputes with torch's own function."""
         known, model = self.known, self.model
-        checkpointing, offload, _ = self.savings.remedies
+        checkpointing = self.savings.remedies.checkpointing
         before = RandomState(self.device)
         with ExitStack() as stack:
             stack.enter_context(without_repeats(known.watcher.origin.repeats))
@@ -250,8 +254,6 @@ class _Audit:
             switch_off_dropout(model)
             if not checkpointing.obstacle:
                 stack.enter_context(checkpointing.layers.checkpointed(self.layers))
-            if offload.offloader is not None:
-                stack.enter_context(swap(offload.offloader, "bytes_moved", 0))
             stack.enter_context(torch.enable_grad())
             stack.enter_context(self.savings.in_every_check())
             stack.enter_context(known.watcher.noticing_hooks())

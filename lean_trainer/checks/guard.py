@@ -5,7 +5,7 @@ are acted on only once the objective has returned, so that the user's code is ne
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -16,13 +16,22 @@ from .. import compat
 from ..core import Counted, MicroBatch, Pack, Routed
 from ..loss.head_call import TOKEN_MEAN
 from ..loss.lazy import is_wrapper
-from ..modules.forwards import own_forward, swap_forward
 from ..modules.parts import loss_of
 from ..ops.tensors import wide_dtype
-from ..ops.twins import Watch, unwatched
-from ..runner.runner import ModelSavings
+from ..ops.twins import Watch
+from ..runner.runner import Runner
 from ..runner.unpad import Opening
-from ..saving import ACTING_HOOK, EXTRA_TERMS, FINDINGS, READS_INSIDE, READS_PADDING, SECOND_ORDER, Fallback, Switch
+from ..saving import (
+    ACTING_HOOK,
+    EXTRA_TERMS,
+    FINDINGS,
+    READS_INSIDE,
+    READS_PADDING,
+    SECOND_ORDER,
+    Fallback,
+    Record,
+    Switch,
+)
 from ..utils.distributed import gather
 from .knowledge import Knowledge
 
@@ -68,6 +77,7 @@ class Guard:
         self.openings: list[Opening] = []  # of the objective's calls that have yet to be judged
         self.avoided: list[Fallback] = []
         self.problems: list[Fallback] = []
+        self.handled = {ACTING_HOOK}  # for which the model is probed again
 
     @property
     def trusts_objective(self) -> bool:
@@ -83,32 +93,37 @@ class Guard:
         return bool(self.trusts_objective or self.context.compiled or self.context.unsupported)
 
     @contextmanager
-    def applying(self, pack: Pack) -> Iterator[None]:
-        """The savings for one pack, from its forward to the end of its backward."""
+    def applying(self, runner: Runner) -> Iterator[None]:
+        """The savings, for all the packs of one attempt."""
+        with runner.entered(), self.known.watcher.noticing_hooks():
+            yield
+
+    @property
+    def runner(self) -> Runner:
+        assert self.known.savings.policy.runner is not None
+        return self.known.savings.policy.runner
+
+    def running(self, pack: Pack) -> AbstractContextManager[None]:
+        """From the pack's forward to the end of its backward."""
         if isinstance(pack, Counted) and self.known.watcher.origin.owns_loss:
             pack = replace(pack, exact_targets=False)
         if isinstance(pack, MicroBatch) and self.trust.reads_padding:
             pack = replace(pack, reads_padding=True)
-        with self.known.savings.apply(pack, self.training), self.known.watcher.noticing_hooks():
-            yield
+        return self.runner.running(pack)
 
     @contextmanager
-    def generating(self, pack: Pack) -> Iterator[None]:
+    def generating(self, pack: Pack, record: Record) -> Iterator[None]:
         """The savings for sampling completions and scoring them, which take no gradient."""
-        with self.known.savings.apply(pack, training=False), self.known.watcher.noticing_hooks(), ExitStack() as stack:
+        with self.applying(self.known.savings.runner(record)), self.runner.running(pack), ExitStack() as stack:
             if self.trusts_objective:
                 stack.enter_context(self.unpadding())
             yield
 
-    @contextmanager
-    def unpadding(self, opening: Opening | None = None) -> Iterator[None]:
+    def unpadding(self, opening: Opening | None = None) -> AbstractContextManager[None]:
         opening = opening or Opening()
         opening.has_unseen_hook = self._has_unseen_hook
         self.openings.append(opening)
-        with ExitStack() as stack:
-            for savings in self.known.savings.each_model():
-                stack.enter_context(savings.unpad.opened(opening))
-            yield
+        return self.runner.opened(opening)
 
     def _has_unseen_hook(self) -> bool:
         return self.known.watcher.hooks_act and not self.hooks_acted
@@ -146,13 +161,15 @@ class Guard:
         for opening in openings:
             found = _findings(opening, has_ended=True)
             self.problems += [*opening.problems, *(each for each in found if _is_late(each, opening))]
-            avoided = [*opening.avoided, *(each for each in found if not _is_late(each, opening))]
-            self.avoided += avoided
+            self.avoided += [*opening.avoided, *(each for each in found if not _is_late(each, opening))]
             if opening.watch is not None:
                 self.trust.has_run = True
                 self.trust.ignores_padding |= opening.has_marked_padding and not found
-            for finding in avoided:
-                self._avoid(finding)
+
+    def avoid(self) -> None:
+        """Once the runner has left, switch off what this rank has had to avoid."""
+        for finding in self.avoided:
+            self._avoid(finding)
 
     def review(self) -> None:
         """Raise `Doubt` if any rank has a problem, and avoid what the others do. All ranks call this together."""
@@ -183,7 +200,8 @@ class Guard:
         return problems
 
     def _avoid(self, finding: Fallback) -> None:
-        if finding is not ACTING_HOOK:  # for which the model is probed again
+        if finding not in self.handled:
+            self.handled.add(finding)
             self.fall_back(finding)
 
     def fall_back(self, fallback: Fallback) -> None:
@@ -209,12 +227,10 @@ class Guard:
 
     def _watched(self, function: Callable[[], Any]) -> Any:
         watch, trust = Watch(), self.trust
-        opening = Opening(watch, self.may_repeat or trust.has_run, self.may_repeat or trust.ignores_padding)
-        with self.unpadding(opening), ExitStack() as stack:
-            for savings in self.known.savings.each_model():
-                stack.enter_context(_under_watch(savings, watch))
-            with watch.watching():
-                result = function()
+        may_change_calls = (self.may_repeat or trust.has_run) and self.handled.issuperset(self.avoided)
+        opening = Opening(watch, may_change_calls, self.may_repeat or trust.ignores_padding)
+        with self.unpadding(opening), watch.watching():
+            result = function()
         watch.require_equal(result[0] if isinstance(result, tuple) else result)
         return result
 
@@ -236,32 +252,3 @@ def _is_late(finding: Fallback, opening: Opening) -> bool:
     if finding is READS_PADDING:
         return opening.has_dropped_padding
     return finding is READS_INSIDE and opening.has_changed_calls
-
-
-@contextmanager
-def _under_watch(savings: ModelSavings, watch: Watch) -> Iterator[None]:
-    """Look at the model at each call, and keep the watch out of its layers, where it would only cost time."""
-    unpad = savings.unpad
-    if savings.fused_loss.is_on and not savings.fused_loss.context.sharding:  # which gathers weights in place
-        watch.listeners.append(savings.fused_loss.lazy.before_write)
-    if unpad.is_installed:
-        with unpad.checks.noticing_new_code():
-            yield
-        return
-    module = savings.model if unpad.backbone is None else unpad.backbone
-    with swap_forward(module, Unwatched(own_forward(module))):
-        yield
-
-
-class Unwatched:
-    """A function that the watch stays out of. What it is given leaves the watch."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.__wrapped__ = function  # `generate` reads the signature
-
-    def __call__(self, *args: object, **kwargs: object) -> Any:
-        with unwatched() as watch:
-            if watch is not None:
-                watch.require_equal((args, kwargs))
-                watch.differentiates_twice |= bool(kwargs.get("create_graph"))
-            return self.__wrapped__(*args, **kwargs)

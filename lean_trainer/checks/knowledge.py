@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..core import Capabilities, Objective, Origin, Record, RunContext
+from ..core import Capabilities, Objective, Origin, RunContext
 from ..layers.experts import LEFT_WHOLE
 from ..modules.parts import reshard, sharding_of
 from ..ops.tensors import autocast
@@ -20,7 +20,7 @@ from ..probes.unpadding import RealSize
 from ..runner.batcher import Batcher
 from ..runner.planner import Planner
 from ..runner.runner import ModelSavings, Savings
-from ..saving import EXTRA_TERMS, Fallback, Switch
+from ..saving import EXTRA_TERMS, Fallback, Record, Switch
 from ..utils.distributed import all_agree, gather, world_size
 from .pieces import why_experts_differ
 
@@ -165,13 +165,13 @@ class Knowledge:
         self.savings.policy.setup(self.context, found)
         self._tell_planner()
         why_whole = found.stateful or found.extra_terms or found.no_splitting
-        is_news = self.savings.policy.record.counts["packs"] or found.origin.foreign  # or else the plan says it
+        is_news = self.savings.policy.record.has_regrouped or found.origin.foreign  # or else the plan says it
         if why_whole and is_news and self.context.config.regroup and not found.users_objective:
             self.warn_of(Switch.REGROUP, why_whole)
 
     def _tell_planner(self) -> None:
         fused_loss, record = self.savings.policy.fused_loss, self.savings.policy.record
-        calls_head = not (record.counts["trainer's head calls"] or self.context.masks_padding)
+        calls_head = not (record.has_called_trainers_head or self.context.masks_padding)
         self.planner.reconsider(
             builds_logits=fused_loss.name in record.fallbacks or (calls_head and not fused_loss.is_on),
             is_users_objective=bool(self.capabilities.users_objective),
@@ -186,9 +186,7 @@ class Knowledge:
             return False
         if policy.regroup.is_on:
             return not self.capabilities.no_packing
-        return (
-            policy.unpad.is_on and not policy.record.noted("passed through") and policy.regroup.attention.is_available
-        )
+        return policy.unpad.is_on and not policy.record.has_kept_padding and policy.regroup.attention.is_available
 
     def note_state(self, reason: str) -> None:
         """A check has seen a forward move the model's own state."""
@@ -212,7 +210,7 @@ class Knowledge:
         total = self.savings.policy.record
         for record in records:
             for name, reason in record.fallbacks.items():
-                if name != Switch.REGROUP or total.counts["packs"]:  # from the start, the plan says it
+                if name != Switch.REGROUP or total.has_regrouped:  # from the start, the plan says it
                     self.warn_of(name, reason)
         for record in records:
             total.add(record)

@@ -19,13 +19,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .. import compat
-from ..core import RunContext, Sample
+from ..core import RunContext
 from ..layers.experts import FusedExperts, FusedStacks, why_stock, wrappers_of
 from ..modules.forwards import own_forward
 from ..modules.parts import find_backbone, find_head, holding_layer_of, precision_of, stack_names
 from ..modules.trial import trial
 from ..ops.agree import Bounds, worst_of
 from ..ops.tensors import autocast
+from ..saving import Sample
 from ..utils.nf4 import NF4Stack
 from ..utils.patch import swap, swap_item
 from ..utils.system import refusal

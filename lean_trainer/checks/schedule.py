@@ -9,14 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from ..core import Counted, CountedMicroBatch, Pack, Regrouped, Shape
+from ..memory.layer_scope import Layers
 from ..modules.parts import find_head, precision_of
 from ..modules.trial import trial_ids
 from ..ops.matmul import passing_shapes
 from ..ops.tensors import upload
 from ..plan import Decision, counted
-from ..planning.sequences import Batch, TokenSequence, batch_shape, target_mask, to_host
+from ..planning.policy import Sizing, pack_tokens
+from ..planning.sequences import Batch, HostBatch, TokenSequence, batch_shape, target_mask, to_host
 from ..probes.unpadding import agree
-from ..runner.batcher import GlobalBatch, Limits
+from ..runner.batcher import GlobalBatch
 from ..runner.unpad import Opening
 from ..saving import DIFFERS_AT_REAL_SIZE, switched_off
 from ..utils.distributed import all_agree, gather
@@ -44,8 +46,8 @@ class Evidence:
             self.is_audited = False
 
     def update(self, batches: Sequence[Batch]) -> None:
-        layers, config = self.known.savings.policy.remedies.checkpointing.layers, self.context.config
-        is_tight = not self.known.steps and (config.memory_budget is not None or bool(layers.enabled()))
+        known, config = self.known, self.context.config
+        is_tight = not known.steps and (config.memory_budget is not None or bool(Layers(known.subject.model).enabled()))
         with (
             passing_shapes(self.context.device, self.dtype) if is_tight and not self.context.compiled else nullcontext()
         ):
@@ -75,11 +77,11 @@ class Evidence:
         ids = trial_ids(known.subject.model, count).numpy()
         pack: Pack
         if policy.regroup.is_on:
-            pack = known.batcher().laid_out([TokenSequence(ids, ids)])
+            pack = known.batcher().laid_out([TokenSequence(ids, ids)], [0])
         else:
             inputs = {"input_ids": torch.from_numpy(ids)[None].to(self.context.device)}
             pack = CountedMicroBatch(inputs=inputs, shape=Shape.of(1, count), targets=0)
-        with policy.apply(pack, policy.for_inference()), policy.unpad.opened(Opening()):
+        with policy.apply(pack, policy.for_inference()) as runner, runner.opened(Opening()):
             known.subject.call(**{key: value for key, value in pack.inputs.items() if key != "labels"})
 
     def status(self) -> dict[str, Decision]:
@@ -96,10 +98,10 @@ class Evidence:
         }
 
 
-def regrouped(known: Knowledge, batches: Sequence[Batch], limits: Limits) -> GlobalBatch:
+def regrouped(known: Knowledge, batches: Sequence[Batch], training: bool) -> GlobalBatch:
     """All ranks call this together."""
     hosts, origin, context = to_host(batches), known.watcher.origin, known.context
-    global_batch = known.batcher().split(batches, hosts, limits)
+    global_batch = _planned(known, batches, hosts, training)
     if not (origin.foreign and context.config.audit):
         return global_batch
     wholes, packs = list(map(known.batcher().whole, batches, hosts)), global_batch.packs
@@ -111,7 +113,19 @@ def regrouped(known: Knowledge, batches: Sequence[Batch], limits: Limits) -> Glo
     if all_agree(agree(known.subject.model, context, origin, stock, lean), context.device):
         return global_batch
     known.fall_back(DIFFERS_AT_REAL_SIZE)
-    return known.batcher().split(batches, hosts, limits)
+    return _planned(known, batches, hosts, training)
+
+
+def _planned(known: Knowledge, batches: Sequence[Batch], hosts: Sequence[HostBatch], training: bool) -> GlobalBatch:
+    batcher, planner, context = known.batcher(), known.planner, known.context
+    parts, stock = batcher.take_apart(batches, hosts), max(map(batch_shape, batches))
+    if not training:
+        sizing = Sizing(context.device, pack_tokens([], context.device), context.config.max_tokens_per_forward)
+        return batcher.global_batch(parts, sizing.for_evaluation(stock))
+    if parts.sequences:
+        wanted = Shape.of_pack(planner.budget.sizing.wanted(stock), parts.longest)
+        planner.make_room([Shape.of(1, parts.longest)], [wanted])
+    return batcher.global_batch(parts, planner.budget.limits(parts.longest, stock))
 
 
 def _sizes(packs: Sequence[Counted]) -> list[int]:

@@ -30,7 +30,7 @@ from .tokenize import note_use
 from .turns import holds, require_calls
 
 Written = Mapping[str, Any]  # a message as a template reads it
-Span = tuple[int, int]
+Stretch = tuple[int, int]
 
 
 def tokenize_chat(
@@ -84,7 +84,7 @@ def tokenize_chat(
     return _label(template, rendering.text, spans)
 
 
-def _label(template: Template, text: str, spans: Sequence[Span]) -> dict[str, list[int]]:
+def _label(template: Template, text: str, spans: Sequence[Stretch]) -> dict[str, list[int]]:
     tokenizer = template.tokenizer
     encoded = tokenizer(
         text, add_special_tokens=False, **({"return_offsets_mapping": True} if tokenizer.is_fast else {})
@@ -181,8 +181,8 @@ class _Rendering:
     def _render(self, messages: Sequence[Written], prompts: bool = False) -> Located:
         return locate(self.template.render_written(messages, self.tools, prompts))
 
-    def spans(self) -> list[Span]:
-        spans: list[Span] = []
+    def spans(self) -> list[Stretch]:
+        spans: list[Stretch] = []
         last_end = 0
         for index in (index for index, each in enumerate(self.written) if each["role"] == "assistant"):
             own = self._spans_of(index)
@@ -197,7 +197,7 @@ class _Rendering:
                 spans += own
         return spans
 
-    def _spans_of(self, index: int) -> list[Span]:
+    def _spans_of(self, index: int) -> list[Stretch]:
         try:
             begin, end = self._span(index)
         except RenderingError:  # it has no prompt for a greeting, which comes before any question
@@ -209,7 +209,7 @@ class _Rendering:
             return [(begin, end), text]  # some show it after the results of the calls
         return [(begin, end)]
 
-    def _text_span(self, index: int) -> Span | None:
+    def _text_span(self, index: int) -> Stretch | None:
         """A turn's own text, and the closer if that follows it."""
         messages = [_marked(each, at, False) if at == index else each for at, each in enumerate(self.written)]
         located = self._render(messages, self.ends_open)
@@ -223,7 +223,7 @@ class _Rendering:
         located = self._render(self.messages[:count], prompts)
         return located.text[located.ends.get(anchor, 0) :]
 
-    def _span(self, index: int) -> Span:
+    def _span(self, index: int) -> Stretch:
         """A turn lies in the region between the text of an earlier message, its anchor, and that of a later one."""
         trailer = self.template.trailer
         anchor = max((own for own in self.located.ends if own < index), default=-1)

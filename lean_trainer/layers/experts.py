@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from .. import compat
-from ..core import Capabilities, Pack, Record, RunContext
+from ..core import Capabilities, RunContext
 from ..modules.forwards import has_hooks, is_offloaded
 from ..modules.parts import expert_modules, is_4bit, is_experts, stack_names
 from ..ops.experts import ExpertsCall, Stack, run_experts
 from ..ops.tensors import compute_dtype
-from ..plan import NO_EXPERTS, Decision
-from ..saving import Saving, Switch, switched_off
+from ..plan import Counts, Decision, Idle
+from ..saving import Record, Saving, Switch, switched_off
 from ..utils.nf4 import EXPERTS_IMPLEMENTATION, NF4Stack
 from ..utils.patch import swap_item
 from .forwards import FusedForward, installed
@@ -61,7 +61,7 @@ class FusedExperts(Saving):
         self.layers = [module for module in modules if is_experts(wrappers_of(module)[1])]
         self.is_left_whole = has_whole_experts(model)
         if not self.layers:
-            self.obstacle = NO_EXPERTS
+            self.obstacle = Idle("the model has no stacked experts")
         elif config.fused_experts is None and not config.fused_lora:
             self.obstacle = "it follows fused_lora=False; set fused_experts=True to turn it on"
         else:
@@ -69,17 +69,17 @@ class FusedExperts(Saving):
         known = [module for module in modules if module not in capabilities.origin.around_foreign]
         self.forwards = [] if self.obstacle else expert_forwards(known)
 
-    def apply(self, pack: Pack) -> AbstractContextManager[None]:
-        return installed(self.forwards, pack.record)
+    def installed(self, record: Record) -> AbstractContextManager[None]:
+        return installed(self.forwards, record)
 
     def report(self, record: Record) -> dict[str, Decision]:
         row = super().report(record)[self.name]
         return {self.name: Decision(row.enabled, f"{row.reason}. {LEFT_WHOLE}") if self.is_left_whole else row}
 
-    def status(self, record: Record) -> dict[str, Decision]:
+    def status(self, counts: Counts) -> dict[str, Decision]:
         problems = Counter(map(why_stock, self.layers))
-        fused = len(record.noted("fused experts")) if record.counts else problems[None]
-        notes = [f"the experts of {fused} of {len(self.layers)} layers {'fused' if record.counts else 'can be fused'}"]
+        fused = len(counts.experts) if counts.runs else problems[None]
+        notes = [f"the experts of {fused} of {len(self.layers)} layers {'fused' if counts.runs else 'can be fused'}"]
         notes += [f"{count} run the stock way because {why}" for why, count in problems.items() if why]
         return {self.name: Decision(bool(fused), "; ".join(notes))}
 
@@ -144,7 +144,7 @@ class FusedStacks(FusedForward):
         x, choices, weights = *args, *(kwargs[name] for name in names)
         if x.ndim != 2 or not len(x) or choices.shape != weights.shape or x.device != experts.down_proj.device:
             return self.run_stock(*args, **kwargs)
-        self.record.note("fused experts", id(experts))
+        self.record.counts.experts.add(id(experts))
         return _run(experts, wrappers, x, choices, weights)
 
 

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import compat
-from ..core import Record
 from ..modules.forwards import computes_as_its_class, own_forward, swap_forwards
+from ..saving import Record
 
 _SOURCE, _CAST = "lean_trainer_source", "lean_trainer_cast"  # attributes of the input tensor, which die with it
 

@@ -21,15 +21,15 @@ import torch
 from torch import Tensor, nn
 
 from .. import compat
-from ..core import Capabilities, Pack, Record, RunContext
+from ..core import Capabilities, RunContext
 from ..modules.forwards import computes_as_its_class, has_class_forward, is_offloaded
 from ..modules.trial import plain_settings, settings_of, trial
 from ..ops.agree import Bounds, worst_of
 from ..ops.kernel_choice import rotate_for
 from ..ops.layers import Formula, Rotation, rms_norm, rope, torch_rotate
 from ..ops.tensors import autocast_dtype
-from ..plan import Decision, counted
-from ..saving import Saving, Switch, switched_off
+from ..plan import Counts, Decision, counted
+from ..saving import Record, Saving, Switch, switched_off
 from ..utils.patch import swap_item
 from .forwards import FusedForward, installed, mark_recomputable
 from .gated_mlp import FusedMlp, find_mlps
@@ -115,7 +115,7 @@ class FusedNorm(FusedForward):
         output = rms_norm(x, weight, formula)
         if torch.is_grad_enabled():
             mark_recomputable(output, partial(rms_norm, formula=formula), x, weight)
-        self.record.note("fused norm", id(self.module))
+        self.record.counts.norms.add(id(self.module))
         return output
 
 
@@ -150,7 +150,7 @@ class FusedRope(FusedForward):
         form, rotate = self.forms[kind], rotate_for(query)
         if form is None or (rotate is torch_rotate and self.has_hub_kernel):
             return self.run_stock(*args)
-        self.record.note("fused rotary embedding", id(wrapper))
+        self.record.counts.rotary_embeddings.add(id(wrapper))
         return rope(query, key, cos, sin, *form, rotate)
 
 
@@ -216,18 +216,18 @@ class FusedLayers(Saving):
         self.settings = [(vars(module), name, value) for module in modules for name, value in plain_settings(module)]
         self.forwards += [] if self.obstacle else rope_forwards(self.model, self.foreign)
 
-    def apply(self, pack: Pack) -> AbstractContextManager[None]:
+    def installed(self, record: Record) -> AbstractContextManager[None]:
         if any(attributes.get(name) is not value for attributes, name, value in self.settings):
             self._find()  # a callback has changed an epsilon, a dropout rate or the like
-        return installed(self.forwards, pack.record)
+        return installed(self.forwards, record)
 
-    def status(self, record: Record) -> dict[str, Decision]:
-        if not record.counts:
+    def status(self, counts: Counts) -> dict[str, Decision]:
+        if not counts.runs:
             return {self.name: Decision(True, f"{len(self.norms)} RMS norms and {len(self.mlps)} gated MLPs found")}
-        norms, mlps = len(record.noted("fused norm")), len(record.noted("fused MLP"))
+        norms, mlps = len(counts.norms), len(counts.mlps)
         text = f"{norms} of {len(self.norms)} RMS norms and {mlps} of {len(self.mlps)} gated MLPs fused"
         if norms < len(self.norms) or mlps < len(self.mlps):
             text += "; the others did not run, or have hooks, kernels or unfused adapters"
-        if ropes := len(record.noted("fused rotary embedding")):
+        if ropes := len(counts.rotary_embeddings):
             text += f"; so is the rotary embedding of {counted(ropes, 'layer')}"
         return {self.name: Decision(bool(norms or mlps), text)}

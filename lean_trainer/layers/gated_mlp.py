@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .. import compat
-from ..core import Record
 from ..modules.forwards import computes_as_its_class, has_class_forward, has_hooks, own_forward, without_default_kernels
 from ..modules.snapshot import Outline
 from ..modules.trial import settings_of, trial
@@ -24,7 +23,7 @@ from ..ops.agree import Bounds, worst_of
 from ..ops.kernel_choice import gate_for
 from ..ops.layers import ACTIVATIONS, Activation
 from ..ops.tensors import Context, first_order
-from ..saving import Switch
+from ..saving import Record, Switch
 from ..utils.patch import swap
 from .forwards import FusedForward, installed, keep_input
 from .lora import OPERANDS, SAVED, BaseLayer, FusedLayer, LinearCall, is_untouched
@@ -143,7 +142,7 @@ class FusedMlp(FusedForward):
         if len(prepared) < len(self.form.names) or len({call.dtype for call, _ in prepared}) > 1:
             return self.run_stock(*args)
         calls, operands = zip(*prepared, strict=True)
-        self.record.note("fused MLP", id(self.module))
+        self.record.counts.mlps.add(id(self.module))
         return _GatedMlp.apply(self.form, calls, args[0], *itertools.chain(*operands)).to(calls[-1].output_dtype)
 
 

@@ -16,14 +16,14 @@ from torch import Tensor, nn
 
 from .. import compat
 from ..adapters.pooled import PooledLinear
-from ..core import Capabilities, Pack, Record, RunContext
+from ..core import Capabilities, RunContext
 from ..modules.forwards import has_class_forward, has_hooks, is_offloaded, own_forward
 from ..modules.parts import dequantiser, expert_modules, find_head, is_4bit, is_quantised, lora_layers
 from ..modules.snapshot import Outline
 from ..ops.matmul import product, sum_of_products, weight_gradient
 from ..ops.tensors import Context, autocast_dtype, first_order, wide_dtype
-from ..plan import Decision
-from ..saving import Saving, Switch, switched_off
+from ..plan import Counts, Decision, Idle
+from ..saving import Record, Saving, Switch, first_reason, switched_off
 from .forwards import FusedForward, installed, keep_input
 
 Tensors = Sequence[Tensor | None]
@@ -199,20 +199,23 @@ class FusedLora(Saving):
         self.layers = [layer for layer in lora_layers(model) if layer is not head or not context.config.fused_loss]
         if expert_modules(model):  # their adapters and their routers' are `fused_experts`' to count
             self.layers = [layer for layer in self.layers if not hasattr(layer, "parameter_name")]
-        self.obstacle = why_layers_stay(context) if context.config.fused_lora else switched_off(self.name)
-        self.obstacle = self.obstacle or (None if self.layers else "no LoRA layers to fuse")
+        self.obstacle = first_reason(
+            (not context.config.fused_lora, switched_off(self.name)),
+            (not self.layers, Idle("no LoRA layers to fuse")),
+        ) or why_layers_stay(context)
         known = [layer for layer in self.layers if layer not in capabilities.origin.around_foreign]
         self.forwards = [] if self.obstacle else [FusedLayer(layer) for layer in known if _is_plain(layer)]
 
-    def apply(self, pack: Pack) -> AbstractContextManager[None]:
-        return installed(self.forwards, pack.record)
+    def installed(self, record: Record) -> AbstractContextManager[None]:
+        return installed(self.forwards, record)
 
-    def status(self, record: Record) -> dict[str, Decision]:
+    def status(self, counts: Counts) -> dict[str, Decision]:
         problems = Counter(map(_obstacle, self.layers))
-        fused = len(record.noted("fused LoRA layer")) if record.counts else problems[None]
-        notes = [f"{fused} of {len(self.layers)} LoRA layers {'fused' if record.counts else 'can be fused'}"]
+        fused = len(counts.lora_layers) if counts.runs else problems[None]
+        notes = [f"{fused} of {len(self.layers)} LoRA layers {'fused' if counts.runs else 'can be fused'}"]
         notes += [f"{count} left to PEFT because {why}" for why, count in problems.items() if why]
-        notes += record.noted("LoRA call left to PEFT") if fused < problems[None] else []
+        if fused < problems[None]:
+            notes += counts.why_left_to_peft
         return {self.name: Decision(bool(fused), "; ".join(notes))}
 
 
@@ -302,9 +305,9 @@ class FusedLayer(FusedForward):
             rate = dropout.get("p", 0.0) if dropout["training"] else 0.0
         call = self.base.call(x, operands, scale, rate) if rate < 1 else None
         if call is None:
-            self.record.note("LoRA call left to PEFT", "fusing needs one device for a layer, and fp16=True for fp16")
+            self.record.counts.why_left_to_peft.add("fusing needs one device for a layer, and fp16=True for fp16")
             return None
-        self.record.note("fused LoRA layer", id(layer))
+        self.record.counts.lora_layers.add(id(layer))
         return call, operands
 
     def __call__(self, x: Tensor, *args: object, **kwargs: object) -> Tensor:

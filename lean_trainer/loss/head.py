@@ -16,12 +16,12 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from .. import compat
-from ..core import Capabilities, Counted, MicroBatch, Pack, Record, Regrouped, RunContext
+from ..core import Capabilities, Counted, MicroBatch, Pack, Regrouped, RunContext
 from ..modules.forwards import has_class_forward, own_forward, swap_forward
 from ..modules.parts import dequantiser, find_head
 from ..ops.tensors import autocast, autocast_dtype, borrowed_randomness, compute_dtype, wide_dtype
-from ..plan import Decision, counted
-from ..saving import Saving, Switch, switched_off
+from ..plan import Counts, Decision, counted
+from ..saving import Record, Saving, Switch, switched_off
 from ..utils.patch import swap_item
 from .chunked import Projection, Weights
 from .head_call import HeadCall, LossOptions
@@ -49,10 +49,10 @@ class FusedLoss(Saving):
         if getattr(vars(self).get("lazy"), "head", None) is not head:
             self.lazy = LazyHead(head, copy=context.sharding == "FSDP")
 
-    def apply(self, pack: Pack) -> AbstractContextManager[None]:
+    def apply(self, pack: Pack, record: Record) -> AbstractContextManager[None]:
         if isinstance(pack, MicroBatch) and pack.needs_logits:
             return nullcontext()
-        options = LossOptions(pack.policy.chunk or self.context.config.loss_chunk_tokens, record=pack.record)
+        options = LossOptions(pack.policy.chunk or self.context.config.loss_chunk_tokens, record=record)
         if isinstance(pack, Counted):
             # Only here, as a user's loss may change the head before it reads the logits, as `disable_adapter()` does.
             options = replace(options, replay=True, num_targets=max(pack.targets, 1) if pack.exact_targets else None)
@@ -60,12 +60,12 @@ class FusedLoss(Saving):
             options = replace(options, repeats=pack.sharing.repeats)
         return self.lazy.installed(options)
 
-    def status(self, record: Record) -> dict[str, Decision]:
-        calls, rows = record.counts["fused loss calls"], record.counts["rows of logits"]
+    def status(self, counts: Counts) -> dict[str, Decision]:
+        calls, rows = counts.loss_calls, counts.logit_rows
         if calls:
             text = f"{counted(calls, 'call')} made {counted(rows, 'row')} of logits, a chunk at a time"
             return {self.name: Decision(True, text)}
-        if record.counts:
+        if counts.runs:
             return {self.name: Decision(False, "never used: this objective does not read the model's logits")}
         return {self.name: Decision(True, "the logits will be made a chunk at a time")}
 

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from .. import compat
-from ..core import IGNORE, Record
+from ..core import IGNORE
 from ..ops.cross_entropy import RowSpec
 from ..ops.tensors import wide_dtype
 from ..ops.twins import unwatched
-from ..saving import Switch
+from ..saving import Record, Switch
 from .chunked import LossInputs, Projection, Weights, chunked_argmax, chunked_loss
 from .functional import supervised
 
@@ -183,7 +183,7 @@ class HeadCall:
     def _inputs(self, view: LogitsView, rows: Tensor, targets: Tensor, **spec: Any) -> LossInputs:
         whole = len(view.columns) == self.projection.vocab
         columns = slice(None) if whole else slice(view.columns.start, view.columns.stop)
-        self.options.record.counts["fused loss calls"] += 1
+        self.options.record.counts.loss_calls += 1
         row_spec = RowSpec(view.scale, view.cap, **spec)
         return LossInputs(self.projection, rows, targets, row_spec, self.options.chunk_tokens, columns=columns)
 
@@ -255,7 +255,7 @@ class HeadCall:
             inputs, counts=counts, is_shared=is_shared, is_eager=self._may_be_eager(), dft_weighting=terms.dft_weighting
         )
         loss, each = chunked_loss(inputs, self.hidden.flatten(0, -2), self.weights, terms.reduction == "none", anchor)
-        options.record.counts["rows of logits"] += len(rows)
+        options.record.counts.logit_rows += len(rows)
 
         counts = torch.ones_like(targets) if counts is None else counts
         if terms.reduction == "none":

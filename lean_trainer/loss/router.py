@@ -1,42 +1,33 @@
 """The routers' load-balancing loss for each of the micro-batches in one pack.
 
-That loss is a product of two means over one micro-batch's tokens, so it cannot be taken over the pack. The router
-logits are therefore taken from the backbone before the model sees them, and each micro-batch's means from those.
+That loss is a product of two means over one micro-batch's tokens, so it cannot be taken over the pack. The runner
+therefore takes the router logits from the backbone before the model sees them, and each micro-batch's means come from
+those.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.utils import ModelOutput
 
-from ..core import MicroBatches, RouterLoss
-from ..modules.forwards import own_forward, swap_forward
+from ..core import MicroBatches, Routed
 from ..ops.tensors import autocast
 from ..saving import Fallback, Switch
 
+ASKING_FOR_ROUTER_LOGITS = {"output_router_logits": True}
 NOT_BALANCED_BY_THE_MODEL = {"output_router_logits": False}
 
 
-@contextmanager
-def replacing_router_logits(backbone: nn.Module, replace: Callable[[Sequence[Tensor]], object]) -> Iterator[None]:
-    """The backbone returns its router logits whatever the model asks, and the model gets what `replace` returns."""
-    stock = own_forward(backbone)
-
-    def forward(*args: object, **kwargs: object) -> ModelOutput:
-        outputs = stock(*args, **kwargs | {"output_router_logits": True})
-        return type(outputs)(**dict(outputs) | {"router_logits": replace(outputs.get("router_logits") or ())})
-
-    with swap_forward(backbone, forward):
-        yield
+def router_loss_of(pack: Routed) -> Tensor:
+    """The balancing loss, after a forward of the pack with `NOT_BALANCED_BY_THE_MODEL`."""
+    logits = pack.router_logits.copy()
+    pack.router_logits.clear()
+    return balancing_loss(logits, pack.router.chosen, pack.micro_batches)
 
 
-@contextmanager
-def taking_router_logits(router: RouterLoss) -> Iterator[list[Tensor]]:
-    taken: list[Tensor] = []
-    with replacing_router_logits(router.backbone, taken.extend):
-        yield taken
+def with_router_logits(outputs: ModelOutput, logits: Sequence[Tensor] | None) -> ModelOutput:
+    return type(outputs)(**dict(outputs) | {"router_logits": logits})
 
 
 def balancing_loss(logits: Sequence[Tensor], chosen: int, parts: MicroBatches) -> Tensor:

@@ -218,7 +218,9 @@ def _moved_rows(root: Node, watch: Watch) -> Moved:
 def evaluate(node: Node, count: int, device: torch.device) -> Tensor:
     """All `count` rows of an expression, as a differentiable (count, width) tensor."""
     heads = [head for key, head in node.heads.items() if key in node.tracked]
-    first_call(node).options.record.counts.update({"fused loss calls": 1, "rows of logits": count})
+    counts = first_call(node).options.record.counts
+    counts.loss_calls += 1
+    counts.logit_rows += count
     anchors = [anchor for head in heads if torch.is_grad_enabled() and (anchor := head.anchor())]
     with unwatched() as watch:
         inputs = inputs_of(node)

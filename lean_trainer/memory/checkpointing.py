@@ -1,4 +1,4 @@
-"""Checkpointing the layers that a memory policy names, as a saving and for a hand-written loop.
+"""The three remedies that a memory policy names: checkpointing, offload and tiling. The layer scope carries them out.
 
 A checkpointed layer keeps only its input between forward and backward. The price is a second forward pass of it.
 """
@@ -6,22 +6,23 @@ A checkpointed layer keeps only its input between forward and backward. The pric
 import math
 import os
 import warnings
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from ..config import OFFLOAD_CHOICES, check_choice, format_bytes, parse_bytes
-from ..core import Capabilities, MemoryPolicy, Pack, Record, RunContext
+from ..config import OFFLOAD_CHOICES, check_choice, format_bytes
+from ..core import Capabilities, MemoryPolicy, Pack, RunContext
 from ..modules.parts import feeds_prefix_through_cache, without_peft
 from ..modules.snapshot import Snapshot
-from ..plan import Decision
-from ..saving import Saving, Switch
-from ..utils import system
-from ..utils.patch import swap
+from ..plan import Counts, Decision, Idle
+from ..saving import Record, Saving, Switch, first_reason, switched_off
 from .activations import SMALLEST_WORTH_MOVING, Offloader, choose_store
+from .footprint import budget_of
 from .layer_scope import Layers, LayerScope
+from .tiling import Tiler
 
 _UNNEEDED = "the packs fit without it; ask for it in TrainingArguments, or lower memory_budget"
 _TOO_SMALL = "the activations are too small to be worth moving, or fit without it; offload='disk' forces it"
@@ -37,37 +38,30 @@ class Checkpointing(Saving):
     name = Switch.CHECKPOINTING
 
     def setup(self, model: nn.Module, context: RunContext, capabilities: Capabilities) -> None:
-        self.scope = LayerScope(model)
-        self.repeats = capabilities.origin.repeats
+        self.layers, self.repeats = Layers(model), capabilities.origin.repeats
         self.stateful = capabilities.stateful or capabilities.origin.needs_stock_batches
-        compiled = "torch.compile manages checkpointing itself" if context.compiled else None
-        self.obstacle = context.unsupported or self.layers.obstacle or compiled
-        given = context.config.memory_budget
-        budget = system.capacity(context.device) if given is None else parse_bytes(given)
-        self.scope.ceiling = budget if context.device.type == "cpu" else math.inf
-        # A stateful layer changes its own attributes, which must not be put back.
+        self.obstacle = context.unsupported or self.layers.obstacle
+        if context.compiled and not self.obstacle:
+            self.obstacle = "torch.compile manages checkpointing itself"
+        self.ceiling = budget_of(context) if context.device.type == "cpu" else math.inf
+        self.snapshots: list[Snapshot] = []
         is_unknown = (context.users_objective or capabilities.users_objective) and not context.masks_padding
-        if is_unknown and not (self.obstacle or self.stateful):
-            self.scope.settings = [Snapshot(layer.modules()) for layer in self.layers.all]
+        if is_unknown and not (self.obstacle or self.stateful):  # a stateful layer's changes must not be put back
+            self.snapshots = [Snapshot(layer.modules()) for layer in self.layers.all]
 
-    @property
-    def layers(self) -> Layers:
-        return self.scope.layers
+    def why_idle(self, counts: Counts) -> str | None:
+        return self.why_off or first_reason((not counts.checkpointed_layers, Idle("no layer is checkpointed")))
 
-    def apply(self, pack: Pack) -> AbstractContextManager[None]:
-        return self.scope.following(pack.policy, pack.record)
+    def describe(self, counts: Counts) -> str:
+        text = f"{len(counts.checkpointed_layers)} of {len(self.layers.all)} layers checkpointed"
+        if self.layers.options().get("use_reentrant"):
+            text += " (use_reentrant=True was replaced)"
+        return text
 
-    def why_idle(self, record: Record) -> str | None:
-        return self.why_off or (None if record.noted("checkpointed layer") else "no layer is checkpointed")
-
-    def describe(self, record: Record) -> str:
-        text = f"{len(record.noted('checkpointed layer'))} of {len(self.layers.all)} layers checkpointed"
-        return text + (" (use_reentrant=True was replaced)" if self.layers.options().get("use_reentrant") else "")
-
-    def status(self, record: Record) -> dict[str, Decision]:
-        return {
-            self.name: Decision(False, _UNNEEDED) if self.why_idle(record) else Decision(True, self.describe(record))
-        }
+    def status(self, counts: Counts) -> dict[str, Decision]:
+        if self.why_idle(counts):
+            return {self.name: Decision(False, Idle(_UNNEEDED))}
+        return {self.name: Decision(True, self.describe(counts))}
 
 
 @contextmanager
@@ -84,7 +78,7 @@ def offloaded_checkpointing(
         offload_dir: the folder for "disk".
     """
     check_choice("offload", offload, OFFLOAD_CHOICES)
-    scope = LayerScope(model)
+    scope = LayerScope(Layers(model))
     layers = scope.layers
     if layers.obstacle:
         warnings.warn(f"{layers.obstacle}, so it runs without checkpointing or offload.", stacklevel=3)
@@ -104,7 +98,7 @@ def offloaded_checkpointing(
         scope.offloader = Offloader(destination.store)
     policy = MemoryPolicy(layers.enabled() or tuple(range(len(layers.all))), offload=True)
     try:
-        with scope.following(policy, Record()):
+        with scope.following(policy):
             yield
     finally:
         if destination.store is not None:
@@ -131,23 +125,76 @@ class Offload(Saving):
         self.slowdown = reason
 
     @contextmanager
-    def apply(self, pack: Pack) -> Iterator[None]:
+    def apply(self, pack: Pack, record: Record) -> Iterator[None]:
         assert self.offloader is not None
+        before = self.offloader.bytes_moved
         try:
-            with swap(self.checkpointing.scope, "offloader", self.offloader):
-                yield
+            yield
         finally:
             self.offloader.store.settle()
+        record.counts.offloaded_bytes += self.offloader.bytes_moved - before
         if self.failure:
-            pack.record.fallbacks[self.name] = self.failure
+            record.fallbacks[self.name] = self.failure
 
     def report(self, record: Record) -> dict[str, Decision]:
-        idle, layers = self.checkpointing.why_idle(record), self.checkpointing.describe(record)
-        moved = self.offloader.bytes_moved if self.offloader and self.is_on and not idle else 0
-        if moved:
-            place = f"to host memory, where {self.slowdown}" if self.slowdown else self.destination.text
-            row = Decision(True, f"{format_bytes(moved)} moved {place}; {layers}")
-        else:
-            row = Decision(False, self.failure or idle or f"{self.obstacle or _TOO_SMALL}; {layers}")
-        folder = self.destination.folder if moved else None
-        return {self.name: row, "offload_dir": Decision(bool(folder), folder or "nothing goes to disk")}
+        counts, folder = record.counts, Decision(False, Idle("nothing goes to disk"))
+        idle, layers = self.checkpointing.why_idle(counts), self.checkpointing.describe(counts)
+        if idle or self.why_off or not counts.offloaded_bytes:
+            why = self.failure or idle or f"{self.obstacle or _TOO_SMALL}; {layers}"
+            return {self.name: Decision(False, why), "offload_dir": folder}
+        place = f"to host memory, where {self.slowdown}" if self.slowdown else self.destination.text
+        if self.destination.folder:
+            folder = Decision(True, self.destination.folder)
+        row = Decision(True, f"{format_bytes(counts.offloaded_bytes)} moved {place}; {layers}")
+        return {self.name: row, "offload_dir": folder}
+
+
+class Tiling(Saving):
+    name = Switch.TILE_MLP
+
+    def __init__(self, checkpointing: Checkpointing) -> None:
+        self.checkpointing = checkpointing
+        self.tiler = Tiler([])
+
+    def setup(self, model: nn.Module, context: RunContext, capabilities: Capabilities) -> None:
+        layers, why_not_recomputed = (
+            self.checkpointing.layers,
+            self.checkpointing.why_off or self.checkpointing.stateful,
+        )
+        if layers.all != self.tiler.layers or capabilities.origin.foreign:
+            self.tiler = Tiler(layers.all, capabilities.origin.around_foreign)
+        self.obstacle = first_reason(
+            (not context.config.tile_mlp, switched_off(self.name)),
+            (context.sharding == "ZeRO-3", "ZeRO-3 would gather the weights for every slice"),
+            ("context_fn" in layers.options(), "selective checkpointing decides what is kept"),
+            (why_not_recomputed, why_not_recomputed),
+            (not any(self.tiler.blocks), "no position-wise block was found"),
+        )
+
+    def status(self, counts: Counts) -> dict[str, Decision]:
+        if counts.tiles:
+            return {self.name: Decision(True, f"long packs run in slices of {max(counts.tiles):,} tokens")}
+        verdicts, why = self.tiler.verdicts, self.checkpointing.why_idle(counts)
+        if verdicts and not any(verdicts.values()):
+            why = why or "slicing would change the blocks' output"
+        return {self.name: Decision(False, why or Idle("the sequences are short, or fit without it"))}
+
+
+class Remedies(NamedTuple):
+    """The savings that a memory policy uses."""
+
+    checkpointing: Checkpointing
+    offload: Offload
+    tiling: Tiling
+
+    def scope(self, chosen: Collection[Saving], counts: Counts) -> LayerScope | None:
+        """The layer scope that carries out those of them that are chosen."""
+        checkpointing, offload, tiling = self
+        if checkpointing not in chosen:
+            return None
+        scope = LayerScope(checkpointing.layers, counts, checkpointing.ceiling, checkpointing.snapshots)
+        if offload in chosen:
+            scope.offloader = offload.offloader
+        if tiling in chosen:
+            scope.tiler = tiling.tiler
+        return scope

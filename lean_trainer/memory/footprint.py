@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..config import format_bytes
+from ..config import format_bytes, parse_bytes
+from ..core import RunContext
 from ..modules.parts import is_quantised
+from ..utils import system
 
 DEVICE_RESERVE = 768 << 20  # an accelerator's driver context and its libraries' workspaces
 
@@ -81,3 +83,8 @@ def head_cost(head: Any, dtype: torch.dtype) -> Head:
     if weight.requires_grad:  # summed in fp32, then cast
         per_element += 4 + (weight.element_size() if weight.element_size() < 4 else 0)
     return Head(vocab, width, dtype.itemsize, vocab * width * per_element)
+
+
+def budget_of(context: RunContext) -> int:
+    given = context.config.memory_budget
+    return system.capacity(context.device) if given is None else parse_bytes(given)

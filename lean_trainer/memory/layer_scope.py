@@ -1,16 +1,19 @@
-"""The scope around each decoder layer, which carries the layout and the memory policy from forward into backward.
+"""The scope around each decoder layer, from which checkpointing, offload, tiling and streaming get their events.
 
 A checkpointed layer runs again long after the model's call has returned. The scope remembers what that call was like,
 and puts it back for the recompute: the layout, the tiling and, where the objective may change them, the layer's hooks
 and adapters. With offload, a layer leaves nothing on the device between its forward and its backward.
+
+A layer's listener, such as its streamed weights, hears of its forward and its backward. It stays on the layer after
+training, so that the model can still generate.
 """
 
 import math
-from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -18,17 +21,17 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from .. import compat
-from ..core import MemoryPolicy, Record
+from ..core import MemoryPolicy
 from ..modules.parts import STREAMED, feeds_prefix_through_cache, without_peft
 from ..modules.snapshot import Snapshot
+from ..plan import Counts
 from ..sequence.attention import running
 from ..utils.patch import swap
 from ..utils.system import HeapWatch
 from .activations import Offloader
+from .tiling import Tiler
 
 Checkpoint = Callable[..., object]  # as transformers calls it: with a layer's function, and then its arguments
-Surround = Callable[[], AbstractContextManager[object]]
-Tile = Callable[[int, int, Record], AbstractContextManager[None]]  # from a layer's index and the tokens in a slice
 
 
 class Layers:
@@ -70,18 +73,57 @@ class Layers:
             yield
 
 
-class LayerScope:
-    """The savings for offload and tiling each put their part here while they are applied."""
+class Listener(Protocol):
+    def before_forward(self) -> None: ...
 
-    def __init__(self, model: nn.Module) -> None:
-        self.layers = Layers(model)
-        self.ceiling = math.inf  # the most resident memory that a run on a CPU may hold
-        self.settings: list[Snapshot] = []  # of each layer, where an objective may change them before the recompute
-        self.offloader: Offloader | None = None
-        self.tile: Tile | None = None
+    def after_forward(self, hidden: Tensor | None) -> None:
+        """`hidden` is the layer's output, or None if it has raised."""
+
+    def before_backward(self) -> None:
+        """This may come more than once."""
+
+
+def listen(layer: nn.Module, listener: Listener) -> None:
+    vars(layer)[STREAMED] = listener
+    layer.register_forward_pre_hook(_before_forward, prepend=True)
+    layer.register_forward_hook(_after_forward, always_call=True)
+
+
+def _before_forward(layer: nn.Module, args: object) -> None:
+    listener = vars(layer)[STREAMED]
+    if listener is not None and not compat.is_in_backward():
+        listener.before_forward()
+    _before_recompute(layer)  # some versions of transformers run the hooks of a recompute
+
+
+def _before_recompute(layer: nn.Module) -> None:
+    """A gradient may arrive through the router logits alone, and so pass the hook on the layer's output by."""
+    listener = vars(layer).get(STREAMED)
+    if listener is not None and compat.is_in_backward():
+        listener.before_backward()
+
+
+def _after_forward(layer: nn.Module, args: object, output: object) -> None:
+    listener = vars(layer)[STREAMED]
+    if listener is None or compat.is_in_backward():
+        return
+    hidden = next((each for each in compat.tree_leaves(output) if isinstance(each, Tensor)), None)
+    listener.after_forward(hidden)
+    if hidden is not None and hidden.grad_fn is not None:
+        hidden.register_hook(lambda gradient: listener.before_backward())
+
+
+@dataclass
+class LayerScope:
+    layers: Layers
+    counts: Counts = field(default_factory=Counts)
+    ceiling: float = math.inf  # the most resident memory that a run on a CPU may hold
+    snapshots: Sequence[Snapshot] = ()  # of each layer, where an objective may change it before the recompute
+    offloader: Offloader | None = None
+    tiler: Tiler | None = None
 
     @contextmanager
-    def following(self, policy: MemoryPolicy, record: Record) -> Iterator[None]:
+    def following(self, policy: MemoryPolicy) -> Iterator[None]:
         """The forwards inside this context follow the policy, and so do their recomputes, whenever they come."""
         heap = HeapWatch(self.ceiling) if policy.layers else None
         options = self.layers.options() | {"use_reentrant": False}
@@ -89,8 +131,7 @@ class LayerScope:
             if heap is not None and self.ceiling < math.inf:
                 for index in set(range(len(self.layers.all))) - set(policy.layers):
                     stack.enter_context(self.layers.all[index].register_forward_hook(heap))
-            own = partial(_ScopedCheckpoint, self, policy, record, heap, options)
-            with self.layers.checkpointed(policy.layers, own):
+            with self.layers.checkpointed(policy.layers, partial(_ScopedCheckpoint, self, policy, heap, options)):
                 yield
 
 
@@ -98,21 +139,15 @@ class LayerScope:
 class _ScopedCheckpoint:
     scope: LayerScope
     policy: MemoryPolicy
-    record: Record
-    heap: HeapWatch | None
+    heap: Any
     keywords: dict[str, Any]  # of `checkpoint`, under the name by which `Layers.options` finds them
     index: int
     carries_layout: ClassVar[bool] = True
 
     def __call__(self, function: Callable[..., object], *args: object, **kwargs: Any) -> object:
-        self.record.note("checkpointed layer", self.index)
+        self.scope.counts.checkpointed_layers.add(self.index)
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
-        run = _LayerRun(
-            function,
-            self.scope.layers.all[self.index],
-            self._contexts(),
-            self.heap if tensors and tensors[0].is_cpu else None,
-        )
+        run = _LayerRun(function, self, is_on_the_host=bool(tensors) and tensors[0].is_cpu)
         is_last = self.index == len(self.scope.layers.all) - 1  # its backward comes at once
         offloader = self.scope.offloader
         if offloader is None or not self.policy.offload or is_last or not torch.is_grad_enabled():
@@ -124,42 +159,28 @@ class _ScopedCheckpoint:
             raise RuntimeError("A checkpointed layer changed its input in place. Train it without checkpointing.")
         return output
 
-    def _contexts(self) -> tuple[Surround, Surround, Surround]:
-        """What the recompute has to put back, and what both runs need."""
-        scope, now = self.scope, running()
-        settings: Surround = nullcontext
-        tiling: Surround = nullcontext
-        if scope.settings:
-            settings = partial(scope.settings[self.index].as_at, scope.settings[self.index].read())
-        if scope.tile is not None and self.policy.tile:
-            tiling = partial(scope.tile, self.index, self.policy.tile, self.record)
-        return settings, nullcontext if now is None else now.again, tiling
-
 
 class _LayerRun:
-    """Called once in forward, and again for each recompute."""
+    """One call of a checkpointed layer. It runs once in forward, and again for each recompute."""
 
-    def __init__(
-        self,
-        function: Callable[..., object],
-        layer: nn.Module,
-        contexts: tuple[Surround, Surround, Surround],
-        heap: HeapWatch | None,
-    ) -> None:
-        self.function, self.heap = function, heap
-        self.weights = vars(layer).get(STREAMED)
-        self.settings, self.layout, self.tiling = contexts
+    def __init__(self, function: Callable[..., object], call: _ScopedCheckpoint, is_on_the_host: bool) -> None:
+        self.function, self.call, self.is_on_the_host = function, call, is_on_the_host
+        self.layout = running()
+        self.reading = call.scope.snapshots[call.index].read() if call.scope.snapshots else None
         self.has_run = False
 
     def __call__(self, *args: object, **kwargs: object) -> object:
-        if self.heap is not None:
-            self.heap()
+        scope, index, tile = self.call.scope, self.call.index, self.call.policy.tile
+        if self.is_on_the_host:
+            self.call.heap()
         with ExitStack() as stack:
-            if self.has_run and self.weights is not None and compat.is_in_backward():
-                self.weights.before_backward()  # a gradient may arrive through the router logits alone
             if self.has_run:
-                stack.enter_context(self.settings())
-                stack.enter_context(self.layout())
+                _before_recompute(scope.layers.all[index])
+            if self.has_run and self.reading is not None:
+                stack.enter_context(scope.snapshots[index].as_at(self.reading))
+            if self.has_run and self.layout is not None:
+                stack.enter_context(self.layout.again())
             self.has_run = True
-            stack.enter_context(self.tiling())
+            if scope.tiler is not None and tile:
+                stack.enter_context(scope.tiler.installed([index], tile, scope.counts))
             return self.function(*args, **kwargs)

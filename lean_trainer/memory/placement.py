@@ -8,18 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from .. import compat
-from ..config import format_bytes, parse_bytes
-from ..core import Record, RunContext
+from ..config import format_bytes
+from ..core import RunContext
 from ..modules.forwards import choose_kernels_for, is_offloaded
 from ..modules.parts import find_head, input_embeddings, keep_4bit_trainable, streamer_of, without_peft
-from ..plan import Decision, counted
+from ..plan import Counts, Decision, Idle, counted
 from ..saving import switched_off
 from ..utils import system
 from ..utils.distributed import world_size
 from ..utils.patch import swap
 from ..utils.system import MappedFiles, can_drop_pages
 from .activations import SHARE_OF_HOST
-from .footprint import DEVICE_RESERVE, footprint, local_bytes
+from .footprint import DEVICE_RESERVE, budget_of, footprint, local_bytes
 from .layer_scope import Layers
 from .pieces import Piece, attributes_of, streamable
 from .store import Homes, Streams, Tier, default_folder
@@ -28,7 +28,6 @@ from .streamer import Streamer
 NAME = "stream_weights"
 _ROOM_FOR_THE_CHECKS = 96 << 20
 _LARGEST_SHARE_OF_THE_HEAD = 1 / 3  # of the budget that is free once the layers are streamed
-MOVED = "streamed bytes"
 
 
 def streams_for(device: torch.device) -> Streams | None:
@@ -48,11 +47,6 @@ def why_not_streamed(model: nn.Module, context: RunContext) -> str | None:
     if not system.has_own_allocator(device) and not (device.type == "cpu" and can_drop_pages()):
         return "it needs a GPU with its own memory, or a CPU under Linux"
     return None if any(streamable(model, layers.all)) else "no layer has frozen dense or 4-bit weights"
-
-
-def budget_of(context: RunContext) -> int:
-    given = context.config.memory_budget
-    return system.capacity(context.device) if given is None else parse_bytes(given)
 
 
 def place(model: nn.Module, context: RunContext) -> None:
@@ -199,11 +193,10 @@ class Tiers:
         if self.streamer is not None:
             self.streamer.rest()
 
-    def status(self, record: Record, steps: int) -> dict[str, Decision]:
+    def status(self, counts: Counts, steps: int) -> dict[str, Decision]:
         if self.streamer is None:
-            return {
-                NAME: Decision(False, why_not_streamed(self.model, self.context) or "the weights fit in the budget")
-            }
+            why = why_not_streamed(self.model, self.context) or "the weights fit in the budget"
+            return {NAME: Decision(False, Idle(why))}
         layers: Counter[str] = Counter()
         sizes: Counter[str] = Counter()
         for layer in (each for each in self.streamer.layers if each.pieces):
@@ -216,5 +209,5 @@ class Tiers:
         if ends := self.streamer.bytes_of_the_ends:
             text += f"; {format_bytes(ends)} of the embeddings and head are read in parts"
         if steps:
-            text += f"; a step moves {format_bytes(record.counts[MOVED] / steps)}"
+            text += f"; a step moves {format_bytes(counts.streamed_bytes / steps)}"
         return {NAME: Decision(True, text)}

@@ -8,15 +8,14 @@ what it saves for backward would keep its weights on the device.
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import compat
-from ..modules.parts import STREAMED
 from ..utils.system import HeapWatch
+from .layer_scope import listen
 from .pieces import Ends, Piece, release_from_graph
 from .store import Homes, Streams, Tier, as_bytes, viewed_like
 
@@ -136,7 +135,7 @@ class Streamer:
         self.bytes_moved = 0
         self.room = 0.0  # that the budget leaves for a step, and for layers that stay
         for layer in self.layers:
-            layer.install()
+            listen(layer.module, layer)
 
     def enter(self, layer: "StreamedLayer", direction: int) -> None:
         """Leave on the device, beside the layers that stay, only this one and the next in this direction."""
@@ -220,11 +219,6 @@ class StreamedLayer:
         self.stays = False
         self.first_node = 0
 
-    def install(self) -> None:
-        vars(self.module)[STREAMED] = self
-        self.module.register_forward_pre_hook(_before_forward, prepend=True)
-        self.module.register_forward_hook(_after_forward, always_call=True)
-
     def __reduce__(self) -> tuple[object, ...]:
         """A copy of the model holds its own weights, and streams nothing."""
         return type(None), ()
@@ -271,29 +265,17 @@ class StreamedLayer:
             if not was_present:
                 self.drop()
 
-    def before_backward(self, *_: object) -> None:
+    def before_forward(self) -> None:
+        self.first_node = compat.next_node_number()
+        self.streamer.enter(self, 1)
+
+    def after_forward(self, hidden: Tensor | None) -> None:
+        self.drop()
+        if hidden is None:
+            self.streamer.rest()
+        elif hidden.grad_fn is not None and self.streamer.homes.streams is not None and not self.stays:
+            release_from_graph(hidden, self.first_node, self.module)
+
+    def before_backward(self) -> None:
         self.streamer.enter(self, -1)
         compat.after_backward(self.drop)
-
-
-def _before_forward(module: nn.Module, args: object) -> None:
-    layer = vars(module)[STREAMED]
-    if layer is not None and compat.is_in_backward():  # some versions of transformers run the hooks of a recompute
-        layer.before_backward()
-    elif layer is not None:
-        layer.first_node = compat.next_node_number()
-        layer.streamer.enter(layer, 1)
-
-
-def _after_forward(module: nn.Module, args: object, output: object) -> None:
-    layer = vars(module)[STREAMED]
-    if layer is None or compat.is_in_backward():
-        return
-    layer.drop()
-    if output is None:  # it has raised
-        layer.streamer.rest()
-    hidden = next((each for each in compat.tree_leaves(output) if isinstance(each, Tensor)), None)
-    if hidden is not None and hidden.grad_fn is not None:
-        hidden.register_hook(partial(StreamedLayer.before_backward, layer))
-        if layer.streamer.homes.streams is not None and not layer.stays:
-            release_from_graph(hidden, layer.first_node, module)

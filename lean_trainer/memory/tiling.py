@@ -10,7 +10,7 @@ No third forward
 
 import inspect
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,15 +18,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..core import Capabilities, Pack, Record, RunContext
 from ..modules.forwards import has_hooks, own_forward, swap_forward
 from ..modules.trial import switch_off_dropout, trial
 from ..ops.agree import Bounds, by_position
 from ..ops.tensors import Context
-from ..plan import Decision
-from ..saving import Saving, Switch, switched_off
-from ..utils.patch import swap
-from .checkpointing import Checkpointing
+from ..plan import Counts
 
 _MIXERS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.BatchNorm1d, nn.SyncBatchNorm, nn.InstanceNorm1d)
 _TRIAL_TOKENS = 12
@@ -51,41 +47,6 @@ def find_blocks(module: nn.Module) -> list[nn.Module]:
     return blocks
 
 
-class Tiling(Saving):
-    name = Switch.TILE_MLP
-
-    def __init__(self, checkpointing: Checkpointing) -> None:
-        self.checkpointing = checkpointing
-        self.tiler = Tiler([])
-
-    def setup(self, model: nn.Module, context: RunContext, capabilities: Capabilities) -> None:
-        layers = self.checkpointing.layers
-        if layers.all != self.tiler.layers or capabilities.origin.foreign:
-            self.tiler = Tiler(layers.all, capabilities.origin.around_foreign)
-        reasons = (
-            None if context.config.tile_mlp else switched_off(self.name),
-            "ZeRO-3 would gather the weights for every slice" if context.sharding == "ZeRO-3" else None,
-            "selective checkpointing decides what is kept" if "context_fn" in layers.options() else None,
-            self.checkpointing.why_off or self.checkpointing.stateful,
-            None if any(self.tiler.blocks) else "no position-wise block was found",
-        )
-        self.obstacle = next(filter(None, reasons), None)
-
-    def apply(self, pack: Pack) -> AbstractContextManager[None]:
-        return swap(self.checkpointing.scope, "tile", self._tile)
-
-    def _tile(self, layer: int, tokens: int, record: Record) -> AbstractContextManager[None]:
-        return self.tiler.installed([layer], tokens, record)
-
-    def status(self, record: Record) -> dict[str, Decision]:
-        if tiles := record.noted("tile"):
-            return {self.name: Decision(True, f"long packs run in slices of {max(tiles):,} tokens")}
-        verdicts = self.tiler.verdicts
-        why = "slicing would change the blocks' output" if verdicts and not any(verdicts.values()) else None
-        why = self.checkpointing.why_idle(record) or why or "the sequences are short, or fit without it"
-        return {self.name: Decision(False, why)}
-
-
 class Tiler:
     def __init__(self, layers: Sequence[nn.Module], foreign: Collection[nn.Module] = ()) -> None:
         self.layers = list(layers)
@@ -93,16 +54,16 @@ class Tiler:
         self.verdicts: dict[nn.Module, bool] = {}
 
     @contextmanager
-    def installed(self, layers: Sequence[int], tokens: int, record: Record | None = None) -> Iterator[None]:
+    def installed(self, layers: Sequence[int], tokens: int, counts: Counts | None = None) -> Iterator[None]:
         """Tile the blocks of these layers. To stay entered until backward is over."""
         with ExitStack() as stack:
             for block in (block for index in layers for block in self.blocks[index]):
                 if not any(has_hooks(inner) for inner in block.modules() if inner is not block):
-                    forward = partial(self._call, block, own_forward(block), tokens, record or Record())
+                    forward = partial(self._call, block, own_forward(block), tokens, counts or Counts())
                     stack.enter_context(swap_forward(block, forward))
             yield
 
-    def _call(self, block: nn.Module, forward: Any, tokens: int, record: Record, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, block: nn.Module, forward: Any, tokens: int, counts: Counts, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if len(args) == 1 and not kwargs else None
         long = isinstance(x, Tensor) and x.ndim in (2, 3) and x.shape[:-1].numel() >= 2 * tokens
         if x is None or not long or not torch.is_grad_enabled():
@@ -111,7 +72,7 @@ class Tiler:
             self.verdicts[block] = _is_position_wise(block, forward, x)
         if not self.verdicts[block]:
             return forward(x)
-        record.note("tile", tokens)
+        counts.tiles.add(tokens)
         return _tiled(forward, x, -(-x.shape[:-1].numel() // tokens))
 
 

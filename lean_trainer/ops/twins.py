@@ -225,3 +225,17 @@ def unwatched(private: bool = False) -> Iterator[Watch | None]:
     with swap(watch, "is_paused", True), swap(watch, "is_collecting", private):  # noqa: SIM117
         with nullcontext() if private else compat.suspended(watch.mode):
             yield watch
+
+
+class Unwatched:
+    """A function that the watch stays out of. What it is given leaves the watch."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.__wrapped__ = function  # `generate` reads the signature
+
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        with unwatched() as watch:
+            if watch is not None:
+                watch.require_equal((args, kwargs))
+                watch.differentiates_twice |= bool(kwargs.get("create_graph"))
+            return self.__wrapped__(*args, **kwargs)

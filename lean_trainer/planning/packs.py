@@ -1,25 +1,145 @@
-"""Which sequences share a pack. The functions take lengths and return lists of indices."""
+"""The planner: which sequences share a pack, and how they lie in it.
+
+`plan_packs` is pure. Regrouping gives it the sequences of a global batch, and unpadding those of one call. The limits
+come from the budget, and the rules from the probes.
+"""
 
 import heapq
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import groupby
-from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from ..core import Layout, PackLimits
-from .sequences import TokenSequence
+from ..core import PackLimits
+from ..sequence.masks import MOST_QUERIES
 
+_BEARABLE_PADDING = 1.1
 _CHEAP_CUT = 1 / 8  # a cut may compute a prefix again if that is at most this fraction of the pack before it
 # Sharing makes attention gather its keys, which fewer saved tokens than this do not repay.
 _FEWEST_SAVED, _SMALLEST_FRACTION_SAVED = 4, 0.02
-Sequences = list[TokenSequence]
 
 
-def tokens_for_a_call(device: torch.device) -> int:
-    """What one more call of the model costs, in tokens."""
-    return 32 if device.type == "cpu" else 1024
+@dataclass(frozen=True, eq=False)
+class Span:
+    """One sequence, as far as planning needs to know it."""
+
+    length: int
+    key: np.ndarray | None = None  # for each token, what must be equal for it to be shared; None shares nothing
+    ahead: np.ndarray | None = None  # for each token, how many later ones it sees, as within an image
+    micro_batch: int | None = None  # the sequences of one stay together, for the sake of their router loss
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What the model allows, and what things cost on the device."""
+
+    may_pack: bool = True  # or else sequences are only padded to one length
+    longest_pack: float = math.inf
+    holds_paths: bool = False  # some mixer runs every sequence whole, shared or not
+    pads_attention: bool = False  # some layer would pad the sequences anyway
+    longest_without_layout: float = math.inf  # longer sequences would take quadratic memory, even with no padding
+    on_a_cpu: bool = True
+
+    @property
+    def tokens_for_a_call(self) -> int:
+        """What one more call of the model costs."""
+        return 32 if self.on_a_cpu else 1024
+
+
+class Planned(NamedTuple):
+    """One pack. Each member shares `depths[i]` tokens with the one before it, and without `depths` they are padded."""
+
+    members: list[int]
+    depths: list[int] | None
+    tokens: int
+
+
+def plan_packs(spans: Sequence[Span], limits: PackLimits, rules: Rules) -> list[Planned]:
+    """Every sequence is in one pack. One that is over the limit goes alone, and so does such a micro-batch."""
+    if rules.holds_paths:
+        limits = limits._replace(key_weight=max(limits.key_weight, 0.5))
+    if spans[0].micro_batch is not None:
+        return _whole_micro_batches(spans, limits, rules)
+    if not rules.may_pack:
+        return _grouped(spans, limits, rules)
+    packs = _packed(spans, limits, rules)
+    if rules.on_a_cpu or len(packs) == 1 or rules.longest_pack >= limits.usual:
+        return packs
+
+    def price(plan: list[Planned]) -> int:
+        return sum(each.tokens + rules.tokens_for_a_call for each in plan)
+
+    return min(packs, _grouped(spans, limits, rules), key=price)  # a short table of positions needs many small packs
+
+
+def arranged(spans: Sequence[Span], members: list[int], depths: list[int], rules: Rules) -> Planned:
+    """These sequences end to end, unless padding them is as good."""
+    lengths = [spans[index].length for index in members]
+    tokens, padded = sum(lengths) - sum(depths), padded_together(spans, members)
+    is_rectangle = padded.tokens == tokens and lengths[0] <= rules.longest_without_layout and not any(depths)
+    is_cheaper = rules.pads_attention and max(lengths) <= MOST_QUERIES and padded.tokens <= _BEARABLE_PADDING * tokens
+    if is_rectangle or is_cheaper or not rules.may_pack:
+        return padded
+    return Planned(members, depths, tokens)
+
+
+def padded_together(spans: Sequence[Span], members: list[int]) -> Planned:
+    return Planned(members, None, len(members) * max(spans[index].length for index in members))
+
+
+def _grouped(spans: Sequence[Span], limits: PackLimits, rules: Rules) -> list[Planned]:
+    groups = group_by_length([each.length for each in spans], limits.usual, rules.tokens_for_a_call)
+    return [padded_together(spans, group) for group in groups]
+
+
+def _packed(spans: Sequence[Span], limits: PackLimits, rules: Rules) -> list[Planned]:
+    usual, to_share = (int(min(limit, rules.longest_pack)) for limit in limits[:2])
+    order, depths = _tree(spans, list(range(len(spans))))
+    limits = PackLimits(usual, to_share, limits.key_weight * any(depths))
+    packs = []
+    for pack in pack_tree([spans[index].length for index in order], depths, limits):
+        packs.append(arranged(spans, [order[place] for place, _ in pack], [depth for _, depth in pack], rules))
+    return packs
+
+
+def _whole_micro_batches(spans: Sequence[Span], limits: PackLimits, rules: Rules) -> list[Planned]:
+    """As many in each pack as the limit allows."""
+
+    def size(members: list[int]) -> float:
+        if not rules.may_pack:
+            return padded_together(spans, members).tokens
+        saved = 0 if rules.holds_paths else (1 - limits.key_weight) * sum(_tree(spans, members)[1])
+        return sum(spans[index].length for index in members) - saved
+
+    groups: list[list[int]] = [[]]
+    for _, indices in groupby(range(len(spans)), lambda index: spans[index].micro_batch):
+        own = list(indices)
+        if groups[-1] and size(groups[-1] + own) > min(limits.usual, rules.longest_pack):
+            groups.append([])
+        groups[-1] += own
+    packs = [arranged(spans, *_tree(spans, group), rules) for group in groups]
+    return [each if each.tokens <= rules.longest_pack else padded_together(spans, each.members) for each in packs]
+
+
+def _tree(spans: Sequence[Span], members: list[int]) -> tuple[list[int], list[int]]:
+    """The members with common prefixes side by side, and how many tokens each shares with the one before it."""
+    keys = [key for index in members if (key := spans[index].key) is not None]
+    tree = sharing_order(keys) if len(keys) == len(members) else None
+    if tree is None:
+        return members, [0] * len(members)
+    order = [members[place] for place in tree[0]]
+    return order, [_shareable(spans[index].ahead, depth) for index, depth in zip(order, tree[1], strict=True)]
+
+
+def _shareable(ahead: np.ndarray | None, depth: int) -> int:
+    """The longest start of a sequence, up to `depth`, of which no token looks further. So an image is shared whole."""
+    if ahead is None:
+        return depth
+    is_closed = np.maximum.accumulate(np.arange(depth) + ahead[:depth]) <= np.arange(depth)
+    return int(np.flatnonzero(is_closed).max(initial=-1)) + 1
 
 
 def _longest_first(lengths: Sequence[int]) -> list[int]:
@@ -43,9 +163,9 @@ def fill_packs(lengths: Sequence[int], limit: int) -> list[list[int]]:
     return alone + [each for each in packs if each]
 
 
-def group_by_length(lengths: Sequence[int], limit: int, overhead: float | None = None) -> list[list[int]]:
+def group_by_length(lengths: Sequence[int], limit: int, overhead: float = 0) -> list[list[int]]:
     """Sequences of like length, cut for the fewest padded tokens when each group costs `overhead` tokens extra."""
-    order, overhead = _longest_first(lengths), limit / 8 if overhead is None else overhead
+    order = _longest_first(lengths)
     cost, end = [0.0] * (len(order) + 1), [0] * len(order)
     for first in reversed(range(len(order))):
         width = lengths[order[first]]
@@ -94,40 +214,3 @@ def _common(one: np.ndarray, other: np.ndarray) -> int:
     length = min(len(one), len(other))
     differs = (one[:length] != other[:length]).reshape(length, -1).any(1)
     return int(differs.argmax()) if differs.any() else length
-
-
-def whole_micro_batches(sequences: Sequences, size: Callable[[Sequences], float], limit: float) -> Iterator[Sequences]:
-    """Runs of micro-batches whose `size` is within the limit. A larger micro-batch goes alone."""
-    pack: Sequences = []
-    for _, members in groupby(sequences, attrgetter("micro_batch")):
-        own = list(members)
-        if pack and size(pack + own) > limit:
-            yield pack
-            pack = []
-        pack += own
-    yield pack
-
-
-def padded_size(sequences: Sequences) -> int:
-    return len(sequences) * max(map(len, sequences))
-
-
-def flat_size(sequences: Sequences) -> int:
-    return sum(map(len, sequences))
-
-
-def shared_size(sequences: Sequences, first_position: int, key_weight: float) -> float:
-    """A shared token counts again for the `key_weight` of its gathered key."""
-    tree = sharing_order([each.key(first_position) for each in sequences])
-    return flat_size(sequences) - (0 if tree is None else (1 - key_weight) * sum(tree[1]))
-
-
-def membership(sequences: Sequences, layout: Layout | None) -> dict[str, np.ndarray]:
-    """The fields of `MicroBatches`. Without a layout the sequences are padded on the right."""
-    rows = np.unique([each.micro_batch for each in sequences], return_inverse=True)[1]
-    width = max(map(len, sequences))
-    paths = [at * width + np.arange(len(each)) for at, each in enumerate(sequences)] if layout is None else layout.paths
-    counts = np.zeros((rows.max() + 1, padded_size(sequences) if layout is None else layout.tokens), np.int64)
-    for row, path in zip(rows, paths, strict=True):
-        counts[row, path] += 1
-    return {"counts": counts, "targets": np.bincount(rows, [each.targets for each in sequences]).astype(np.int64)}

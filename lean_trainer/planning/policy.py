@@ -9,19 +9,21 @@ The size of a pack
     model gets smaller packs than a small one.
 """
 
+import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
 
 from ..config import format_bytes
-from ..core import MemoryPolicy, Shape
+from ..core import MemoryPolicy, PackLimits, Shape
 from ..loss.chunked import MIN_CHUNK_TOKENS
 from ..memory.activations import SMALLEST_WORTH_MOVING
 from ..memory.footprint import Footprint
 from ..modules.parts import is_quantised
+from ..utils.system import has_own_allocator
 from .cost import Cost
 
 _ON_A_CPU = 768
@@ -62,7 +64,7 @@ def _speed(device: torch.device) -> float:
 
 @dataclass(frozen=True)
 class Choices:
-    """What the run may use, and what the user has asked for."""
+    """The remedies that the run may use, and what the user has asked for."""
 
     layers: int  # that can be checkpointed
     requested: tuple[int, ...]  # checkpointed whether or not memory is short
@@ -70,6 +72,7 @@ class Choices:
     tile: int | None
     chunk: int | None
     chunk_is_fixed: bool = False
+    streams: bool = False  # the weights, so each pack fetches every layer twice
 
     def usual(self, shape: Shape, cost: Cost) -> MemoryPolicy:
         """The way a pack runs when memory is not short."""
@@ -100,17 +103,38 @@ class Choices:
         yield replace(rung, chunk=chunks[-1])
 
 
-class Budget:
-    """`cost` comes from a few tokens, and `measure(n)` gives a better one from a sequence of about n."""
+@dataclass(frozen=True)
+class Sizing:
+    """How large a pack is worth making."""
 
-    def __init__(
-        self, total: int, fixed: Footprint, choices: Choices, cost: Cost, measure: Callable[[int], Cost]
-    ) -> None:
-        self.total, self.fixed, self.choices = total, fixed, choices
-        self.room = (total - fixed.total) / HEADROOM
-        self._measure, self._is_rough = measure, True
-        self.may_measure = True  # False while a forward is under way
-        self.cost = cost
+    device: torch.device
+    tokens: int  # at which a pass through the layers is as efficient as it gets
+    asked: int | None = None  # the user's own limit
+    allowance: float = 0  # the bytes that a pack may take on a CPU, where small ones cost time
+
+    def wanted(self, stock: Shape) -> int:
+        """On a card, the user's micro-batch is known to fit, and is not worth cutting up."""
+        if self.asked or not has_own_allocator(self.device):
+            return self.asked or self.tokens
+        return max(self.tokens, min(stock.tokens, MOST_TOKENS))
+
+    def for_evaluation(self, stock: Shape) -> PackLimits:
+        """Evaluation's packs are no larger than its batches."""
+        return PackLimits(self.asked or min(stock.tokens, self.tokens), self.asked or stock.tokens)
+
+
+@dataclass
+class Budget:
+    """Arithmetic on the costs. It runs no model and moves no weight."""
+
+    total: int
+    fixed: Footprint
+    choices: Choices
+    cost: Cost
+    sizing: Sizing
+
+    def __post_init__(self) -> None:
+        self.room = (self.total - self.fixed.total) / HEADROOM
 
     def refix(self, fixed: Footprint) -> None:
         """The weights need other room than they did."""
@@ -118,63 +142,72 @@ class Budget:
         self.fixed = fixed
 
     def fits(self, shape: Shape, policy: MemoryPolicy, room: float | None = None) -> bool:
-        room = self.room if room is None else room
-        if self.may_measure and self.cost.peak(shape, policy) > room:
-            # A few tokens overstate a model that pads inside, so look closer before paying for a remedy.
-            self.look_closer(shape.longest)
-        return self.cost.peak(shape, policy) <= room
+        return self.cost.peak(shape, policy) <= (self.room if room is None else room)
 
-    def look_closer(self, tokens: int) -> None:
-        if self._is_rough:
-            self._is_rough = False
-            self.cost = self._measure(tokens)
+    def usual(self, shape: Shape) -> MemoryPolicy:
+        return self.choices.usual(shape, self.cost)
+
+    def limits(self, longest: int, stock: Shape) -> PackLimits:
+        """How large a step's packs may be. `stock` is its largest micro-batch."""
+        sizing, most = self.sizing, self.sizing.wanted(stock)
+        if sizing.asked:
+            return PackLimits(*[self._pack_limit(most, longest, None)] * 2)
+        key_weight = self._key_weight() if sizing.device.type == "cuda" else 0.0
+        if self.choices.streams:
+            largest = self._largest_pack(2 * MOST_TOKENS, longest)
+            return PackLimits(largest, largest, key_weight)
+        usual = self._pack_limit(most, longest, stock)
+        to_share = max(usual, self._pack_limit(most + 8 * longest, longest, stock))
+        if to_share < longest * 5 // 4 and self.shortfall(Shape.of(1, longest * 5 // 4)) is None:
+            to_share = longest * 5 // 4  # one sequence needs a remedy anyway, and its branches may as well join it
+        return PackLimits(usual, to_share, key_weight)
 
     def leanest(self, shape: Shape) -> MemoryPolicy:
         return list(self.choices.ladder(shape, self.cost))[-1]
 
     def choose(self, shape: Shape, room: float | None = None) -> MemoryPolicy:
-        if self.fits(shape, usual := self.choices.usual(shape, self.cost), room):
+        if self.fits(shape, usual := self.usual(shape), room):
             return usual
         fitting = (each for each in self.choices.ladder(shape, self.cost) if self.fits(shape, each, room))
         return next(fitting, None) or self.leanest(shape)
 
-    def pack_limit(self, most: int, longest: int, stock: Shape | None, allowance: float = 0) -> int:
+    def _pack_limit(self, most: int, longest: int, stock: Shape | None) -> int:
         """The largest pack up to `most` tokens that needs no remedy.
 
         It needs no more memory than the micro-batch `stock` would under Trainer or, where small packs cost time,
-        than the `allowance`, as far as that is a safe share of the room.
+        than the allowance, as far as that is a safe share of the room.
         """
         ceiling = float("inf") if stock is None else self.cost.peak(stock, MemoryPolicy(self.choices.requested))
+        allowance = math.inf if has_own_allocator(self.sizing.device) else self.sizing.allowance
         ceiling = max(ceiling, min(_SAFE_SHARE * self.room, allowance))
 
         def too_large(tokens: int) -> bool:
-            shape = Shape(tokens, tokens * min(tokens, longest), min(tokens, longest))
-            usual = self.choices.usual(shape, self.cost)
+            shape = Shape.of_pack(tokens, longest)
+            usual = self.usual(shape)
             is_past_stock = stock is not None and tokens > stock.tokens
             return (is_past_stock and self.cost.peak(shape, usual) * HEADROOM > ceiling) or not self.fits(shape, usual)
 
         return most if not too_large(most) else max(1, bisect_left(range(1, most + 1), True, key=too_large))
 
-    def largest_pack(self, most: int, longest: int) -> int:
+    def _largest_pack(self, most: int, longest: int) -> int:
         """The largest pack up to `most` tokens that fits with every remedy, for when each pack costs a fetch."""
 
         def too_large(tokens: int) -> bool:
-            shape = Shape(tokens, tokens * min(tokens, longest), min(tokens, longest))
+            shape = Shape.of_pack(tokens, longest)
             return not self.fits(shape, self.leanest(shape))
 
         return max(1, bisect_left(range(1, most + 1), True, key=too_large))
 
-    def key_weight(self) -> float:
+    def _key_weight(self) -> float:
         """The memory of a gathered key, as a fraction of a token's."""
         shapes = Shape(4096, 0, 1), Shape(8192, 0, 1), Shape(4096, 0, 1, gathered_keys=1 << 30)
-        base, doubled, gathered = (self.cost.peak(each, self.choices.usual(shapes[0], self.cost)) for each in shapes)
+        base, doubled, gathered = (self.cost.peak(each, self.usual(shapes[0])) for each in shapes)
         return min(1.0, (gathered - base) / (1 << 30) / max((doubled - base) / 4096, 1))
 
     def tighten(self, shape: Shape, policy: MemoryPolicy, divisible: bool) -> bool:
         """Plan for less than this pack was thought to need. False if it already ran in the leanest way."""
         if not divisible and policy == self.leanest(shape):
             return False
-        self._is_rough = False
         self.room = min(self.room, self.cost.peak(shape, policy) * _AFTER_FAILURE)
         return True
 

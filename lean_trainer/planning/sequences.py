@@ -34,7 +34,7 @@ class TokenSequence:
     labels: np.ndarray
     start: int | None = None  # the first position id; None leaves the positions to the model
     targets: int = 0
-    micro_batch: int = 0  # from which it came
+    micro_batch: int | None = None  # from which it came, where that matters
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -183,3 +183,14 @@ def packed(sequences: Sequence[TokenSequence], layout: Layout, counting: Countin
     pairs = np.concatenate([distinct, np.repeat(distinct, repeats - 1)])
     labels = np.pad(pairs & 0xFFFFFFFF, (shift, 0), constant_values=IGNORE)
     return inputs | {"labels": labels[None], "scored": np.pad(pairs >> 32, (0, shift)), "repeats": repeats}
+
+
+def membership(sequences: Sequence[TokenSequence], layout: Layout | None) -> dict[str, np.ndarray]:
+    """The fields of `MicroBatches`. Without a layout the sequences are padded on the right."""
+    rows = np.unique([each.micro_batch or 0 for each in sequences], return_inverse=True)[1]
+    width = max(map(len, sequences))
+    paths = [at * width + np.arange(len(each)) for at, each in enumerate(sequences)] if layout is None else layout.paths
+    counts = np.zeros((rows.max() + 1, len(sequences) * width if layout is None else layout.tokens), np.int64)
+    for row, path in zip(rows, paths, strict=True):
+        counts[row, path] += 1
+    return {"counts": counts, "targets": np.bincount(rows, [each.targets for each in sequences]).astype(np.int64)}

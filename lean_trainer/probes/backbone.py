@@ -8,6 +8,7 @@ Same shape, same bits
 """
 
 import inspect
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
@@ -21,12 +22,14 @@ from transformers import PreTrainedConfig
 from transformers.utils import ModelOutput
 
 from .. import compat
-from ..core import Capabilities, Counting, MixerWay, Origin, Record
+from ..core import Capabilities, Counting, MixerWay, Origin
 from ..modules.parts import configs, input_vocab, narrowest_dtype, sharding_of, text_config, without_peft
 from ..modules.trial import Traces, switch_off_dropout, trial, trial_ids, without_repeats
 from ..ops.agree import Bounds, by_position
 from ..ops.tensors import borrowed_randomness, upload
+from ..planning.packs import Rules
 from ..planning.sequences import PACKING_KEYS, LeftPadding, TokenSequence, packed, padded
+from ..saving import Record
 from ..sequence.attention import LayoutAttention, variable_lengths
 from ..sequence.layout import lay_out
 from ..sequence.mixers import attention_classes
@@ -266,7 +269,7 @@ class Probe:
             got = self._scored_output(inputs, torch.from_numpy(np.concatenate(layout.paths)), running)
         else:
             got = self._output(inputs, running)
-        self.found = replace(self.found, pads_attention=bool(record.counts["padded attention calls"]))
+        self.found = replace(self.found, pads_attention=record.has_padded_attention)
         same = self._agree(self._error(got, order) <= self._bounds()[1])
         return dict(zip(order, got[0].split(lengths), strict=True)) if same and got is not None else None
 
@@ -275,6 +278,17 @@ class Probe:
     ) -> Tensor | None:
         got = self._output(inputs, running)
         return None if got is None else got[:, scored.to(got.device)]
+
+    def rules(self, found: Capabilities, may_pack: bool) -> Rules:
+        """What the planner has to keep to. `found` is this probe's finding, with anything that the run has added."""
+        return Rules(
+            may_pack=may_pack and not found.no_packing,
+            longest_pack=found.longest_pack or math.inf,
+            holds_paths=not all(way.carries_state for way in found.mixers.values()),
+            pads_attention=found.pads_attention,
+            longest_without_layout=self.attention.longest_without_layout(self.device),
+            on_a_cpu=self.device.type == "cpu",
+        )
 
     def left_padding(self) -> LeftPadding:
         """Asked when the data first has left padding."""

@@ -6,8 +6,8 @@ The router loss
     value of its own, so the loss shows exactly which of them is read.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,7 +20,7 @@ from transformers.utils import ModelOutput
 
 from ..core import IGNORE, Counting, MicroBatches, RouterLoss
 from ..loss.head import scoring
-from ..loss.router import balancing_loss, replacing_router_logits
+from ..loss.router import ASKING_FOR_ROUTER_LOGITS, balancing_loss, with_router_logits
 from ..modules.parts import (
     find_backbone,
     find_head,
@@ -52,14 +52,14 @@ def probe_router_loss(model: nn.Module, mask: Tensor, extra_term: ExtraTerm) -> 
     with ExitStack() as stack:
         for place, value in zip(places, values, strict=True):
             stack.enter_context(swap(*place, value))
-        extra = extra_term(replacing_router_logits(backbone, partial(_unbalanced, given)))
+        extra = extra_term(_unbalancing(backbone, given))
     try:
         expected = float(balancing_loss(given, chosen, MicroBatches(mask.reshape(1, -1), mask.new_ones(1))))
     except (Fallback, RuntimeError):  # its routers' outputs are something else
         return None
     for place, value in zip(places, values, strict=True):
         if extra and abs(extra - value * expected) <= Bounds.ROUTER_LOSS.exact * extra:
-            return RouterLoss(backbone, chosen, partial(getattr, *place))
+            return RouterLoss(chosen, partial(getattr, *place))
     return None
 
 
@@ -67,12 +67,22 @@ def _is_coefficient(name: str, value: object) -> bool:
     return type(value) in (int, float) and "coef" in name
 
 
-def _unbalanced(given: list[Tensor], logits: Sequence[Tensor]) -> tuple[Tensor, ...]:
+@contextmanager
+def _unbalancing(backbone: nn.Module, given: list[Tensor]) -> Iterator[None]:
+    """The backbone returns made-up router logits, which are also added to `given`."""
     generator = torch.Generator().manual_seed(0)
-    for each in logits:
-        leaning = torch.randn(each.shape[-1], generator=generator, device="cpu")
-        given.append((torch.randn(each.shape, generator=generator, device="cpu") + leaning).to(each.device) * 2)
-    return tuple(given)
+
+    def ask(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return args, kwargs | ASKING_FOR_ROUTER_LOGITS
+
+    def unbalance(module: nn.Module, args: object, outputs: ModelOutput) -> ModelOutput:
+        for each in outputs.get("router_logits") or ():
+            leaning = torch.randn(each.shape[-1], generator=generator, device="cpu")
+            given.append((torch.randn(each.shape, generator=generator, device="cpu") + leaning).to(each.device) * 2)
+        return with_router_logits(outputs, tuple(given))
+
+    with backbone.register_forward_pre_hook(ask, with_kwargs=True), backbone.register_forward_hook(unbalance):
+        yield
 
 
 class _CrossEntropies(TorchFunctionMode):

@@ -68,8 +68,8 @@ def agree(model: nn.Module, context: RunContext, origin: Origin, stock: Forward,
     return error <= max(Bounds.REAL_SIZE.rough, NOISE_MARGIN * noise)
 
 
-class Backbone:
-    """Implements `BackboneChecks`."""
+class BackboneChecks:
+    """One model's, which last for the run."""
 
     def __init__(self) -> None:
         self.origin = Origin()
@@ -87,6 +87,7 @@ class Backbone:
         self.outline = CodeOutline([*modules, *kernels])
 
     def probed(self, forward: Callable[..., object]) -> Probe:
+        """Probe the backbone at its first call, which is inside whatever wraps the model."""
         if self.probe is None:
             assert self.module is not None
             together = self.context.sharding is not None
@@ -100,10 +101,12 @@ class Backbone:
 
     @contextmanager
     def noticing_new_code(self) -> Iterator[None]:
+        """Entered around an objective that may change the model between its calls."""
         with swap(self, "before", self.outline.read()):
             yield
 
     def has_new_code(self) -> bool:
+        """Whether the objective has added a hook or a forward that no probe has seen."""
         now = self.outline.read() if self.before else []
         if now == self.before:
             return False
@@ -112,9 +115,11 @@ class Backbone:
         return any(isinstance(each, nn.Module) or not is_known(each) for each in arrivals)
 
     def is_foreign(self) -> bool:
+        """Whether the backbone runs foreign code, whose unpadded calls have to be compared with the stock ones."""
         return self.context.config.audit and self.module in self.origin.around_foreign
 
     def agrees(self, sizes: Sequence[int], stock: Callable[[], Tensor], lean: Callable[[], Tensor]) -> bool:
+        """False if a call of these sizes is due for that comparison, and fails it."""
         assert self.module is not None
         if not self.real_size.is_due(self.origin, sizes):
             return True

@@ -11,7 +11,7 @@ their averaging.
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -28,7 +28,6 @@ from ..core import (
     MicroBatches,
     Pack,
     PackLimits,
-    Record,
     Regrouped,
     Routed,
     RunContext,
@@ -39,37 +38,26 @@ from ..loss.functional import check_labels
 from ..loss.head import scoring
 from ..modules.parts import find_head
 from ..ops.tensors import upload
-from ..plan import Decision, counted
-from ..planning.packs import (
-    fill_packs,
-    flat_size,
-    group_by_length,
-    membership,
-    pack_tree,
-    padded_size,
-    shared_size,
-    sharing_order,
-    tokens_for_a_call,
-    whole_micro_batches,
-)
+from ..plan import Counts, Decision, Idle, counted, listed
+from ..planning.packs import Planned, Span, arranged, plan_packs
 from ..planning.sequences import (
     Batch,
     HostBatch,
     KeepWhole,
     TokenSequence,
+    membership,
     packed,
     padded,
     real_tokens,
     split_batch,
     target_mask,
 )
-from ..saving import Saving, Switch, switched_off
-from ..sequence.attention import LayoutAttention, describe_attention, padding_is_cheaper
+from ..probes.backbone import Probe
+from ..saving import Record, Saving, Switch, first_reason, switched_off
+from ..sequence.attention import LayoutAttention, describe_attention
 from ..sequence.layout import lay_out, most_sharing, upload_with
 from ..utils.distributed import gather
-from .answers import Answers
 
-Limits = Callable[[int], PackLimits]  # from the length of the longest sequence
 NEFTUNE = "NEFTune's noise depends on the batch's width; unset neftune_noise_alpha to turn this on"
 
 
@@ -82,24 +70,36 @@ class GlobalBatch:
     record: Record
 
 
+@dataclass
+class TakenApart:
+    """This rank's micro-batches, as sequences where that is possible, and otherwise whole."""
+
+    batches: Sequence[Batch]
+    hosts: Sequence[HostBatch]
+    sequences: list[TokenSequence] = field(default_factory=list)
+    wholes: list[Counted] = field(default_factory=list)  # that have labels, in their order
+    record: Record = field(default_factory=Record)
+    error: ValueError | None = None  # which is raised once the other ranks know of it
+
+    @property
+    def longest(self) -> int:
+        return max(map(len, self.sequences), default=1)
+
+
 @dataclass(frozen=True)
 class Batcher:
     """`keep_whole` and `no_sharing` give the reason for what may not be done at this step."""
 
-    probe: Answers
+    probe: Probe
     capabilities: Capabilities
     context: RunContext
     keep_whole: str | None = None
     no_sharing: str | None = None
 
-    def split(self, batches: Sequence[Batch], hosts: Sequence[HostBatch], limits: Limits) -> GlobalBatch:
+    def global_batch(self, parts: TakenApart, limits: PackLimits) -> GlobalBatch:
         """All ranks get as many packs, and at least one: none may skip a collective."""
-        error, record = None, Record()
-        try:
-            self.check_labels(hosts)
-        except ValueError as bad_label:
-            error = bad_label
-        packs = [] if error else self.cut(batches, hosts, limits, record)
+        batches, hosts, record, error = parts.batches, parts.hosts, parts.record, parts.error
+        packs = parts.wholes + self._regrouped(parts.sequences, limits, record.counts)
         mine, gap = sum(pack.targets for pack in packs), not all(map(self.count, hosts))
         errors, targets, counts, real, gaps = gather(
             [error is not None, mine, len(packs), sum(map(real_tokens, hosts)), gap], self.context.device
@@ -121,34 +121,29 @@ class Batcher:
             if used.min() < 0 or used.max() >= self.capabilities.vocab:
                 check_labels(torch.from_numpy(used), self.capabilities.vocab)
 
-    def cut(
-        self, batches: Sequence[Batch], hosts: Sequence[HostBatch], limits: Limits, record: Record
-    ) -> list[Counted]:
-        """This rank's packs that have labels: the whole micro-batches in their order, and the others largest first."""
-        sequences: list[TokenSequence] = []
-        packs: list[Counted] = []
-        widest = self.capabilities.widest
-        keep_whole = self.keep_whole
+    def take_apart(self, batches: Sequence[Batch], hosts: Sequence[HostBatch]) -> TakenApart:
+        parts = TakenApart(batches, hosts)
+        try:
+            self.check_labels(hosts)
+        except ValueError as bad_label:
+            return replace(parts, error=bad_label)
+        widest, keep_whole = self.capabilities.widest, self.keep_whole
         if not keep_whole and widest is not None and max(map(_reach, hosts)) > widest:
             keep_whole = f"this model's RoPE changes with the batch's width past {widest} positions"
         for index, (batch, host) in enumerate(zip(batches, hosts, strict=True)):
             try:
                 if keep_whole:
                     raise KeepWhole(keep_whole)
-                own = self._sequences(batch, host, index)
+                parts.sequences += self._sequences(batch, host, index)
             except KeepWhole as reason:
-                record.fallbacks |= {} if self.keep_whole else {Switch.REGROUP: str(reason)}
-                packs += [self.whole(batch, host)] if self.count(host) else []
+                if not self.keep_whole:
+                    parts.record.fallbacks[Switch.REGROUP] = str(reason)
+                if self.count(host):
+                    parts.wholes.append(self.whole(batch, host))
             else:
-                sequences += own
-                record.counts.update({"stock positions": host["labels"].size, "real positions": real_tokens(host)})
-        if sequences:
-            limit = limits(max(map(len, sequences)))
-            record.note("pack limit", limit.usual)
-            record.note("no sharing", self.no_sharing)
-            join = self._join_whole if self.capabilities.router_loss else self._join
-            packs += sorted(join(sequences, limit), key=lambda pack: -pack.shape.tokens)
-        return packs
+                parts.record.counts.stock_positions += host["labels"].size
+                parts.record.counts.real_positions += real_tokens(host)
+        return parts
 
     def _sequences(self, batch: Batch, host: HostBatch, index: int) -> list[TokenSequence]:
         """A router loss also counts the tokens that have no label."""
@@ -172,73 +167,34 @@ class Batcher:
             on_host=on_host,
         )
 
-    def _join(self, sequences: list[TokenSequence], limits: PackLimits) -> list[Regrouped]:
-        lengths = [len(each) for each in sequences]
-        packs = self._members(sequences, limits) if self._may_pack(sequences) else []
-        if not packs or self._padding_is_cheaper(packs, lengths, limits):
-            return [self.padded_pack([sequences[i] for i in group]) for group in group_by_length(lengths, limits.usual)]
-        return [self.laid_out([sequences[i] for i, _ in pack], [depth for _, depth in pack]) for pack in packs]
-
-    def _may_pack(self, sequences: list[TokenSequence]) -> bool:
+    def _regrouped(self, sequences: list[TokenSequence], limits: PackLimits, counts: Counts) -> list[Regrouped]:
+        """The largest come first."""
+        if not sequences:
+            return []
+        counts.pack_limits.add(limits.usual)
+        if self.no_sharing:
+            counts.why_not_shared.add(self.no_sharing)
         found = self.capabilities
         # A model that counts its positions from the pad token's id also skips that token when it counts.
         skips_pads = found.first_position and any(found.pad_id in each.ids for each in sequences)
-        return not found.no_packing and not skips_pads
+        plan = plan_packs(list(map(self._span, sequences)), limits, self.probe.rules(found, not skips_pads))
+        return [self._built(sequences, each) for each in sorted(plan, key=lambda each: -each.tokens)]
 
-    def _join_whole(self, sequences: list[TokenSequence], limits: PackLimits) -> list[Regrouped]:
-        """Packs of whole micro-batches, as many in each as the limit allows."""
-        found, may_pack = self.capabilities, self._may_pack(sequences)
-        most = found.longest_pack or np.inf
-        size: Callable[[list[TokenSequence]], float]
-        if not may_pack:
-            size = padded_size
-        elif self.no_sharing or not all(way.carries_state for way in found.mixers.values()):
-            size = flat_size
-        else:
-            size = partial(shared_size, first_position=found.first_position, key_weight=limits.key_weight)
-        packs = []
-        for group in whole_micro_batches(sequences, size, min(limits.usual, most)):
-            tree = None if self.no_sharing else sharing_order([each.key(found.first_position) for each in group])
-            order, depths = tree or (list(range(len(group))), [0])
-            if may_pack and flat_size(group) - sum(depths) <= most:
-                packs.append(self.laid_out([group[index] for index in order], depths if tree else None))
-            else:
-                packs.append(self.padded_pack(group))
-        return packs
+    def _span(self, sequence: TokenSequence) -> Span:
+        key = None if self.no_sharing else sequence.key(self.capabilities.first_position)
+        return Span(len(sequence), key, micro_batch=sequence.micro_batch)
 
-    def _members(self, sequences: list[TokenSequence], limits: PackLimits) -> list[list[tuple[int, int]]]:
-        """For each pack, the index of each of its sequences and how many tokens that shares with the one before."""
-        found, lengths = self.capabilities, [len(each) for each in sequences]
-        most = found.longest_pack or limits.to_share
-        limits = limits._replace(usual=min(limits.usual, most), to_share=min(limits.to_share, most))
-        if not all(way.carries_state for way in found.mixers.values()):  # such a mixer holds every path whole
-            limits = limits._replace(key_weight=max(limits.key_weight, 0.5))
-        keys = [] if self.no_sharing else [each.key(found.first_position) for each in sequences]
-        if not keys or (tree := sharing_order(keys)) is None:
-            return [[(index, 0) for index in pack] for pack in fill_packs(lengths, limits.usual)]
-        order, depths = tree
-        packs = pack_tree([lengths[index] for index in order], depths, limits)
-        return [[(order[place], depth) for place, depth in pack] for pack in packs]
+    def laid_out(self, sequences: list[TokenSequence], depths: list[int]) -> Regrouped:
+        """For a check: one pack of these sequences, in their order."""
+        spans, members = [Span(len(each)) for each in sequences], list(range(len(sequences)))
+        return self._built(sequences, arranged(spans, members, depths, self.probe.rules(self.capabilities, True)))
 
-    def _padding_is_cheaper(self, packs: list[list[tuple[int, int]]], lengths: list[int], limits: PackLimits) -> bool:
-        """A model with a short table of positions needs many small packs, and on a GPU each has a price."""
-        longest = self.capabilities.longest_pack
-        if self.context.device.type == "cpu" or len(packs) == 1 or longest is None or longest >= limits.usual:
-            return False
-        tokens = sum(lengths[index] - depth for pack in packs for index, depth in pack)
-        groups = group_by_length(lengths, limits.usual)
-        padded_tokens = sum(len(group) * lengths[group[0]] for group in groups)
-        return padded_tokens - tokens < tokens_for_a_call(self.context.device) * (len(packs) - len(groups))
-
-    def laid_out(self, sequences: list[TokenSequence], depths: list[int] | None = None) -> Regrouped:
+    def _built(self, all_sequences: list[TokenSequence], planned: Planned) -> Regrouped:
         found, device, attention = self.capabilities, self.context.device, self.probe.attention
-        lengths = [len(each) for each in sequences]
-        is_rectangle = len(set(lengths)) == 1 and not any(depths or ())
-        if found.no_packing or (is_rectangle and not attention.needs_layout(lengths[0], device)):
+        sequences = [all_sequences[index] for index in planned.members]
+        if planned.depths is None:
             return self.padded_pack(sequences)
-        layout = lay_out(lengths, depths)
-        if found.pads_attention and padding_is_cheaper(lengths, layout.tokens):
-            return self.padded_pack(sequences)
+        layout = lay_out(list(map(len, sequences)), planned.depths)
         inputs = packed(sequences, layout, found.counting, found.first_position) | attention.inputs(layout)
         inputs = upload_with(layout, inputs, device)
         sharing = Sharing(inputs.pop("scored"), inputs.pop("repeats")) if "scored" in inputs else None
@@ -285,46 +241,53 @@ class Regroup(Saving):
 
     def setup(self, model: nn.Module, context: RunContext, capabilities: Capabilities) -> None:
         self.attention = LayoutAttention(model, capabilities.mixers)
-        self.obstacle = context.users_objective or capabilities.users_objective
-        self.obstacle = self.obstacle or (None if context.config.regroup else switched_off(self.name))
-        self.obstacle = self.obstacle or (NEFTUNE if context.noisy_embeddings else None)
         self.capabilities = capabilities
-        if capabilities.vocab:  # the model has been probed
-            self.obstacle = self.obstacle or capabilities.extra_terms or capabilities.no_splitting
+        why_users = context.users_objective or capabilities.users_objective
+        self.obstacle = first_reason(
+            (why_users, why_users),
+            (not context.config.regroup, switched_off(self.name)),
+            (context.noisy_embeddings, NEFTUNE),
+            (capabilities.vocab, capabilities.extra_terms or capabilities.no_splitting),  # once it has been probed
+        )
 
-    def apply(self, pack: Pack) -> AbstractContextManager[None]:
+    def apply(self, pack: Pack, record: Record) -> AbstractContextManager[None]:
         if not isinstance(pack, Regrouped):
             return nullcontext()
-        pack.record.counts.update({"packs": 1, "computed positions": pack.shape.tokens})
+        record.has_regrouped = True
+        record.counts.packs += 1
+        record.counts.computed_positions += pack.shape.tokens
         if pack.layout is None:
-            pack.record.note("regrouping", "grouped by length" if pack.sequences > 1 else "")
+            record.counts.grouped += pack.sequences > 1
             return nullcontext()
-        pack.record.note("regrouping", "packed end to end")
-        return self.attention.running(pack.layout, pack.record)
+        record.counts.packed += 1
+        return self.attention.running(pack.layout, record)
 
     def report(self, record: Record) -> dict[str, Decision]:
         rows = super().report(record)
         why_whole = record.fallbacks.get(self.name)
-        if self.is_on and why_whole and record.counts["packs"]:
-            done = self.status(record)[self.name].reason
+        if self.is_on and why_whole and record.has_regrouped:
+            done = self.status(record.counts)[self.name].reason
             rows[self.name] = Decision(True, f"{done}; some micro-batches stayed whole, as {why_whole}")
         if not rows[self.name].enabled or "max_tokens_per_forward" not in rows:
-            rows["max_tokens_per_forward"] = Decision(False, "no micro-batch has been regrouped")
+            rows["max_tokens_per_forward"] = Decision(False, Idle("no micro-batch has been regrouped"))
         return rows
 
-    def status(self, record: Record) -> dict[str, Decision]:
-        counts = record.counts
-        if not counts["packs"]:
-            return {self.name: Decision(not counts, "never used" if counts else "if the probes show it to be safe")}
-        ways = " or ".join(sorted(filter(None, record.noted("regrouping")), reverse=True)) or "trimmed"
-        removed = max(0, 1 - counts["computed positions"] / max(counts["stock positions"], 1))
-        text = f"sequences {ways} in {counted(counts['packs'], 'pack')}; {removed:.0%} of the tokens removed"
-        text += "; each micro-batch stays whole and keeps its router loss" if self.capabilities.router_loss else ""
-        text += f"; {self.capabilities.no_packing}" if self.capabilities.no_packing else describe_attention(record)
-        limit = (
-            f"{[0, *record.noted('pack limit')][-1]:,}; a longer sequence, or a tree with a long prefix, may take more"
-        )
-        return {self.name: Decision(True, text), "max_tokens_per_forward": Decision(True, limit)}
+    def status(self, counts: Counts) -> dict[str, Decision]:
+        if not counts.runs:
+            return {self.name: Decision(True, "if the probes show it to be safe")}
+        if not counts.packs:
+            return {self.name: Decision(False, "never used")}
+        ways = {"packed end to end": counts.packed, "grouped by length": counts.grouped}
+        way = " or ".join(filter(ways.get, ways)) or "trimmed"
+        removed = max(0, 1 - counts.computed_positions / max(counts.stock_positions, 1))
+        text = f"sequences {way} in {counted(counts.packs, 'pack')}; {removed:.0%} of the tokens removed"
+        if self.capabilities.router_loss:
+            text += "; each micro-batch stays whole and keeps its router loss"
+        if self.capabilities.no_packing:
+            text += f"; {self.capabilities.no_packing}"
+        most = max(counts.pack_limits, default=0)
+        limit = Decision(True, f"{most:,}; a longer sequence, or a tree with a long prefix, may take more")
+        return {self.name: Decision(True, text + describe_attention(counts)), "max_tokens_per_forward": limit}
 
 
 class SharePrefixes(Saving):
@@ -332,28 +295,33 @@ class SharePrefixes(Saving):
 
     def setup(self, model: nn.Module, context: RunContext, capabilities: Capabilities) -> None:
         self.head = find_head(model)
-        self.obstacle = context.unsupported if context.config.share_prefixes else switched_off(self.name)
-        self.obstacle = self.obstacle or (NEFTUNE if context.noisy_embeddings else None)
+        self.obstacle = first_reason(
+            (not context.config.share_prefixes, switched_off(self.name)),
+            (context.unsupported, context.unsupported),
+            (context.noisy_embeddings, NEFTUNE),
+        )
 
-    def apply(self, pack: Pack) -> AbstractContextManager[Any]:
+    def apply(self, pack: Pack, record: Record) -> AbstractContextManager[Any]:
         if not isinstance(pack, Regrouped) or pack.layout is None:
             return nullcontext()
-        pack.record.note("summed sequences", most_sharing(pack.layout))
-        pack.record.counts["shared positions"] += sum(map(len, pack.layout.paths)) - pack.layout.tokens
-        return nullcontext() if pack.sharing is None or self.head is None else scoring(self.head, pack.sharing.scored)
+        record.most_summed = max(record.most_summed, most_sharing(pack.layout))
+        record.counts.shared_positions += sum(map(len, pack.layout.paths)) - pack.layout.tokens
+        if pack.sharing is None or self.head is None:
+            return nullcontext()
+        return scoring(self.head, pack.sharing.scored)
 
-    def status(self, record: Record) -> dict[str, Decision]:
-        counts = record.counts
-        if not counts:
+    def status(self, counts: Counts) -> dict[str, Decision]:
+        if not counts.runs:
             return {self.name: Decision(True, "if sequences begin with the same tokens")}
-        stock, real, computed = (counts[f"{kind} positions"] for kind in ("stock", "real", "computed"))
+        stock, real, computed = counts.stock_positions, counts.real_positions, counts.computed_positions
         positions = f"Trainer would run {stock:,} positions, {real:,} without padding; {computed:,} were computed"
-        if skipped := counts["positions not prefilled"]:
-            positions += f"; generation left out {skipped:,} positions of repeated prompts"
-        if counts["shared positions"] or skipped:
+        if counts.prefills_saved:
+            positions += f"; generation left out {counts.prefills_saved:,} positions of repeated prompts"
+        if counts.shared_positions or counts.prefills_saved:
             return {self.name: Decision(True, positions)}
-        why = next(filter(None, record.noted("no sharing")), None)
-        why = why or (
-            "never used: too few sequences in a batch begin alike" if computed else "it needs regroup or unpad"
-        )
-        return {self.name: Decision(False, f"{why}. {positions}" if computed else why)}
+        why = listed(counts.why_not_shared)
+        if not computed:
+            return {self.name: Decision(False, why or "it needs regroup or unpad")}
+        if why:
+            return {self.name: Decision(False, f"{why}. {positions}")}
+        return {self.name: Decision(False, Idle(f"never used: too few sequences in a batch begin alike. {positions}"))}

@@ -2,20 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..core import IGNORE, Layout, MicroBatch, RunContext
+from ..core import IGNORE, Layout, MicroBatch, PackLimits
 from ..ops.tensors import download, upload
-from ..planning.packs import group_by_length, sharing_order, tokens_for_a_call
-from ..sequence.attention import padding_is_cheaper
+from ..planning.packs import Planned, Span, padded_together, plan_packs
+from ..probes.backbone import Probe
+from ..saving import Record, first_reason
 from ..sequence.layout import flatten, lay_out, most_sharing, upload_with
 from ..sequence.masks import LayoutMask
-from ..sequence.multimodal import BuiltMask, OuterCall, fingerprints, shareable_depth, spans_of, told_apart
-from .answers import Answers
+from ..sequence.multimodal import BuiltMask, OuterCall, fingerprints, spans_of, told_apart
 
 _IN_ROW_ORDER = ("deepstack_visual_embeds",)  # one row for each image position, in the order of the batch
 _VISUAL_MASK = "visual_pos_masks"  # those positions
@@ -32,13 +32,19 @@ class Part:
     layout: Layout | None
 
 
+class Allowed(NamedTuple):
+    """What may be done with one call."""
+
+    shares: bool
+    may_be_several: bool  # not under sharding, where the ranks must gather their weights equally often
+    outer: OuterCall | None  # the multimodal wrapper's call, if its embeddings may be taken for its tokens
+
+
 class PaddedCall:
     """`parts` are the calls to make, and `places` gives the row of their joined outputs for each padded position."""
 
-    def __init__(
-        self, inputs: dict[str, Any], probe: Answers, context: RunContext, pack: MicroBatch, outer: OuterCall | None
-    ) -> None:
-        record, found = pack.record, probe.found
+    def __init__(self, inputs: dict[str, Any], probe: Probe, pack: MicroBatch, record: Record, may: Allowed) -> None:
+        found, outer = probe.found, may.outer
         self.inputs, self.probe, self.record = inputs, probe, record
         self.outer = outer if inputs.get("input_ids") is None else None
         if found.no_splitting:
@@ -51,21 +57,14 @@ class PaddedCall:
         self._read_spans({id(tensor): array for tensor, array in pack.on_host})
         if self.starts.any() and _labels_a_first_token(pack.inputs, self.real):
             raise PassThrough("a label follows the left padding, so the loss may read the padded position before it")
-        self.may_be_several = context.sharding is None  # sharded ranks must gather their weights equally often
         self.rows = np.zeros(self.shape, np.int64)
         self.parts: list[Part] = []
         self.computed = self.shared = 0
-        if found.no_packing or found.first_position or self.keeps_left or (probe.attention.is_native and self.masks):
-            record.note("no sharing", found.no_packing or "this model cannot be packed with its own positions")
-            self._group()
-        else:
-            self._pack(pack.may_share)
-            self.shared = int(self.real.sum()) - self.computed
-        needs_layout = self.parts[0].layout is not None and probe.attention.needs_layout(self.shape[1], self.device)
-        if self.computed == self.real.size and not needs_layout:
-            raise PassThrough("the batches have no padding and share nothing")
-        if self.parts[0].layout and self._is_cheaper_padded():
-            raise PassThrough("the batches have too little padding to repay packing this model")
+        for planned in self._plan(may):
+            if planned.depths is None:
+                self._add_padded(planned.members)
+            else:
+                self._add_packed(planned.members, planned.depths)
         moved = upload({"places": self.rows.ravel(), "padding": ~self.real.ravel()}, self.device)
         self.places, self.is_padding, self.has_padding = moved["places"], moved["padding"].bool(), not self.real.all()
 
@@ -77,15 +76,38 @@ class PaddedCall:
     def count(self) -> None:
         """The parts have run in place of the call."""
         counts = self.record.counts
-        counts.update(dict.fromkeys(["stock positions", "padded positions"], self.real.size))
-        counts.update(dict.fromkeys(["computed positions", "unpadded positions"], self.computed))
-        counts.update({"unpadded calls": 1, "real positions": int(self.real.sum()), "shared positions": self.shared})
+        counts.unpadded_calls += 1
+        counts.stock_positions += self.real.size
+        counts.positions_before_unpadding += self.real.size
+        counts.computed_positions += self.computed
+        counts.positions_after_unpadding += self.computed
+        counts.real_positions += int(self.real.sum())
+        counts.shared_positions += self.shared
 
-    def _is_cheaper_padded(self) -> bool:
-        further_calls = tokens_for_a_call(self.device) * (len(self.parts) - 1)
-        if self.device.type != "cpu" and self.computed + further_calls > self.real.size:
-            return True
-        return self.probe.found.pads_attention and padding_is_cheaper([self.shape[1]] * self.shape[0], self.computed)
+    def _plan(self, may: Allowed) -> list[Planned]:
+        """All the parts are held until backward, so cutting them smaller would save nothing."""
+        found, size = self.probe.found, self.real.size
+        has_own_positions = found.first_position or self.keeps_left or (self.probe.attention.is_native and self.masks)
+        rules = self.probe.rules(found, may_pack=not has_own_positions)
+        if not rules.may_pack:
+            why = found.no_packing or "this model cannot be packed with its own positions"
+            self.record.counts.why_not_shared.add(why)
+        spans = self._spans(rules.may_pack and may.shares)
+        plan = plan_packs(spans, PackLimits(2 * size, 2 * size), rules)
+        is_padded = all(each.depths is None for each in plan)
+        if is_padded and not may.may_be_several:
+            plan = [padded_together(spans, list(range(len(spans))))]
+        price = sum(each.tokens for each in plan)
+        if not rules.on_a_cpu:
+            price += rules.tokens_for_a_call * (len(plan) - 1)
+        if price > size or (price == size and is_padded):
+            raise PassThrough("the batches have too little padding, and share too little, to repay taking them apart")
+        has_rows_of_images = any(self.inputs.get(name) is not None for name in _IN_ROW_ORDER)
+        if any(each.depths is None for each in plan) and (self.masks is not None or has_rows_of_images):
+            raise PassThrough("this multimodal model cannot be packed")
+        if len(plan) > 1 and (has_rows_of_images or not may.may_be_several):
+            raise PassThrough("the batch has more tokens than this model can take in one sequence")
+        return plan
 
     def _per_token_inputs(self) -> list[str]:
         config = getattr(self.probe.model, "config", None)
@@ -161,28 +183,17 @@ class PaddedCall:
     def _columns(self, row: int) -> np.ndarray:
         return np.arange(self.starts[row], self.starts[row] + self.lengths[row])
 
-    def _pack(self, may_share: bool) -> None:
-        order, depths = self._tree(may_share) or (list(range(self.shape[0])), [0] * self.shape[0])
-        limit = self.probe.found.longest_pack or self.real.size
-        members: list[tuple[int, int]] = []
-        size = 0
-        for row, depth in zip(order, depths, strict=True):
-            if members and size + self.lengths[row] - depth > limit:
-                self._add_packed(members)
-                members, size, depth = [], 0, 0
-            members.append((row, depth))
-            size += self.lengths[row] - depth
-        self._add_packed(members)
-
-    def _tree(self, may_share: bool) -> tuple[list[int], list[int]] | None:
+    def _spans(self, may_share: bool) -> list[Span]:
         """Equal ids mean equal inputs only if nothing else comes with them, or only what a wrapper made of them."""
         has_ids = self.per_token == ["input_ids"] or "outer ids" in self.host
-        embedded = None if has_ids else "embedded inputs are shared only where the model itself has made them"
-        holes = "the model's masks have gaps" if any(each.has_holes for each in self.built.values()) else None
-        if reason := self.probe.found.no_sharing or embedded or holes:
-            self.record.note("no sharing", reason)
+        reason = self.probe.found.no_sharing or first_reason(
+            (not has_ids, "embedded inputs are shared only where the model itself has made them"),
+            (any(each.has_holes for each in self.built.values()), "the model's masks have gaps"),
+        )
+        if reason:
+            self.record.counts.why_not_shared.add(reason)
         if reason or not may_share:
-            return None
+            return list(map(Span, self.lengths.tolist()))
         parts = [self.host[name] for name in ("ids", "outer ids") if name in self.host]
         if self.outer is not None and "features" in self.host:
             is_placeholder = np.isin(self.host["outer ids"], list(self.outer.placeholders))
@@ -190,18 +201,14 @@ class PaddedCall:
             parts.append(told_apart(self.host["features"], is_placeholder, media))
         own_rules = [each.reach for each in self.built.values() if not each.is_causal]
         keys = np.dstack([*parts, *self.positions.reshape(-1, *self.shape), *(x for reach in own_rules for x in reach)])
-        tree = sharing_order([keys[row, self._columns(row)] for row in range(self.shape[0])])
-        if tree is None or not own_rules:
-            return tree
-        ahead = np.max([reach[1] for reach in own_rules], 0)
-        return tree[0], [
-            shareable_depth(ahead[row, self._columns(row)], depth) for row, depth in zip(*tree, strict=True)
-        ]
+        ahead = np.max([np.zeros(self.shape, np.int64), *(reach[1] for reach in own_rules)], 0)
+        places = [(row, self._columns(row)) for row in range(self.shape[0])]
+        return [Span(len(place[1]), keys[place], ahead[place]) for place in places]
 
-    def _add_packed(self, members: list[tuple[int, int]]) -> None:
-        rows = [row for row, _ in members]
-        layout = lay_out([int(self.lengths[row]) for row in rows], [depth for _, depth in members])
-        self.record.note("summed sequences", most_sharing(layout))
+    def _add_packed(self, rows: list[int], depths: list[int]) -> None:
+        layout = lay_out(self.lengths[rows].tolist(), depths)
+        self.shared += sum(depths)
+        self.record.most_summed = max(self.record.most_summed, most_sharing(layout))
         sources = flatten(layout, [row * self.shape[1] + self._columns(row) for row in rows])[None]
         for row, path in zip(rows, layout.paths, strict=True):
             self.rows[row, self._columns(row)] = self.computed + path
@@ -219,28 +226,22 @@ class PaddedCall:
             own["attention_mask"] = dict.fromkeys(self.masks, LayoutMask(layout, self.record)) | built
         self._add(own, layout)
 
-    def _group(self) -> None:
-        if self.masks is not None or any(self.inputs.get(name) is not None for name in _IN_ROW_ORDER):
-            raise PassThrough("this multimodal model cannot be packed")
-        overhead = tokens_for_a_call(self.device) if self.may_be_several else self.real.size
-        for rows in group_by_length(self.lengths.tolist(), self.real.size, overhead):
-            steps = np.arange(self.lengths[rows].max())
-            columns = np.minimum(self.starts[rows, None] + steps, self.shape[1] - 1)
-            sources, inside = np.array(rows)[:, None] * self.shape[1] + columns, steps < self.lengths[rows, None]
-            self.rows.ravel()[sources[inside]] = self.computed + np.flatnonzero(inside)
-            own = {"sources": sources, "attention_mask": None}
-            if "mask" in self.host:
-                own["attention_mask"] = self.host["mask"].ravel()[sources] * inside
-            if "positions" in self.host or self.starts.any():
-                own["position_ids"] = self._positions(sources)
-            self._add(upload(own, self.device), None)
+    def _add_padded(self, rows: list[int]) -> None:
+        steps = np.arange(self.lengths[rows].max())
+        columns = np.minimum(self.starts[rows, None] + steps, self.shape[1] - 1)
+        sources, inside = np.array(rows)[:, None] * self.shape[1] + columns, steps < self.lengths[rows, None]
+        self.rows.ravel()[sources[inside]] = self.computed + np.flatnonzero(inside)
+        own = {"sources": sources, "attention_mask": None}
+        if "mask" in self.host:
+            own["attention_mask"] = self.host["mask"].ravel()[sources] * inside
+        if "positions" in self.host or self.starts.any():
+            own["position_ids"] = self._positions(sources)
+        self._add(upload(own, self.device), None)
 
     def _positions(self, sources: np.ndarray) -> np.ndarray:
         return self.positions.reshape(*self.positions.shape[:-2], -1)[..., sources]
 
     def _add(self, own: dict[str, Any], layout: Layout | None) -> None:
-        if self.parts and (not self.may_be_several or any(self.inputs.get(name) is not None for name in _IN_ROW_ORDER)):
-            raise PassThrough("the batch has more tokens than this model can take in one sequence")
         sources = own.pop("sources")
         values = {name: self.inputs[name] for name in self.per_token}
         gathered = {name: value.flatten(0, 1)[sources.to(value.device)] for name, value in values.items()}

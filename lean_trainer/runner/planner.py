@@ -1,32 +1,32 @@
-"""One run's memory: gives each forward its policy, and holds the peak against the budget."""
+"""One run's memory: it measures the costs, streams weights to make room, and holds the peak against the budget.
 
-import math
+The arithmetic is `Budget`'s. Only `measure`, `make_room` and `tighten` run the model or begin to stream its weights.
+"""
+
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from ..config import format_bytes, parse_bytes
-from ..core import Counted, MemoryPolicy, MicroBatch, Pack, PackLimits, Record, Regrouped, RunContext, Shape
+from ..core import Counted, MemoryPolicy, MicroBatch, Pack, Regrouped, RunContext, Shape
 from ..loss.chunked import default_chunk_tokens
-from ..memory.checkpointing import Checkpointing, Offload
-from ..memory.placement import MOVED, Tiers
-from ..memory.tiling import Tiling, tile_tokens
-from ..modules.forwards import own_forward, swap_forward
+from ..memory.checkpointing import Remedies
+from ..memory.layer_scope import LayerScope
+from ..memory.placement import Tiers
+from ..memory.tiling import tile_tokens
 from ..modules.parts import find_backbone
-from ..plan import Decision, Notices
+from ..plan import Counts, Decision, Idle, Notices
 from ..planning.cost import Cost, dense_copies, pack_allowance
-from ..planning.policy import MOST_TOKENS, Budget, Choices, pack_tokens
+from ..planning.policy import Budget, Choices, Sizing, pack_tokens
 from ..probes.cost import Costing, run_footprint
 from ..sequence.attention import running
 from ..sequence.prefill import CACHE_NAMES
 from ..utils import system
 from ..utils.distributed import gather
-from ..utils.patch import swap
 
 AnyPack = TypeVar("AnyPack", bound=Pack)
 
@@ -35,20 +35,19 @@ _SURELY_TOO_MUCH = 1.3  # times the room
 _SHARE_FOR_LAYERS = 0.8  # of the room that a step leaves free
 
 
-class Remedies(NamedTuple):
-    """The savings that a memory policy uses."""
-
-    checkpointing: Checkpointing
-    offload: Offload
-    tiling: Tiling
-
-
 class Attempt(NamedTuple):
     """The latest forward to start."""
 
     shape: Shape
     policy: MemoryPolicy
     is_divisible: bool
+
+
+class PricedCall(NamedTuple):
+    forward: Callable[..., object]  # the backbone's own
+    pack: Pack
+    scope: LayerScope
+    has_stock_layers: bool
 
 
 class Planner:
@@ -72,15 +71,20 @@ class Planner:
         """`run_tokens(n)` makes a training forward over one sequence of n tokens. All ranks call this together."""
         context = self.context
         self.costing = Costing(self.model, context, self.checkpointing, self.tiling, run_tokens)
-        self.pack_tokens = pack_tokens(self.checkpointing.layers.all, context.device)
-        self.allowance = pack_allowance(self.model)
+        self.is_rough = not context.sharding  # sharded ranks could not measure again one by one
         self.asked = self.checkpointing.layers.enabled()
         self.peak = system.peak_bytes(context.device)
-        cost, given = self._measure(0), context.config.memory_budget
+        cost, given, asked = self._measure(0), context.config.memory_budget, context.config.max_tokens_per_forward
+        sizing = Sizing(
+            context.device,
+            pack_tokens(self.checkpointing.layers.all, context.device),
+            asked,
+            pack_allowance(self.model),
+        )
         devices = {p.device for p in self.model.parameters() if p.device.type == context.device.type}
         total = sum(map(system.capacity, devices or {context.device})) if given is None else parse_bytes(given)
         fixed = run_footprint(models, context, self.tiers, len(devices))
-        self.budget = Budget(total, fixed, self._choices(), cost, self._measure)
+        self.budget = Budget(total, fixed, self._choices(), cost, sizing)
         self.is_measured = True
         why = self.offload.obstacle
         if why and context.config.offload != "off" and (self.asked or context.config.offload != "auto"):
@@ -119,6 +123,7 @@ class Planner:
             tile=tile_tokens(context.device) if self.tiling.is_on else None,
             chunk=None if self.builds_logits else chunk,
             chunk_is_fixed=config.loss_chunk_tokens is not None,
+            streams=self.tiers.streamer is not None,
         )
 
     @property
@@ -140,7 +145,7 @@ class Planner:
     def may_checkpoint(self, micro_batch: Shape) -> bool:
         """Whether a step of such micro-batches could checkpoint a layer."""
         choices = self.budget.choices
-        is_short = self.budget.cost.peak(micro_batch, choices.usual(micro_batch, self.budget.cost)) > self.budget.room
+        is_short = not self.budget.fits(micro_batch, self.budget.usual(micro_batch))
         return bool(choices.layers and (choices.requested or is_short))
 
     def _why_unpriced(self) -> str | None:
@@ -151,41 +156,24 @@ class Planner:
     def _measure(self, about: int) -> Cost:
         return self.costing.cost(about, uses_layouts=self.uses_layouts, fuses_experts=self.fuses_experts)
 
-    def evaluation_limits(self, longest: int, stock: Shape) -> PackLimits:
-        """Evaluation's packs are no larger than its batches."""
-        asked = self.context.config.max_tokens_per_forward
-        return PackLimits(asked or min(stock.tokens, pack_tokens([], self.context.device)), asked or stock.tokens)
-
-    def limits(self, longest: int, stock: Shape) -> PackLimits:
-        """How large this step's packs may be. `stock` is the largest micro-batch."""
-        asked, device = self.context.config.max_tokens_per_forward, self.context.device
-        if asked:
-            return PackLimits(*[self.budget.pack_limit(asked, longest, None)] * 2)
-        if self.context.config.memory_budget is not None:
-            self._stream_for([Shape.of(1, longest)])
-        if self.tiers.streamer is not None:  # each pack fetches every layer twice
-            largest = self.budget.largest_pack(2 * MOST_TOKENS, longest)
-            return PackLimits(largest, largest, self.budget.key_weight() if device.type == "cuda" else 0.0)
-        grows = system.has_own_allocator(device)
-        most = self.pack_tokens
-        if grows:  # the user's micro-batch is known to fit, and is not worth cutting up
-            most = max(most, min(stock.tokens, MOST_TOKENS))
-        allowance = math.inf if grows else self.allowance
-        usual = self.budget.pack_limit(most, longest, stock, allowance)
-        to_share = max(usual, self.budget.pack_limit(most + 8 * longest, longest, stock, allowance))
-        if to_share < longest * 5 // 4 and self.budget.shortfall(Shape.of(1, longest * 5 // 4)) is None:
-            to_share = longest * 5 // 4  # one sequence needs a remedy anyway, and its branches may as well join it
-        return PackLimits(usual, to_share, self.budget.key_weight() if device.type == "cuda" else 0.0)
+    def make_room(self, shapes: Sequence[Shape], wanted: Sequence[Shape] = ()) -> None:
+        """Before planning. The `shapes` have to fit, and the `wanted` ones would only save time."""
+        budget, is_given = self.budget, self.context.config.memory_budget is not None
+        is_short = not all(budget.fits(shape, budget.usual(shape)) for shape in (*shapes, *wanted))
+        if self.is_rough and shapes and (is_given or is_short):  # a few tokens overstate a model that pads inside
+            self.is_rough = False
+            budget.cost = self._measure(max(shape.longest for shape in shapes))
+        if is_given:
+            self._stream_for(shapes)
 
     def assign(self, packs: Sequence[AnyPack]) -> list[AnyPack]:
         """Give each pack its policy. That of a micro-batch is refined when it reaches the backbone."""
         self.attempt = None
-        late = [self._is_priced_late(pack) for pack in packs]
-        if self.context.config.memory_budget is not None:  # a forward that has begun could no longer start it
-            self._stream_for([pack.shape for pack in packs])
+        late = [self.is_priced_late(pack) for pack in packs]
+        self.make_room([pack.shape for pack in packs])
         self.require_room([pack.shape for pack, is_late in zip(packs, late, strict=True) if not is_late])
         policies = [
-            self.budget.choices.usual(pack.shape, self.budget.cost) if is_late else self.budget.choose(pack.shape)
+            self.budget.usual(pack.shape) if is_late else self.budget.choose(pack.shape)
             for pack, is_late in zip(packs, late, strict=True)
         ]
         if self.tiers.streamer is not None and not self.context.is_trial:
@@ -200,7 +188,7 @@ class Planner:
     def _stream_for(self, shapes: Sequence[Shape]) -> None:
         """Stream weights while one of these shapes cannot fit in any other way."""
         while not all(self.budget.fits(shape, self.budget.leanest(shape)) for shape in shapes):
-            if self.context.is_trial or not self.budget.may_measure or not self._stream_more():
+            if self.context.is_trial or not self._stream_more():
                 return
 
     def _stream_more(self) -> bool:
@@ -211,7 +199,7 @@ class Planner:
         self.budget.choices = self._choices()
         return True
 
-    def _is_priced_late(self, pack: Pack) -> bool:
+    def is_priced_late(self, pack: Pack) -> bool:
         if not isinstance(pack, MicroBatch) or self.backbone is None:
             return False
         is_in_step = not (isinstance(pack, Counted) and self.context.sharding)  # only some ranks' packs may be whole
@@ -228,38 +216,26 @@ class Planner:
         ]
 
     @contextmanager
-    def pricing(self, pack: Pack) -> Iterator[None]:
+    def pricing(self, pack: Pack, counts: Counts) -> Iterator[None]:
         """Around a pack's forward and backward."""
+        self.attempt = Attempt(pack.shape, pack.policy, isinstance(pack, Regrouped) and pack.sequences > 1)
+        self.held: list[float] = []  # what each of the objective's forwards keeps until backward
+        if pack.policy.chunk:
+            counts.loss_chunks.add(pack.policy.chunk)
         before = self.tiers.bytes_moved
         try:
-            with self._pricing_forwards(pack):
-                yield
+            yield
         finally:
             self.tiers.rest()
-        if self.tiers.streamer is not None:
-            pack.record.counts[MOVED] += self.tiers.bytes_moved - before
+        counts.streamed_bytes += self.tiers.bytes_moved - before
 
-    @contextmanager
-    def _pricing_forwards(self, pack: Pack) -> Iterator[None]:
-        """Price each forward of a micro-batch from what reaches the backbone, whatever the batch's keys are."""
-        self.attempt = Attempt(pack.shape, pack.policy, isinstance(pack, Regrouped) and pack.sequences > 1)
-        pack.record.note("chunk", pack.policy.chunk)
-        if self.backbone is None or not self._is_priced_late(pack):
-            yield
-            return
-        if self.context.config.memory_budget is not None:
-            self.budget.look_closer(pack.shape.longest)
-        forward = partial(self._priced_forward, own_forward(self.backbone), pack, [])
-        with swap_forward(self.backbone, forward), swap(self.budget, "may_measure", False):
-            yield
-
-    def _priced_forward(
-        self, stock: Callable[..., object], pack: Pack, held: list[float], /, *args: object, **kwargs: object
-    ) -> object:
-        """`held` has what each of the objective's earlier forwards keeps until backward.
+    def priced_forward(self, call: PricedCall, /, *args: object, **kwargs: object) -> object:
+        """Price a forward of a micro-batch from what reaches the backbone, whatever the batch's keys are.
 
         A forward that runs out of memory runs again with a tighter plan, and the objective sees one call.
         """
+        stock, pack, scope, has_stock_layers = call
+        held = self.held
         shape = _shape_of_call(args, kwargs, self.context.device)
         if shape is None or not torch.is_grad_enabled():
             return stock(*args, **kwargs)
@@ -268,12 +244,12 @@ class Planner:
         has_cache = any(kwargs.get(name) is not None for name in CACHE_NAMES)
         while True:
             room = self.budget.room - self.tiers.kept_bytes
-            if isinstance(pack, MicroBatch) and pack.has_stock_layers:
+            if has_stock_layers:
                 room /= STOCK_LAYERS_FACTOR
             (policy,) = self._agreed([self.budget.choose(shape, min(room - sum(held), room / self.forwards))])
             self.attempt = Attempt(shape, policy, is_divisible=False)
             try:
-                with self.checkpointing.scope.following(policy, pack.record):
+                with scope.following(policy):
                     outputs = stock(*args, **kwargs)
                 break
             except (RuntimeError, MemoryError) as error:
@@ -290,7 +266,6 @@ class Planner:
         """A budget that the user set is an error before the first step. Later, stopping would lose more."""
         if self.context.config.memory_budget is None:
             return
-        self._stream_for(shapes)
         problem = next(filter(None, map(self.budget.shortfall, shapes)), None)
         if together and not self.steps and any(gather([problem is not None], self.context.device)[0]):
             raise ValueError(problem or "memory_budget cannot be met on another rank; see its error.")
@@ -339,6 +314,7 @@ class Planner:
         if self.context.config.memory_budget is None or self.attempt is None:
             return
         if self.builds_logits:  # this step may have been planned before they were known to be needed
+            self.make_room([self.attempt.shape])
             self.require_room([self.attempt.shape], together=False)
         held = self.peak + (self.budget.fixed.other if system.has_own_allocator(self.context.device) else 0)
         if self.peak > before and held > self.budget.total:
@@ -350,8 +326,8 @@ class Planner:
                 "lower the batch size or raise the budget.",
             )
 
-    def status(self, record: Record) -> dict[str, Decision]:
-        weights = self.tiers.status(record, self.steps)
+    def status(self, counts: Counts) -> dict[str, Decision]:
+        weights = self.tiers.status(counts, self.steps)
         if not self.is_measured:
             return weights
         budget, given, unpriced = self.budget, self.context.config.memory_budget is not None, self._why_unpriced()
@@ -359,9 +335,9 @@ class Planner:
         text += f"{format_bytes(budget.fixed.total)} is fixed; the peak so far is {format_bytes(self.peak)}"
         if unpriced and (given or self.costing.guessed):
             text += f"; not guaranteed, as {unpriced}; the checkpointing that was asked for stays on"
-        chunk = min(filter(None, record.noted("chunk")), default=0)
-        is_used = chunk and record.counts["fused loss calls"] and not self.builds_logits
-        chunks = Decision(True, f"{chunk:,}") if is_used else Decision(False, "the loss is not fused")
+        chunk = min(counts.loss_chunks, default=0)
+        is_used = chunk and counts.loss_calls and not self.builds_logits
+        chunks = Decision(True, f"{chunk:,}") if is_used else Decision(False, Idle("the loss is not fused"))
         return {"memory_budget": Decision(True, text), "loss_chunk_tokens": chunks} | weights
 
 

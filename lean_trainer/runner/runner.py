@@ -1,30 +1,36 @@
-"""The savings of one model, and those of a whole run: the policy's, and a reference, teacher or reward model's."""
+"""The savings of a run's models, and the runner that puts them into effect for a step.
+
+The runner owns the only swap of the backbone's forward, and the layer scope. A call of the backbone goes through
+unpadding, if the pack is a micro-batch; then through the planner, which prices what is left; then to the model's code.
+"""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 from torch import nn
 
 from .. import compat
-from ..core import Capabilities, MicroBatch, Pack, Record, RunContext
+from ..core import Capabilities, MicroBatch, Pack, Routed, RunContext
 from ..layers.experts import FusedExperts
 from ..layers.forwards import installed
 from ..layers.fused import FusedLayers
 from ..layers.lora import FusedLora
 from ..loss.head import FusedLoss
-from ..memory.checkpointing import Checkpointing, Offload
-from ..memory.tiling import Tiling
+from ..loss.router import ASKING_FOR_ROUTER_LOGITS, with_router_logits
+from ..memory.checkpointing import Checkpointing, Offload, Remedies, Tiling
+from ..modules.forwards import own_forward, swap_forward
 from ..modules.parts import ends_in_slices, keep_4bit_trainable, without_peft
+from ..ops.twins import Unwatched
 from ..plan import Decision
-from ..saving import FUSED_IN_LAYERS, Saving
+from ..saving import FUSED_IN_LAYERS, Record, Saving
 from ..sequence.mixers import MixerLayers
 from ..utils.patch import swap
-from .answers import BackboneChecks
 from .batcher import Regroup, SharePrefixes
-from .planner import Remedies
-from .unpad import Unpad
+from .planner import Planner, PricedCall
+from .unpad import Opening, Unpad, Unpadding
 
 Kind = TypeVar("Kind", bound=type[Saving])
 ADDED: list[type[Saving]] = []
@@ -43,12 +49,11 @@ def added_names() -> list[str]:
 class ModelSavings:
     """`all` is the order in which they are applied, so each may build on those before it."""
 
-    def __init__(
-        self, model: nn.Module, context: RunContext, checks: BackboneChecks, others: Sequence[Saving] = ()
-    ) -> None:
-        self.model = model
-        self.record = Record()  # of all the packs that have trained
-        self.is_applied = False
+    def __init__(self, model: nn.Module, context: RunContext, others: Sequence[Saving] = ()) -> None:
+        self.model, self.context = model, context
+        self.record = Record()  # of all the work that has trained
+        self.runner: Runner | None = None  # while one is entered
+        self.is_set_up = False
         self.fused_loss = FusedLoss()
         self.fused_lora = FusedLora()
         self.fused_layers = FusedLayers()
@@ -57,7 +62,7 @@ class ModelSavings:
         self.remedies = Remedies(checkpointing, Offload(checkpointing, context), Tiling(checkpointing))
         self.regroup = Regroup()
         self.share_prefixes = SharePrefixes()
-        self.unpad = Unpad(checks)
+        self.unpad = Unpad()
         self.mixer_layers = MixerLayers()  # a repair, which the stock way gets too
         self.all: list[Saving] = [
             self.fused_loss,
@@ -74,15 +79,27 @@ class ModelSavings:
         for saving in self.all:
             saving.failure = compat.why_lost(saving.name)
         keep_4bit_trainable(model)
-        self.setup(context, Capabilities())
+        self.fused_experts.setup(model, context, Capabilities())
+        self._find_mixer_layers()
 
     def setup(self, context: RunContext, capabilities: Capabilities) -> None:
         for saving in self.all:
             saving.setup(self.model, context, capabilities)
-        if context.is_trial or not context.unsupported:
+        if self.is_set_up:
+            self._find_mixer_layers()
+        self.capabilities, self.is_set_up = capabilities, True
+
+    def _find_mixer_layers(self) -> None:
+        if self.context.is_trial or not self.context.unsupported:
             self.mixer_layers.setup(self.model)
 
+    def set_up_without_probes(self) -> None:
+        """For a plan that is read, or a loss that is computed, before the first step."""
+        if not self.is_set_up:
+            self.setup(self.context, Capabilities())
+
     def for_training(self) -> list[Saving]:
+        self.set_up_without_probes()
         return [saving for saving in self.all if saving.is_on]
 
     def for_inference(self) -> list[Saving]:
@@ -101,29 +118,120 @@ class ModelSavings:
                 saving.failure = saving.failure or reason
 
     @contextmanager
-    def apply(self, pack: Pack, chosen: Collection[Saving]) -> Iterator[None]:
-        """The stock way is an empty `chosen`."""
-        if isinstance(pack, MicroBatch) and self.share_prefixes not in chosen:
-            pack = replace(pack, may_share=False)
-        if isinstance(pack, MicroBatch) and pack.has_stock_layers:
-            chosen = [saving for saving in chosen if saving.name not in FUSED_IN_LAYERS]
-        base = without_peft(self.model)
-        with ExitStack() as stack:
-            stack.enter_context(swap(self, "is_applied", True))
-            stack.enter_context(self.mixer_layers.installed())
-            stack.enter_context(ends_in_slices(self.model))
-            if getattr(base, "use_kernels", False):  # or `eval()` in an objective would reset forwards in mid-step
-                stack.enter_context(swap(base, compat.KERNELS_SWITCH, False))
-            for saving in self.all:
-                if saving in chosen:
-                    stack.enter_context(saving.apply(pack))
-            yield
+    def apply(self, pack: Pack, chosen: Collection[Saving], record: Record | None = None) -> Iterator["Runner"]:
+        """For one pack by itself, as in a check. The stock way is an empty `chosen`."""
+        runner = Runner(self, chosen, record or Record())
+        with runner.entered(), runner.running(pack):
+            yield runner
 
     def status(self) -> dict[str, Decision]:
+        self.set_up_without_probes()
         rows: dict[str, Decision] = {}
         for saving in self.all:
             rows |= saving.report(self.record)
         return rows
+
+
+class Runner:
+    """Runs packs through one model with the `chosen` savings, and through the `others` that the objective may call."""
+
+    def __init__(
+        self,
+        savings: ModelSavings,
+        chosen: Collection[Saving],
+        record: Record,
+        planner: Planner | None = None,
+        others: Sequence["Runner"] = (),
+    ) -> None:
+        self.savings, self.record, self.planner, self.others = savings, record, planner, others
+        self.chosen = [saving for saving in savings.all if saving in chosen]
+        self.scope = savings.remedies.scope(chosen, record.counts)
+        self.has_stock_layers = False  # the objective has yet to show whether it needs their second derivative
+        self.pack: Pack | None = None
+        self.opening: Opening | None = None
+
+    def keep_stock_layers(self) -> None:
+        """Call this before entering."""
+        self.chosen = [saving for saving in self.chosen if saving.name not in FUSED_IN_LAYERS]
+        self.has_stock_layers = True
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        savings, context, base = self.savings, self.savings.context, without_peft(self.savings.model)
+        self.record.counts.runs += 1
+        with ExitStack() as stack:
+            stack.enter_context(swap(savings, "runner", self))
+            stack.enter_context(savings.mixer_layers.installed())
+            stack.enter_context(ends_in_slices(savings.model))
+            if getattr(base, "use_kernels", False):  # or `eval()` in an objective would reset forwards in mid-step
+                stack.enter_context(swap(base, compat.KERNELS_SWITCH, False))
+            for saving in self.chosen:
+                stack.enter_context(saving.installed(self.record))
+            # torch.compile would compile a swapped forward again, which only a router loss is worth.
+            if not context.unsupported and (not context.compiled or savings.capabilities.router_loss):
+                backbone = savings.model if savings.unpad.backbone is None else savings.unpad.backbone
+                self.__wrapped__ = own_forward(backbone)  # `generate` reads the signature
+                stack.enter_context(swap_forward(backbone, self))
+            for other in self.others:
+                stack.enter_context(other.entered())
+            yield
+
+    @contextmanager
+    def running(self, pack: Pack) -> Iterator[None]:
+        """From the pack's forward to the end of its backward."""
+        with ExitStack() as stack:
+            stack.enter_context(swap(self, "pack", pack))
+            if self.planner is not None:
+                stack.enter_context(self.planner.pricing(pack, self.record.counts))
+            for saving in self.chosen:
+                stack.enter_context(saving.apply(pack, self.record))
+            if self.scope is not None:
+                stack.enter_context(self.scope.following(pack.policy))
+            if isinstance(pack, MicroBatch):
+                plain = MicroBatch(
+                    inputs=pack.inputs,
+                    shape=pack.shape,
+                    reads_padding=pack.reads_padding,
+                    needs_logits=pack.needs_logits,
+                )
+                for other in self.others:
+                    stack.enter_context(other.running(plain))
+            self.until_backward_ends = stack.enter_context(ExitStack())
+            yield
+
+    @contextmanager
+    def opened(self, opening: Opening) -> Iterator[None]:
+        """Calls are unpadded only with an opening, which the guard gives to an objective that it checks."""
+        fused_loss = self.savings.fused_loss
+        with ExitStack() as stack:
+            stack.enter_context(swap(self, "opening", opening))
+            if opening.watch is not None and fused_loss.is_on and not fused_loss.context.sharding:
+                opening.watch.listeners.append(fused_loss.lazy.before_write)  # sharding gathers weights in place
+            if opening.watch is not None and self._unpads():
+                stack.enter_context(self.savings.unpad.checks.noticing_new_code())
+            for other in self.others:
+                stack.enter_context(other.opened(opening))
+            yield
+
+    def _unpads(self) -> bool:
+        return isinstance(self.pack, MicroBatch) and not self.pack.reads_padding and self.savings.unpad in self.chosen
+
+    def __call__(self, /, *args: object, **kwargs: Any) -> Any:
+        """The backbone's forward. A watch stays out of its layers, where it would only cost time."""
+        pack, forward, savings = self.pack, self.__wrapped__, self.savings
+        if pack is None or savings.runner is not self:  # an objective may evaluate in the middle of a step
+            return forward(*args, **kwargs)
+        if isinstance(pack, Routed):
+            outputs = forward(*args, **kwargs | ASKING_FOR_ROUTER_LOGITS)
+            pack.router_logits[:] = outputs.get("router_logits") or ()
+            return with_router_logits(outputs, None)
+        if self.planner is not None and self.scope is not None and self.planner.is_priced_late(pack):
+            forward = partial(self.planner.priced_forward, PricedCall(forward, pack, self.scope, self.has_stock_layers))
+        if not isinstance(pack, MicroBatch) or self.opening is None or not self._unpads():
+            return Unwatched(forward)(*args, **kwargs)
+        may_share = savings.share_prefixes in self.chosen
+        call = Unpadding(savings.unpad, forward, pack, self.opening, self.record, may_share, self.until_backward_ends)
+        return call(*args, **kwargs)
 
 
 class Savings:
@@ -139,28 +247,19 @@ class Savings:
     def each_model(self) -> list[ModelSavings]:
         return [self.policy, *self.others.values()]
 
-    @contextmanager
-    def apply(self, pack: Pack, training: bool) -> Iterator[None]:
-        """From the pack's forward to the end of its backward. The other models' work is added to the plan at once."""
-        with ExitStack() as stack:
-            chosen = self.policy.for_training() if training else self.policy.for_inference()
-            stack.enter_context(self.policy.apply(pack, chosen))
-            if isinstance(pack, MicroBatch):
-                plain = MicroBatch(
-                    inputs=pack.inputs,
-                    shape=pack.shape,
-                    reads_padding=pack.reads_padding,
-                    needs_logits=pack.needs_logits,
-                )
-                for other in self.others.values():
-                    own = replace(plain, record=other.record if pack.is_reported else Record())
-                    stack.enter_context(other.apply(own, other.for_inference()))
-            yield
+    def runner(self, record: Record | None, planner: Planner | None = None) -> Runner:
+        """With a planner it trains. Without a record it evaluates, and then no model's work counts in the plan."""
+        others = [
+            Runner(each, each.for_inference(), Record() if record is None else each.record)
+            for each in self.others.values()
+        ]
+        chosen = self.policy.for_inference() if planner is None else self.policy.for_training()
+        return Runner(self.policy, chosen, record or Record(), planner, others)
 
     def status(self) -> dict[str, Decision]:
         rows = self.policy.status()
         for name, other in self.others.items():
-            theirs = other.status() if other.record.counts else {}
+            theirs = other.status() if other.record.counts.runs else {}
             for saving in (other.unpad, other.fused_layers, other.fused_loss):
                 if saving.name in theirs and theirs[saving.name].enabled:
                     reason = f"{rows[saving.name].reason}; for {name}, {theirs[saving.name].reason}"

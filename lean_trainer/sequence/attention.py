@@ -9,7 +9,8 @@ no code here. Under flash-attn, a layout that shares nothing takes the model's o
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
@@ -24,20 +25,21 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, causal_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .. import compat
-from ..core import Layout, MixerWay, Record, Sample, Shape
+from ..core import Layout, MixerWay, Shape
 from ..modules.parts import configs, find_backbone, text_config
 from ..ops.attention import take_rows
+from ..plan import Counts, listed
+from ..saving import Record, Sample
 from ..utils.patch import swap, swap_shared
 from .backends import LONGEST_WHOLE, own_attention, plain_attention
 from .layout import shape_of
-from .masks import MOST_QUERIES, NAME_PREFIX, LayoutMask
+from .masks import NAME_PREFIX, LayoutMask
 from .mixers import Mixers
 
 # What a layer hands to its attention function beside the tensors and the mask.
 Arguments = tuple[object, ...]
 Keywords = dict[str, Any]
 
-_BEARABLE_PADDING = 1.1
 _EXTRAS = ("softcap", "s_aux", "position_bias")
 
 
@@ -82,11 +84,13 @@ class LayoutAttention:
     def is_available(self) -> bool:
         return self.is_native or self.implementation in ("sdpa", "eager")
 
-    def needs_layout(self, length: int, device: torch.device) -> bool:
-        """Whether sequences of this length would take quadratic memory without a layout, even with no padding."""
+    def longest_without_layout(self, device: torch.device) -> float:
+        """Longer sequences would take quadratic memory without a layout, even with no padding."""
         if device.type == "cuda" and self.implementation == "sdpa":
-            return True  # torch's choice of kernel is quadratic on some cards
-        return length > LONGEST_WHOLE and not self.is_native and (self.slides or self.implementation == "eager")
+            return 0  # torch's choice of kernel is quadratic on some cards
+        if not self.is_native and (self.slides or self.implementation == "eager"):
+            return LONGEST_WHOLE
+        return math.inf
 
     def shape_of(self, layout: Layout, device: torch.device, logits: int = 0) -> Shape:
         shape = shape_of(layout, logits)._replace(mixer_rows=self.mixers.rows(layout, device))
@@ -129,11 +133,6 @@ class LayoutAttention:
 
 def _runs_natively(implementation: str, layout: Layout) -> bool:
     return "flash" in implementation and not layout.shares
-
-
-def padding_is_cheaper(lengths: Sequence[int], tokens: int) -> bool:
-    """Whether a padded batch beats a layout of `tokens` whose attention would pad its sequences in every layer."""
-    return max(lengths) <= MOST_QUERIES and len(lengths) * max(lengths) <= _BEARABLE_PADDING * tokens
 
 
 def variable_lengths(layout: Layout) -> dict[str, Any]:
@@ -243,7 +242,7 @@ def _gathered_flash(
     kwargs: Keywords,
 ) -> Tensor:
     """flash-attn itself, on a copy of each path's keys and values, for the softcaps and sinks that only it has."""
-    mask.record.note("attention", "one flash-attn call a layer")
+    mask.record.counts.attention.add("one flash-attn call a layer")
     (spans,) = mask.spans(query.device)
 
     def attend(query: Tensor, *own_tokens: Tensor) -> Tensor:
@@ -262,8 +261,11 @@ def _eager_attention(module_type: type) -> Callable[..., Any]:
     return next(filter(None, (forward.__globals__.get("eager_attention_forward") for forward in forwards)))
 
 
-def describe_attention(record: Record) -> str:
+def describe_attention(counts: Counts) -> str:
     """How attention and the mixers ran, for the plan. Of plain attention on a CPU there is nothing to say."""
-    attention, mixers = record.noted("attention"), record.noted("mixers")
-    text = f"; attention is {', and for some layers '.join(attention)}" if attention else ""
-    return text + (f"; the mixers {' or '.join(mixers)}" if mixers else "")
+    text = ""
+    if counts.attention:
+        text += f"; attention is {', and for some layers '.join(sorted(counts.attention))}"
+    if counts.mixers:
+        text += f"; the mixers {listed(counts.mixers)}"
+    return text

@@ -49,7 +49,7 @@ def plain_attention(query: Tensor, key: Tensor, value: Tensor, mask: LayoutMask,
             )
         parts = mask.spans(device, by_length=not kernel.flash)
         calls = f"one {kernel.name} call" if len(parts) == 1 else f"up to three {kernel.name} calls"
-        mask.record.note("attention", f"{calls} a layer")
+        mask.record.counts.attention.add(f"{calls} a layer")
         return varlen_attention(queries, keys, values, parts, kernel)[None]
 
 
@@ -60,7 +60,7 @@ def own_attention(
     why = "this model's attention has code or masks of its own"
     if not query.is_cpu:
         return _in_groups(attend, query, key, value, mask, _eager_pairs(query) if holds_scores else _MOST_PAIRS, why)
-    mask.record.note("attention", f"a loop, as {why}")
+    mask.record.counts.attention.add(f"a loop, as {why}")
     whole = 2 * _BLOCK_QUERIES if holds_scores else math.inf
     return _loop(attend, query, key, value, mask.blocks(query.device, _BLOCK_QUERIES, whole))
 
@@ -80,8 +80,8 @@ def _in_groups(
     attend: Attend, query: Tensor, key: Tensor, value: Tensor, mask: LayoutMask, pairs: int, why: str
 ) -> Tensor:
     groups = mask.groups(query.device, pairs)
-    mask.record.note("attention", f"a few padded calls a layer, as {why}")
-    mask.record.counts["padded attention calls"] += len(groups.all)
+    mask.record.counts.attention.add(f"a few padded calls a layer, as {why}")
+    mask.record.has_padded_attention = True
     return grouped_attention(attend, query, key, value, groups)
 
 

@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core import Layout, Record
+from ..core import Layout
 from ..ops.attention import Block, Group, Groups
 from ..ops.tensors import upload
 from ..ops.varlen import Spans
+from ..saving import Record
 from .layout import branches_by_length, indices_on, padded_calls, span_indices
 
 # The model's own rule. From flat indices as (runs, queries) and (runs, keys), to a mask as (runs, 1, queries, keys).

@@ -29,11 +29,12 @@ import torch
 from torch import Tensor, nn
 
 from .. import compat
-from ..core import Layout, MixerWay, Record
+from ..core import Layout, MixerWay
 from ..modules.forwards import own_forward, swap_forwards
 from ..modules.trial import real_layer
 from ..ops.attention import take_rows
 from ..ops.tensors import borrowed_randomness, upload
+from ..saving import Record
 from ..utils.patch import swap
 from ..utils.system import raise_machine_fault
 from .layout import lay_out
@@ -234,17 +235,19 @@ class _OnLayout:
         device = next(each.device for each in named.values() if isinstance(each, Tensor))
         forward = self.stock
         if way.is_attention:
-            record.note("attention", "run on whole sequences, as it goes by each token's index")
+            record.counts.attention.add("run on whole sequences, as it goes by each token's index")
             given = dict(zip(_parameters(type(self.mixer).forward), args, strict=False)) | kwargs
             forward = WholeAttention(self.mixer, self.stock, given.get("attention_mask"), layout.tokens)
         if len(layout.branches) == 1:
             return forward(**named)
         if way.takes_boundaries and not layout.shares:
-            record.note("mixers", "take the sequences' boundaries")
+            record.counts.mixers.add("take the sequences' boundaries")
             bounds = layout.cached(("boundaries", device), partial(boundaries, layout, device))
             return self.stock(**named | accepted_by(self.mixer, bounds))
         if not way.is_attention:
-            record.note("mixers", "pass their states down the tree" if way.carries_state else "run each sequence whole")
+            record.counts.mixers.add(
+                "pass their states down the tree" if way.carries_state else "run each sequence whole"
+            )
         plan = _plan(layout, device, way.carries_state)
         on = layout.cached(("mixer rows", device, way.carries_state), partial(DevicePlan.of, plan, device))
         return run_in_rows(self.mixer, forward, named, on)[0]

@@ -17,8 +17,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from .. import compat
-from ..core import Layout, Record
+from ..core import Layout
 from ..modules.parts import placeholder_tokens
+from ..saving import Record
 from .layout import indices_on
 from .masks import LayoutMask
 
@@ -64,12 +65,6 @@ class BuiltMask:
             return built[rows, 0, columns, (columns + depths[keys] - depths[queries]).clamp(0, width - 1)][:, None]
 
         return LayoutMask(layout, record, own_mask=select, follows_paths=True)
-
-
-def shareable_depth(ahead: np.ndarray, depth: int) -> int:
-    """The longest start of a sequence, up to `depth`, of which no token looks further. So an image is shared whole."""
-    closed = np.maximum.accumulate(np.arange(depth) + ahead[:depth]) <= np.arange(depth)
-    return int(np.flatnonzero(closed)[-1]) + 1 if closed.any() else 0
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from transformers.utils import ModelOutput
 
 from .. import compat
 from ..core import IGNORE, Capabilities, Counted, Counting, Objective, Routed, RunContext
-from ..loss.router import NOT_BALANCED_BY_THE_MODEL, balancing_loss, taking_router_logits
+from ..loss.router import NOT_BALANCED_BY_THE_MODEL, router_loss_of
 from ..modules.parts import logits_of, loss_of
 from ..probes.backbone import ROUTER_LOSS, with_limits
 from ..saving import Saving
@@ -38,11 +38,9 @@ class ModelLoss:
         if not isinstance(pack, Routed):
             outputs = model(**inputs)
             return loss_of(outputs), outputs
-        with taking_router_logits(pack.router) as logits:
-            outputs = model(**inputs | NOT_BALANCED_BY_THE_MODEL)
+        outputs = model(**inputs | NOT_BALANCED_BY_THE_MODEL)
         loss = loss_of(outputs)
-        balance = balancing_loss(logits, pack.router.chosen, pack.micro_batches)
-        return loss + pack.router.coefficient() * balance.to(loss.device), outputs
+        return loss + pack.router.coefficient() * router_loss_of(pack).to(loss.device), outputs
 
     def begin(self) -> None:
         pass

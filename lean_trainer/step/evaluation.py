@@ -13,7 +13,7 @@ from transformers import Trainer
 
 from ..checks.guard import Guard
 from ..checks.schedule import regrouped
-from ..core import IGNORE, Counted, CountedMicroBatch, MicroBatch
+from ..core import IGNORE, Counted, MicroBatch
 from ..loss.lazy import materialize
 from ..planning.sequences import Batch, batch_shape, real_tokens, to_host
 from ..utils.distributed import gather
@@ -31,6 +31,7 @@ class Evaluation:
 
     def __init__(self, trainer: Trainer, preprocess: Callable[[Any, Any], Any] | None = None) -> None:
         self.trainer, self.preprocess = trainer, preprocess
+        self.loss: Callable[..., Any] | None = None  # while a pack runs under a mean over tokens
         self.sums: list[tuple[Tensor, int]] = []  # each batch's summed loss, and its targets
 
     def mean_loss(self) -> float | None:
@@ -81,26 +82,22 @@ class Evaluation:
 
     def _users(self, guard: Guard, stock: StockStep, batch: Batch, loss_only: bool) -> Prediction:
         """The user's objective. Predictions include padded positions, so only a loss alone is unpadded."""
-        pack = MicroBatch(
-            inputs=copy.copy(batch), shape=batch_shape(batch), reads_padding=not loss_only, is_reported=False
-        )
+        pack = MicroBatch(inputs=copy.copy(batch), shape=batch_shape(batch), reads_padding=not loss_only)
         if not loss_only:
             return self._predict(guard, stock, pack)
-        with guard.applying(pack):
+        with guard.applying(self.run.savings.runner(None)), guard.running(pack):
             return materialize(guard.users_objective(partial(stock, pack.inputs)))
 
     def _regrouped(self, guard: Guard, stock: StockStep, batch: Batch) -> Tensor:
         run, objective = self.run, self.run.known.subject.objective
-        limits = partial(run.planner.evaluation_limits, stock=batch_shape(batch))
-        global_batch = regrouped(run.known, [batch], limits)
+        global_batch = regrouped(run.known, [batch], training=False)
         total = torch.zeros((), device=run.context.device)
         objective.begin()
-        for pack in global_batch.packs:
-            pack = replace(pack, loss_weight=pack.targets)
-            if isinstance(pack, CountedMicroBatch):
-                pack = replace(pack, is_reported=False)
-            with guard.applying(pack), self._as_the_loss(guard, pack):
-                total = total + stock(pack.inputs)[0].to(total.device)
+        with guard.applying(run.savings.runner(None)):
+            for pack in global_batch.packs:
+                pack = replace(pack, loss_weight=pack.targets)
+                with guard.running(pack), self._as_the_loss(guard, pack):
+                    total = total + stock(pack.inputs)[0].to(total.device)
         objective.finish(global_batch.real_tokens, training=False)
         targets = sum(pack.targets for pack in global_batch.packs)
         self.sums.append((total.detach(), targets))
@@ -115,7 +112,7 @@ class Evaluation:
         )
         (host,) = to_host([kept])
         batcher.check_labels([host])
-        pack = replace(batcher.whole(kept, host), reads_padding=True, is_reported=False)
+        pack = replace(batcher.whole(kept, host), reads_padding=True)
         objective.begin()
         with self._as_the_loss(guard, pack):
             loss, logits, labels = self._predict(guard, stock, pack)
@@ -125,17 +122,18 @@ class Evaluation:
 
     @contextmanager
     def _as_the_loss(self, guard: Guard, pack: Counted) -> Iterator[None]:
-        """Trainer's `prediction_step` still sorts the outputs and the labels, so it is given our loss to call."""
+        """Trainer's `prediction_step` still sorts the outputs and the labels, so the mixin hands it this loss."""
 
         def compute_loss(model: Callable[..., Any], inputs: Batch, return_outputs: bool = False, **_: object) -> object:
             loss, outputs = guard.token_mean(model, replace(pack, inputs=inputs), is_watched=True)
             return (loss, outputs) if return_outputs else loss
 
-        with swap(self.trainer, "compute_loss", compute_loss):
+        with swap(self, "loss", compute_loss):
             yield
 
     def _predict(self, guard: Guard, stock: StockStep, pack: MicroBatch) -> Prediction:
-        with guard.applying(replace(pack, needs_logits=self.preprocess is None)):
+        pack = replace(pack, needs_logits=self.preprocess is None)
+        with guard.applying(self.run.savings.runner(None)), guard.running(pack):
             loss, logits, labels = stock(pack.inputs)
             if logits is not None and self.preprocess is not None:
                 logits = self.preprocess(logits, labels)  # here, because the loop's padding would need real logits

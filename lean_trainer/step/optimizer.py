@@ -15,7 +15,7 @@ from ..config import format_bytes
 from ..memory.footprint import optimizer_bytes
 from ..modules.parts import find_head, input_embeddings
 from ..ops.tensors import borrowed_randomness
-from ..plan import Decision
+from ..plan import Decision, Idle
 from ..utils.patch import swap
 from ..utils.system import refusal
 
@@ -34,7 +34,7 @@ def create(trainer: Trainer, stock: Callable[[], Any]) -> tuple[Any, Decision]:
     if rate is not None and _split_off_embeddings(created, model, rate):
         decision = Decision(True, f"{rate:g}")
     else:
-        decision = Decision(False, "not set" if rate is None else "neither embeddings nor head train")
+        decision = Decision(False, Idle("not set") if rate is None else "neither embeddings nor head train")
     if not trainer.is_deepspeed_enabled:  # it keeps fp32 master weights of its own
         _warn_if_updates_round_away(created)
     return created, decision

@@ -22,9 +22,9 @@ from torch import nn
 
 from .. import compat
 from ..checks.guard import Doubt
-from ..core import Record, RunContext
+from ..core import RunContext
 from ..ops.tensors import RandomState
-from ..saving import ACTING_HOOK, Fallback
+from ..saving import ACTING_HOOK, Fallback, Record
 from ..utils import system
 from ..utils.distributed import gather, world_size
 from .contract import Contract
@@ -82,8 +82,8 @@ class LossScale:
             return
         if context.sharding or not context.may_discard_gradients:
             return
-        terms = max([1, *(count for record in records for count in record.noted("summed sequences"))])
-        if any(record.counts["packs"] for record in records):
+        terms = max(record.most_summed for record in records)
+        if any(record.has_regrouped for record in records):
             terms *= micro_batches
         overflows, counts = gather([terms > 1 and self._has_overflowed(), terms], context.device)
         if not any(overflows):

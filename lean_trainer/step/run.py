@@ -15,8 +15,7 @@ from ..checks.knowledge import Knowledge, Subject
 from ..checks.schedule import Evidence
 from ..core import RunContext
 from ..modules.parts import is_causal_lm, sharding_of
-from ..plan import Decision, Notices
-from ..probes.unpadding import Backbone
+from ..plan import Notices, Status
 from ..runner.planner import Planner
 from ..runner.runner import ModelSavings, Savings
 from ..utils.system import peak_bytes
@@ -118,14 +117,14 @@ class Run:
     evidence: Evidence
     notices: Notices
 
-    def status(self) -> dict[str, Decision]:
+    def status(self) -> Status:
         policy = self.savings.policy
-        rows = self.savings.status() | self.planner.status(policy.record) | self.evidence.status()
+        rows = self.savings.status() | self.planner.status(policy.record.counts) | self.evidence.status()
         if why := self.known.why_trainer_differs():
             row = rows[policy.regroup.name]
             note = f"{self.context.stock_trainer}'s gradient differs from this one, as {why}"
             rows[policy.regroup.name] = replace(row, reason=f"{row.reason}. {note}")
-        return rows
+        return Status(rows, policy.record.counts)
 
 
 def start_run(trainer: Trainer, context: RunContext, why_no_savings: str = "") -> Run:
@@ -133,7 +132,7 @@ def start_run(trainer: Trainer, context: RunContext, why_no_savings: str = "") -
     contract, model, notices = contract_of(trainer), trainer.model, Notices()
 
     def savings_of(model: nn.Module, context: RunContext) -> ModelSavings:
-        savings = ModelSavings(model, context, Backbone(), contract.own_savings())
+        savings = ModelSavings(model, context, contract.own_savings())
         if why_no_savings:
             savings.switch_off([saving.name for saving in savings.all], why_no_savings)
         return savings

@@ -6,7 +6,7 @@ its own micro-batch as one pack. Either way:
 
 1. The evidence is brought up to date, which probes and audits the model where that is still needed.
 2. A trainer that generates does so, in a phase of its own.
-3. The planner gives each pack its memory policy, and the pack runs forward and backward with the savings applied.
+3. The planner makes the packs and gives each its memory policy. One runner then takes them forward and backward.
 4. What only shows after backward is checked. If that, or anything before it, fails, the step is repeated. A user's
    objective is never called again, so the run then stops.
 """
@@ -24,11 +24,13 @@ from torch import Tensor, nn
 from transformers import Trainer
 
 from .. import compat
-from ..checks.guard import Guard, Unwatched
+from ..checks.guard import Guard
 from ..checks.schedule import regrouped
-from ..core import IGNORE, Counted, MicroBatch, Pack, PackLimits, Record, Shape
+from ..core import IGNORE, Counted, MicroBatch, Pack, Shape
 from ..data.peek import longest_sequence
+from ..ops.twins import Unwatched
 from ..planning.sequences import Batch, batch_shape, has_token_labels, to_host
+from ..saving import Record
 from ..utils.distributed import world_size
 from ..utils.patch import swap
 from .contract import lazy_smoothing
@@ -66,16 +68,16 @@ class Place:
 class TokenMeanWork:
     def __init__(self, place: Place, guard: Guard, batches: Sequence[Batch]) -> None:
         self.place, self.guard, self.run = place, guard, place.run
-        limits = partial(self.run.planner.limits, stock=max(map(batch_shape, batches)))
-        self.global_batch = regrouped(self.run.known, batches, limits)
+        self.global_batch = regrouped(self.run.known, batches, training=True)
         self.packs: Sequence[Pack] = self.global_batch.packs
+        self.record = self.global_batch.record
         self.micro_batches = len(batches)
         self.run.known.subject.objective.begin()
 
     def forward_and_backward(self, pack: Pack, index: int) -> Tensor:
         assert isinstance(pack, Counted)
         trainer, contract = self.place.trainer, self.run.contract
-        with self.place.history.recording(), _applied(self.place, self.guard, pack), contract.around_pack():
+        with self.place.history.recording(), self.guard.running(pack), contract.around_pack():
             if callable(getattr(trainer.optimizer, "train", None)):  # a schedule-free optimizer
                 trainer.optimizer.train()
             prepared = replace(pack, inputs=contract.prepare(pack.inputs))
@@ -84,9 +86,6 @@ class TokenMeanWork:
             self.place.history.has_gradients = True
             trainer.accelerator.backward(loss, **({"scale_wrt_gas": False} if trainer.is_deepspeed_enabled else {}))
         return loss.detach().to(self.run.context.device)
-
-    def records(self) -> list[Record]:
-        return [self.global_batch.record, *(pack.record for pack in self.packs)]
 
     def finish(self) -> Tally:
         trainer = self.place.trainer
@@ -115,14 +114,13 @@ class UsersWork:
     def __init__(self, place: Place, guard: Guard, given: Sequence[Given], done: int) -> None:
         self.place, self.guard, self.given, self.due = place, guard, given, given[done:]
         self.packs: Sequence[Pack] = [MicroBatch(inputs=batch, shape=batch_shape(batch)) for batch, _ in self.due]
+        self.record = Record()
 
     def forward_and_backward(self, pack: Pack, index: int) -> Tensor:
         assert isinstance(pack, MicroBatch)
         place, guard = self.place, self.guard
-        if guard.is_first_look and place.run.planner.has_room_for_stock_layers(pack.shape):
-            pack = replace(pack, has_stock_layers=True)
         step = partial(place.stock_step, place.model, copy.copy(pack.inputs), self.due[index].num_items_in_batch)
-        with place.history.recording(), _applied(place, guard, pack), self._inside_stock_step():
+        with place.history.recording(), guard.running(pack), self._inside_stock_step():
             return guard.users_objective(step)
 
     @contextmanager
@@ -143,9 +141,6 @@ class UsersWork:
         ):
             yield
 
-    def records(self) -> list[Record]:
-        return [pack.record for pack in self.packs]
-
     def finish(self) -> Tally:
         """Trainer's count of the targets if it has one, and otherwise about that."""
         batches, count = [each.batch for each in self.given], self.given[-1].num_items_in_batch
@@ -155,12 +150,6 @@ class UsersWork:
             count = sum((batch["labels"] != IGNORE).sum() for batch in batches) * self.place.trainer.args.world_size
         targets = int(torch.as_tensor(count).sum())
         return Tally(targets, has_gap=not targets)
-
-
-@contextmanager
-def _applied(place: Place, guard: Guard, pack: Pack) -> Iterator[None]:
-    with place.run.planner.pricing(pack), guard.applying(pack):
-        yield
 
 
 @contextmanager
@@ -200,13 +189,15 @@ def require_room_for_dataset(run: Run, trainer: Trainer) -> None:
     if run.known.steps or run.context.unsupported:
         return
     longest = longest_sequence(trainer.callback_handler.train_dataloader)
-    packs: Sequence[Pack] = [] if longest is None else [MicroBatch(inputs=longest, shape=batch_shape(longest))]
-    if packs and run.known.counts_targets([longest]):
-        packs = run.known.batcher().cut([longest], to_host([longest]), lambda n: PackLimits(n, n), Record())
+    shapes = [] if longest is None else [batch_shape(longest)]
+    if shapes and run.known.counts_targets([longest]):
+        parts = run.known.batcher().take_apart([longest], to_host([longest]))
+        shapes = [*(pack.shape for pack in parts.wholes), *(Shape.of(1, len(each)) for each in parts.sequences)]
+    run.planner.make_room(shapes)
     if run.context.config.memory_budget is None:
-        run.planner.require_room_on_the_device([Shape.of(1, pack.shape.longest) for pack in packs])
+        run.planner.require_room_on_the_device([Shape.of(1, shape.longest) for shape in shapes])
     else:
-        run.planner.require_room([pack.shape for pack in packs])
+        run.planner.require_room(shapes)
 
 
 class Step:
@@ -257,15 +248,20 @@ class Step:
     def _attempt(self) -> TokenMeanWork | UsersWork:
         """Run what is due: the latest micro-batch, or all of them if none has run or their gradients were lost."""
         guard, work = self.guard, self._work()
-        with guarding_optimizer(self.place.trainer, guard):
-            packs = self.run.planner.assign(work.packs)
+        planner, record = self.run.planner, Record()
+        packs, runner = planner.assign(work.packs), self.run.savings.runner(record, planner)
+        if isinstance(work, UsersWork) and guard.is_first_look and planner.has_room_for_stock_layers(packs[0].shape):
+            runner.keep_stock_layers()
+        with guarding_optimizer(self.place.trainer, guard), guard.applying(runner):
             for index, pack in enumerate(packs):
                 with accumulating(self.place, more_follow=pack is not packs[-1]):
                     self.losses.append(work.forward_and_backward(pack, index))
                 guard.conclude()
         if self.is_complete or world_size() == 1:
             guard.review()
-        self.records += work.records()
+        else:
+            guard.avoid()
+        self.records += work.record, record
         self.done = len(self.given)
         if self.is_complete and self._may_repeat():
             self.loss_scale.check(self.records, len(self.given))
@@ -298,8 +294,8 @@ class Step:
 
     def _generated(self, batch: Batch) -> Batch:
         """Sample and score the completions. A repeat of the packs keeps them."""
-        pack = MicroBatch(inputs=batch, shape=batch_shape(batch))
-        with self.guard.generating(pack):
+        pack, record = MicroBatch(inputs=batch, shape=batch_shape(batch)), Record()
+        with self.guard.generating(pack, record):
             generated = self.run.contract.prepare(batch)
-        self.run.savings.policy.record.add(pack.record)
+        self.run.savings.policy.record.add(record)
         return generated

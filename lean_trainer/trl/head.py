@@ -10,14 +10,14 @@ from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from .. import compat
-from ..core import IGNORE, Capabilities, MicroBatch, Pack, Record, RunContext
+from ..core import IGNORE, Capabilities, MicroBatch, Pack, RunContext
 from ..loss.chunked import LossInputs, Projection, chunked_loss
 from ..modules.forwards import own_forward, swap_forward
 from ..modules.parts import without_peft
 from ..ops.cross_entropy import RowSpec
 from ..ops.tensors import autocast, compute_dtype
-from ..plan import Decision, counted
-from ..saving import Saving, Switch, switched_off
+from ..plan import Counts, Decision, counted
+from ..saving import Record, Saving, Switch, switched_off
 
 
 class TrlHead(Saving):
@@ -32,22 +32,22 @@ class TrlHead(Saving):
         self.model, self.context = without_peft(model), context
         self.obstacle = context.unsupported or (None if context.config.fused_loss else switched_off(self.name))
 
-    def apply(self, pack: Pack) -> AbstractContextManager[None]:
+    def apply(self, pack: Pack, record: Record) -> AbstractContextManager[None]:
         if not isinstance(pack, MicroBatch) or "forward" not in vars(self.model):  # TRL sets one on the instance
             return nullcontext()
-        scoring = _Scoring(self.model, self.policy, own_forward(self.model), self.context, pack.record)
+        scoring = _Scoring(self.model, self.policy, own_forward(self.model), self.context, record)
         return swap_forward(self.model, scoring)
 
     def report(self, record: Record) -> dict[str, Decision]:
-        return {} if self.why_off or self.name in record.fallbacks else self.status(record)
+        return {} if self.why_off or self.name in record.fallbacks else self.status(record.counts)
 
-    def status(self, record: Record) -> dict[str, Decision]:
-        calls, scored, given = (record.counts[f"trainer's head {name}"] for name in ("calls", "targets", "positions"))
+    def status(self, counts: Counts) -> dict[str, Decision]:
+        calls, scored, given = counts.head_calls, counts.head_targets, counts.head_positions
         if not calls:
             return {}
         if not scored:
             return {self.name: Decision(False, "never used: TRL's own chunked head scores only the targets here")}
-        head = "the fused loss" if record.counts["fused loss calls"] else "TRL's chunked head"
+        head = "the fused loss" if counts.loss_calls else "TRL's chunked head"
         return {
             self.name: Decision(True, f"{counted(calls, 'call')} of {head} scored {scored:,} of {given:,} positions")
         }
@@ -63,7 +63,8 @@ class _Scoring:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("fused_lm_head"):
             return self.stock(*args, **kwargs)
-        self.record.counts["trainer's head calls"] += 1
+        self.record.has_called_trainers_head = True
+        self.record.counts.head_calls += 1
         labels: Any = kwargs.get("labels")
         is_simple = all(kwargs.get(name) is None for name in ("shift_labels", "support_ids", "score_ids"))
         if self.context.device.type in ("cuda", "xpu") or labels is None or not is_simple:
@@ -71,7 +72,8 @@ class _Scoring:
         used, hidden = labels[:, 1:] != IGNORE, []
         if not len(targets := labels[:, 1:][used]):
             return self.stock(*args, **kwargs)
-        self.record.counts.update({"trainer's head targets": len(targets), "trainer's head positions": used.numel()})
+        self.record.counts.head_targets += len(targets)
+        self.record.counts.head_positions += used.numel()
         scale = self._scale_if_ours_is_better()
         given = targets[None, : None if scale is None else 1]  # TRL still makes the outputs, and any router loss
 
@@ -104,7 +106,7 @@ class _Scoring:
         projection = Projection(len(head.weight), compute_dtype(hidden.device, head.weight.dtype))
         inputs = LossInputs(projection, torch.arange(len(targets)), targets, RowSpec(scale, statistics=True), chunk)
         losses, rows = chunked_loss(inputs, hidden, (head.weight, head.bias), per_token=True)
-        self.record.counts["fused loss calls"] += 1
+        self.record.counts.loss_calls += 1
         with torch.no_grad(), autocast(hidden.device, None):
             means = hidden.float() @ head.weight.mean(0).float() + (0 if head.bias is None else head.bias.mean())
         ones = torch.ones_like(targets)

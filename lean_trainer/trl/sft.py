@@ -19,7 +19,7 @@ from ..core import IGNORE, Capabilities, Counted, Routed, RouterLoss, RunContext
 from ..loss.head_call import CrossEntropy, Terms
 from ..loss.lazy import materialize
 from ..loss.lazy_logits import LazyLogits
-from ..loss.router import NOT_BALANCED_BY_THE_MODEL, balancing_loss, taking_router_logits
+from ..loss.router import NOT_BALANCED_BY_THE_MODEL, router_loss_of
 from ..modules.parts import find_backbone, text_config
 from ..probes.backbone import ROUTER_LOSS
 from ..step.contract import UNWEIGHTED, NextTokenLoss
@@ -48,7 +48,7 @@ class SFTLoss(NextTokenLoss):
         backbone, chosen = find_backbone(model), getattr(text_config(model), "num_experts_per_tok", None)
         if backbone is None or not isinstance(chosen, int) or found.origin.owns_loss:
             return replace(found, extra_terms=ROUTER_LOSS)
-        return replace(found, router_loss=RouterLoss(backbone, chosen, lambda: self.trainer.router_aux_loss_coef))
+        return replace(found, router_loss=RouterLoss(chosen, lambda: self.trainer.router_aux_loss_coef))
 
     def begin(self) -> None:
         self.sums: list[Tensor] = []
@@ -73,9 +73,7 @@ class SFTLoss(NextTokenLoss):
         if not isinstance(pack, Routed):
             logits, targets, outputs = self.forward(model, inputs | {"output_router_logits": True})
             return logits, targets, outputs, self._router_loss(outputs, inputs)
-        with taking_router_logits(pack.router) as gates:
-            results = self.forward(model, inputs | NOT_BALANCED_BY_THE_MODEL)
-        return *results, balancing_loss(gates, pack.router.chosen, pack.micro_batches)
+        return *self.forward(model, inputs | NOT_BALANCED_BY_THE_MODEL), router_loss_of(pack)
 
     def _dense(self, logits: Tensor, targets: Tensor) -> CrossEntropy:
         used = targets != IGNORE

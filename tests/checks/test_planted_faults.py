@@ -128,7 +128,7 @@ def test_a_wrong_saving_that_someone_adds_is_caught_by_the_audit_or_else_by_veri
         def setup(self, model, context, capabilities):
             self.mlp = model.model.layers[0].mlp
 
-        def apply(self, pack):
+        def installed(self, record):
             stock = self.mlp.forward
             return swap_forward(self.mlp, lambda x: 1.1 * stock(x))
 

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from lean_trainer.core import Record
 from lean_trainer.layers.forwards import installed
 from lean_trainer.layers.fused import rope_forwards
+from lean_trainer.saving import Record
 
 from ..helpers import assert_same, gradients
 from ..zoo import tiny_model
@@ -30,4 +30,4 @@ def test_the_rotary_embedding_is_fused_where_it_is_the_usual_one(model_type, sha
     with installed(rope_forwards(model), record):
         model(ids, labels=ids).loss.backward()
     assert_same(gradients(model), expected)
-    assert len(record.noted("fused rotary embedding")) == 2 * is_fused
+    assert len(record.counts.rotary_embeddings) == 2 * is_fused

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from lean_trainer.core import MemoryPolicy, Record
+from lean_trainer.core import MemoryPolicy
 from lean_trainer.memory.activations import Offloader
-from lean_trainer.memory.layer_scope import LayerScope
+from lean_trainer.memory.layer_scope import Layers, LayerScope
 from lean_trainer.memory.store import DiskStore, HostStore, Streams
 
 from ..helpers import assert_same, collate, gradients, llama, make_rows, reference
@@ -42,10 +42,10 @@ def store_for(streams, limit=1 << 30, overflow=None, on_fallback=pytest.fail):
 
 @contextmanager
 def offloading(model, offloader):
-    scope = LayerScope(model)
+    scope = LayerScope(Layers(model))
     scope.offloader = offloader
     try:
-        with scope.following(MemoryPolicy(tuple(range(5)), offload=True), Record()):
+        with scope.following(MemoryPolicy(tuple(range(5)), offload=True)):
             yield
     finally:
         offloader.store.settle()

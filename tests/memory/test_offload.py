@@ -59,7 +59,7 @@ def test_every_n_layers_is_obeyed():
     args = arguments(checkpointing={"every_n_layers": 2})
     trainer = assert_step_matches(llama(num_hidden_layers=4), args=args, lean={"offload": "disk"})
     assert "2 of 4 layers" in trainer.plan["offload"].reason
-    assert moved(trainer) == 2 * trainer._lean_run.savings.policy.record.counts["computed positions"] * 32 * 4
+    assert moved(trainer) == 2 * trainer.plan.counts.computed_positions * 32 * 4
 
 
 def test_layers_that_share_state():

@@ -80,9 +80,9 @@ def policies_of(trainer):
     """Records each pack's length and policy."""
     seen, pricing = [], Planner.pricing
 
-    def spy(planner, pack):
+    def spy(planner, pack, counts):
         seen.append((pack.shape.longest, pack.policy))
-        return pricing(planner, pack)
+        return pricing(planner, pack, counts)
 
     return seen, spy
 
@@ -140,13 +140,13 @@ def test_the_copies_of_a_weight_that_a_layer_holds_for_a_moment_are_priced(way):
     assert watch.peak - budget.fixed.gradients == pytest.approx(planned, rel=0.15)
 
 
-def test_measuring_the_cost_returns_freed_pages_after_each_layer(monkeypatch):
+def test_measuring_the_cost_returns_freed_pages_after_each_layer_that_runs(monkeypatch):
     planner = train(deep())._lean_run.planner
     trims, sizes = [], itertools.count(0, 64 << 20)
     monkeypatch.setattr("lean_trainer.utils.system.resident_bytes", lambda: next(sizes))
     monkeypatch.setattr("lean_trainer.utils.system.trim_heap", lambda: trims.append(None))
-    planner.budget.look_closer(100)
-    assert len(trims) == 8
+    planner.make_room([Shape.of(1, 1 << 30)])
+    assert len(trims) == 2
 
 
 def test_packs_shrink_before_any_layer_is_checkpointed(tensors_only):

@@ -9,12 +9,13 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import DataCollatorWithFlattening, Trainer, TrainerCallback
 
 from lean_trainer import compat
-from lean_trainer.core import Counting, Record
+from lean_trainer.core import Counting
 from lean_trainer.ops.attention import Block, cpu_attention
 from lean_trainer.planning import packs as binning
 from lean_trainer.planning.sequences import TokenSequence, packed
 from lean_trainer.probes.loss import LossProbe
 from lean_trainer.probes.origin import read_origin
+from lean_trainer.saving import Record
 from lean_trainer.sequence.attention import LayoutAttention
 from lean_trainer.sequence.layout import lay_out, upload_with
 
