@@ -15,7 +15,7 @@ from .cross_entropy import RowResult, RowSpec, torch_row_step
 from .layers import Activation, Gate, Rotate, Rotation, rope, torch_rotate
 
 RowStep = Callable[[Tensor, Tensor, RowSpec, float | None], RowResult]
-Kernel = TypeVar("Kernel")
+Function = TypeVar("Function")
 
 
 def has_triton() -> bool:
@@ -44,7 +44,7 @@ def rotate_for(query: Tensor) -> Rotate:
     return checked_rotate(query.device, query.dtype) if _suits_triton(query) else torch_rotate
 
 
-def _checked(what: str, place: str, try_triton: Callable[[], Kernel]) -> Kernel | None:
+def _checked(what: str, place: str, try_triton: Callable[[], Function]) -> Function | None:
     """`try_triton` compares the kernel with the plain one, and returns it or raises."""
     if not has_triton():
         return None

@@ -3,9 +3,8 @@
 transformers finds a model's mask builder and attention function by the name in its config. While a layout runs, the
 config names ours. They hold no state: the builder returns a `LayoutMask`, and any other call goes to the original.
 
-On a GPU attention is one variable-length call a layer, or a few padded calls where no kernel applies. On a CPU it is a
-loop over blocks. The padded calls and the loop can run the model's own attention function, so softcaps and sinks need
-no code here. Under flash-attn, a layout that shares nothing takes the model's own variable-length path.
+`backends.py` computes it. Some of its ways run the model's own attention function, so softcaps and sinks need no code
+here. Under flash-attn, a layout that shares nothing takes the model's own variable-length path.
 """
 
 import inspect
@@ -20,18 +19,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, causal_mask_function
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .. import compat
 from ..core import Layout, MixerWay, Shape
 from ..modules.parts import configs, find_backbone, text_config
-from ..ops.attention import take_rows
 from ..plan import Counts, listed
 from ..saving import Record, Sample
 from ..utils.patch import swap, swap_shared
-from .backends import LONGEST_WHOLE, own_attention, plain_attention
+from .backends import LONGEST_WHOLE, AttentionCall, AttentionWay, attention, flash_arguments
 from .layout import shape_of
 from .masks import NAME_PREFIX, LayoutMask
 from .mixers import Mixers
@@ -137,11 +134,7 @@ def _runs_natively(implementation: str, layout: Layout) -> bool:
 
 def variable_lengths(layout: Layout) -> dict[str, Any]:
     bounds = np.array([0, *(branch.stop for branch in layout.branches)], np.int32)
-    return _flash_arguments(bounds, bounds, layout.longest, layout.longest)
-
-
-def _flash_arguments(*values: object) -> dict[str, Any]:
-    return dict(zip(("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"), values, strict=True))
+    return flash_arguments(bounds, bounds, layout.longest, layout.longest)
 
 
 def _build_mask(implementation: str, /, **kwargs: Any) -> Any:
@@ -210,17 +203,18 @@ def _attend_on_layout(
     plain = causal and not args and all(kwargs.get(name) is None for name in _EXTRAS)
     if plain and not is_eager and mask.own_mask is None and isinstance(window, int | None):
         scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
-        return plain_attention(query, key, value, mask.within(window), scale, kwargs.get("dropout") or 0.0)
-    own = partial(_stock_attention, implementation, module)
-    if is_flash:
-        return _gathered_flash(own, query, key, value, mask, args, kwargs)
+        return attention(
+            AttentionCall(
+                query, key, value, mask.within(window), AttentionWay(None, scale, kwargs.get("dropout") or 0.0)
+            )
+        )
 
-    def attend(query: Tensor, key: Tensor, value: Tensor, block_mask: Tensor | None) -> Tensor:
-        if block_mask is None and is_eager:
-            block_mask = query.new_full((1, 1, query.shape[2], key.shape[2]), torch.finfo(query.dtype).min).triu_(1)
-        return own(query, key, value, block_mask, *args, **kwargs)[0]
+    def own(*tensors: Tensor | None, **bounds: object) -> Tensor:
+        return _stock_attention(implementation, module, *tensors, *args, **kwargs | bounds)[0]
 
-    return own_attention(attend, query, key, value, mask, holds_scores=is_eager)
+    return attention(
+        AttentionCall(query, key, value, mask, AttentionWay(own, holds_scores=is_eager, is_flash=is_flash))
+    )
 
 
 def _stock_attention(implementation: str, module: nn.Module, /, *args: object, **kwargs: object) -> tuple[Tensor, Any]:
@@ -230,29 +224,6 @@ def _stock_attention(implementation: str, module: nn.Module, /, *args: object, *
         if "flash" in implementation:  # it loads the kernel that the config names
             stack.enter_context(swap(module.config, compat.ATTENTION_NAME, implementation))
         return ALL_ATTENTION_FUNCTIONS[implementation](module, *args, **kwargs)
-
-
-def _gathered_flash(
-    own: Callable[..., tuple[Tensor, Any]],
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: LayoutMask,
-    args: Arguments,
-    kwargs: Keywords,
-) -> Tensor:
-    """flash-attn itself, on a copy of each path's keys and values, for the softcaps and sinks that only it has."""
-    mask.record.counts.attention.add("one flash-attn call a layer")
-    (spans,) = mask.spans(query.device)
-
-    def attend(query: Tensor, *own_tokens: Tensor) -> Tensor:
-        assert spans.gather is not None
-        paths = [take_rows(x.transpose(1, 2)[0], spans.gather[None]).transpose(1, 2) for x in own_tokens]
-        return own(query, *paths, None, *args, **kwargs | _flash_arguments(*spans.arguments))[0]
-
-    if not torch.is_grad_enabled():
-        return attend(query, key, value)
-    return checkpoint(attend, query, key, value, use_reentrant=False)
 
 
 def _eager_attention(module_type: type) -> Callable[..., Any]:
