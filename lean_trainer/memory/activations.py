@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from ..utils.system import has_own_allocator, host_available
-from .store import DiskStore, HostStore, Parcel, Store, default_folder, is_ram_backed
+from .files import default_folder, is_ram_backed
+from .store import LEDGER, SHARE_OF_HOST, Parcel, Store, Streams
 
 SMALLEST_WORTH_MOVING = 2 << 20  # "auto" leaves smaller tensors alone
 _SMALLEST = 1 << 10
-SHARE_OF_HOST = 0.4  # freed pinned blocks stay cached by size, which can double what is held
 
 
 @dataclass(frozen=True)
@@ -37,18 +37,16 @@ def choose_store(
     if offload == "off":
         return Destination(None, "offload='off'")
     folder = os.fspath(folder or default_folder())
-    disk = None if is_ram_backed(folder) else DiskStore(folder, on_failure)
     separate = has_own_allocator(device)
     if separate and getattr(torch.get_device_module(device).get_device_properties(device), "is_integrated", False):
         separate = False
     if offload != "disk" and separate:
-        limit = int(host_available() * SHARE_OF_HOST) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        return Destination(HostStore(limit, disk, on_slowdown), "to pinned host memory")
+        return Destination(Store(LEDGER.limit(), folder, Streams, on_slowdown, on_failure), "to pinned host memory")
     if offload == "host":
         return Destination(None, f"the {device.type} already uses the host's memory; use offload='disk'")
-    if disk is None:
+    if is_ram_backed(folder):
         return Destination(None, f"{folder} is kept in RAM, so it would save nothing; set offload_dir to a real disk")
-    return Destination(disk, "to disk", folder)
+    return Destination(Store(0, folder, None, on_slowdown, on_failure), "to disk", folder)
 
 
 def room_for_offload() -> tuple[int, int]:

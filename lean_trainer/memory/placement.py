@@ -2,6 +2,7 @@
 
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,11 +19,11 @@ from ..utils import system
 from ..utils.distributed import world_size
 from ..utils.patch import swap
 from ..utils.system import MappedFiles, can_drop_pages
-from .activations import SHARE_OF_HOST
+from .files import default_folder
 from .footprint import DEVICE_RESERVE, budget_of, footprint, local_bytes
 from .layer_scope import Layers
 from .pieces import Piece, attributes_of, streamable
-from .store import Homes, Streams, Tier, default_folder
+from .store import LEDGER, Store, Streams, Tier
 from .streamer import Streamer
 
 NAME = "stream_weights"
@@ -30,8 +31,8 @@ _ROOM_FOR_THE_CHECKS = 96 << 20
 _LARGEST_SHARE_OF_THE_HEAD = 1 / 3  # of the budget that is free once the layers are streamed
 
 
-def streams_for(device: torch.device) -> Streams | None:
-    return None if device.type == "cpu" else Streams(device)
+def streams_for(device: torch.device) -> Callable[[torch.device], Streams] | None:
+    return None if device.type == "cpu" else Streams
 
 
 def why_not_streamed(model: nn.Module, context: RunContext) -> str | None:
@@ -105,16 +106,16 @@ def start(model: nn.Module, context: RunContext, available: float) -> Streamer:
     device, layers = context.device, Layers(model).all
     streams = streams_for(device)
     folder = str(context.config.offload_dir or default_folder())
-    homes = Homes(streams, int(SHARE_OF_HOST * system.host_available()), folder, _warn)
+    store, mapped = Store(LEDGER.limit(), folder, streams, _warn, _warn), MappedFiles()
     found: list[list[Piece]] = []
     for weights in streamable(model, layers):
         found.append([])
         for owner, name in (each for weight in weights for each in attributes_of(*weight, device)):
-            found[-1].append(piece := Piece(owner, name, homes.where_it_is(getattr(owner, name))))
+            found[-1].append(piece := Piece(owner, name, store.home_of(getattr(owner, name), mapped)))
             if streams is None:  # at once, so that the memory is freed as the files are written
                 piece.put(piece.home.tensor)
                 piece.home.drop()
-    streamer = Streamer(layers, homes, device)
+    streamer = Streamer(layers, store, device)
     for layer, pieces in zip(streamer.layers, found, strict=True):
         layer.pieces = pieces
         streamer.mover.drop(pieces)
@@ -128,7 +129,7 @@ def start(model: nn.Module, context: RunContext, available: float) -> Streamer:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(f"{NAME}: {message} The result is the same.", stacklevel=2)
+    warnings.warn(f"{NAME}: {message}. The result is the same.", stacklevel=2)
 
 
 def slice_ends(model: nn.Module, streamer: Streamer, largest_head: float) -> bool:
@@ -139,7 +140,7 @@ def slice_ends(model: nn.Module, streamer: Streamer, largest_head: float) -> boo
     chosen = [each for each in chosen if type(each) is nn.Parameter and not each.requires_grad and each.ndim == 2]
     chosen = [each for each in chosen if not streamer.ends.holds(each)]
     for weight in chosen:
-        streamer.ends.add(model, weight, streamer.homes.where_it_is(weight.data.contiguous()))
+        streamer.ends.add(model, weight, streamer.store.home_of(weight.data.contiguous(), MappedFiles()))
     return bool(chosen)
 
 
@@ -182,12 +183,12 @@ class Tiers:
         self.streamer = start(self.model, self.context, available)
         return True
 
-    def keep(self, spare: float) -> None:
-        """Let as many layers stay as fit in these bytes."""
+    def keep(self, spare: float, offloaded: float = 0) -> None:
+        """Let as many layers stay as fit in these bytes. The others leave pinned room for the `offloaded` bytes."""
         self.least_spare = min(self.least_spare, spare)
         if self.streamer is not None:
             self.streamer.keep(self.least_spare)
-            self.streamer.pin()
+            self.streamer.pin(2 * offloaded)  # their blocks come in powers of two
 
     def rest(self) -> None:
         if self.streamer is not None:

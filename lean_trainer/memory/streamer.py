@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from .. import compat
-from ..utils.system import HeapWatch
+from ..utils.system import HeapWatch, MappedFiles
 from .layer_scope import listen
 from .pieces import Ends, Piece, release_from_graph
-from .store import Homes, Streams, Tier, as_bytes, viewed_like
+from .store import Store, Streams, Tier, as_bytes, viewed_like
 
 Pieces = Sequence[Piece]
 Arrivals = list[tuple[Tensor, Any]]  # the memory of each piece, and the event after which it holds the piece
@@ -59,8 +59,8 @@ class Copier:
 
     layers_in_flight = 3  # one runs, one arrives, and the last kernels of a third may still hold theirs
 
-    def __init__(self, streams: Streams, homes: Homes) -> None:
-        self.streams, self.homes = streams, homes
+    def __init__(self, streams: Streams, store: Store) -> None:
+        self.streams, self.store = streams, store
         self.staged: deque[Any] = deque()  # the last event of each fetch that went through staging buffers
 
     def prefetch(self, pieces: Pieces) -> Arrivals:
@@ -83,7 +83,7 @@ class Copier:
         home = piece.home
         if home.tier == Tier.PINNED:
             return as_bytes(home.tensor)
-        staging = self.homes.pinned(home.tensor.nbytes)
+        staging = self.store.pinned(home.tensor.nbytes, self.streams.device)
         if staging is not None:
             home.load()
             staging.copy_(as_bytes(home.tensor))
@@ -118,7 +118,7 @@ class Copier:
         for piece in pieces:
             current = piece.read().cpu()
             if not as_bytes(current).equal(as_bytes(piece.home.tensor)):
-                piece.home = self.homes.where_it_is(current.contiguous())
+                piece.home = self.store.home_of(current.contiguous(), MappedFiles())
             piece.home.drop()
 
 
@@ -127,9 +127,9 @@ def _last_event(arrivals: Arrivals) -> object:
 
 
 class Streamer:
-    def __init__(self, layers: Sequence[nn.Module], homes: Homes, device: torch.device) -> None:
-        self.homes, self.device = homes, device
-        self.mover: Mapper | Copier = Mapper() if homes.streams is None else Copier(homes.streams, homes)
+    def __init__(self, layers: Sequence[nn.Module], store: Store, device: torch.device) -> None:
+        self.store, self.device, self.copies = store, device, store.streams_of is not None
+        self.mover = Mapper() if store.streams_of is None else Copier(store.streams_of(device), store)
         self.layers = [StreamedLayer(self, index, module) for index, module in enumerate(layers)]
         self.ends = Ends(device)
         self.bytes_moved = 0
@@ -175,13 +175,13 @@ class Streamer:
             layer.fetch()
             layer.stays = True
 
-    def pin(self) -> None:
-        """Move the streamed weights to pinned memory, as far as there is room."""
+    def pin(self, reserved: float) -> None:
+        """Move the streamed weights to pinned memory, as far as there is room beside the `reserved` bytes."""
         for piece in (piece for layer in self.layers if not layer.is_present for piece in layer.pieces):
-            if piece.home.tier != Tier.PINNED and self.homes.may_pin and piece.is_at_home():
+            if piece.home.tier != Tier.PINNED and self.store.may_pin and piece.is_at_home():
                 earlier = piece.home
                 earlier.load()
-                piece.home = self.homes.pinned_copy(earlier.tensor) or earlier
+                piece.home = self.store.pinned_home(earlier.tensor, self.device, reserved) or earlier
                 piece.put(piece.home.tensor)
                 earlier.drop()
                 if piece.home is earlier:
@@ -252,7 +252,7 @@ class StreamedLayer:
             self.is_present = False
 
     def drop_pages(self) -> None:
-        for piece in self.pieces if not self.stays or self.streamer.homes.streams else ():
+        for piece in self.pieces if not self.stays or self.streamer.copies else ():
             piece.home.drop()
 
     @contextmanager
@@ -273,7 +273,7 @@ class StreamedLayer:
         self.drop()
         if hidden is None:
             self.streamer.rest()
-        elif hidden.grad_fn is not None and self.streamer.homes.streams is not None and not self.stays:
+        elif hidden.grad_fn is not None and self.streamer.copies and not self.stays:
             release_from_graph(hidden, self.first_node, self.module)
 
     def before_backward(self) -> None:

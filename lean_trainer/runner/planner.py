@@ -182,8 +182,10 @@ class Planner:
 
     def _keep_layers(self, packs: Sequence[Pack], policies: Sequence[MemoryPolicy], is_priced: bool) -> None:
         """Streamed layers stay on the device as far as the step leaves room."""
-        peak = max(self.budget.cost.peak(pack.shape, policy) for pack, policy in zip(packs, policies, strict=True))
-        self.tiers.keep(max(0, self.budget.room - peak) * (_SHARE_FOR_LAYERS if is_priced else _SHARE_FOR_LAYERS / 2))
+        cost, shapes = self.budget.cost, [pack.shape for pack in packs]
+        spare = max(0, self.budget.room - max(map(cost.peak, shapes, policies)))
+        share = _SHARE_FOR_LAYERS if is_priced else _SHARE_FOR_LAYERS / 2
+        self.tiers.keep(share * spare, max(map(cost.offloaded, shapes, policies)))
 
     def _stream_for(self, shapes: Sequence[Shape]) -> None:
         """Stream weights while one of these shapes cannot fit in any other way."""

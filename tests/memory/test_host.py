@@ -9,7 +9,7 @@ import torch
 from lean_trainer.core import MemoryPolicy
 from lean_trainer.memory.activations import Offloader
 from lean_trainer.memory.layer_scope import Layers, LayerScope
-from lean_trainer.memory.store import DiskStore, HostStore, Streams
+from lean_trainer.memory.store import LEDGER, Store, Streams
 
 from ..helpers import assert_same, collate, gradients, llama, make_rows, reference
 from .fake_streams import FakeStreams
@@ -36,8 +36,11 @@ def streams(request):
     return FakeStreams() if request.param == "fake" else SlowStreams(request.param)
 
 
-def store_for(streams, limit=1 << 30, overflow=None, on_fallback=pytest.fail):
-    return HostStore(limit, overflow, on_fallback, streams and (lambda device: streams))
+def store_for(streams, limit=1 << 30, on_fallback=pytest.fail):
+    gc.collect()
+    store = Store(LEDGER.held + limit, "offload", streams and (lambda device: streams), on_fallback, pytest.fail)
+    store.held_before = LEDGER.held
+    return store
 
 
 @contextmanager
@@ -60,7 +63,7 @@ def assert_step(store, device="cpu", forwards=1):
         (sum(model(**batch).loss for _ in range(forwards)) / forwards).backward()
     assert_same(gradients(model), expected)
     assert offloader.bytes_moved == forwards * 4 * batch["input_ids"].numel() * 32 * 4  # all but the last layer
-    assert store.held_bytes == 0 and not store._leaving
+    assert LEDGER.held == store.held_before and not store._leaving
 
 
 def assert_clean_after_an_exception(streams):
@@ -72,7 +75,7 @@ def assert_clean_after_an_exception(streams):
     torch.ones(1, device=streams.device, requires_grad=True).sum().backward()  # autograd drops the failed tasks here
     gc.collect()
     streams.run(float("inf"))
-    assert store.held_bytes == 0 and not streams.faults
+    assert LEDGER.held == store.held_before and not streams.faults
 
 
 @pytest.mark.parametrize("forwards", [1, 2])
@@ -124,7 +127,17 @@ def test_pinning_that_fails_on_the_third_call_warns_once_and_matches():
     assert len(told) == 1 and streams.log.count("out") == 2
 
 
-def test_it_spills_to_disk_before_the_host_is_full(tmp_path):
+def test_it_spills_to_disk_before_the_host_is_full():
     streams = FakeStreams()
-    assert_step(store_for(streams, 2 << 15, DiskStore(tmp_path, pytest.fail)))
+    assert_step(store_for(streams, 2 << 15))
     assert streams.log.count("out") == 2
+
+
+def test_weights_and_activations_share_one_ledger():
+    streams = FakeStreams()
+    weights, activations = store_for(streams, 2 << 15), store_for(streams, 2 << 15)
+    assert weights.pinned_home(torch.ones(1 << 13), streams.device, reserved=1 + (1 << 15)) is None
+    home = weights.pinned_home(torch.ones(1 << 13), streams.device)
+    activations.held_before += home.tensor.nbytes
+    assert_step(activations)
+    assert streams.log.count("out") == 1

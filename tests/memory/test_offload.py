@@ -12,7 +12,7 @@ import torch
 from transformers import TrainerCallback
 
 from lean_trainer import offloaded_checkpointing
-from lean_trainer.memory import store as disk
+from lean_trainer.memory import files as disk
 from lean_trainer.memory.layer_scope import Layers
 from lean_trainer.utils import system
 
@@ -161,7 +161,7 @@ def test_a_useless_disk_gives_one_warning_and_the_right_gradient(trouble, capsys
 
 
 def test_the_write_queue_is_bounded(tmp_path):
-    store, gate = disk.DiskStore(tmp_path, pytest.fail), threading.Event()
+    store, gate = disk.Files(tmp_path, pytest.fail), threading.Event()
     store.submit(gate.wait)
     parcels = []
     writer = threading.Thread(
@@ -180,8 +180,8 @@ def test_the_write_queue_is_bounded(tmp_path):
 @pytest.mark.slow
 def test_a_killed_process_leaves_no_files(tmp_path):
     script = (
-        "import torch, time; from lean_trainer.memory.offload.disk import DiskStore;"
-        f"store = DiskStore({str(tmp_path)!r}, print); parcel = store.put(torch.ones(999, dtype=torch.uint8));"
+        "import torch, time; from lean_trainer.memory.files import Files;"
+        f"store = Files({str(tmp_path)!r}, print); parcel = store.put(torch.ones(999, dtype=torch.uint8));"
         "store.settle(); print('written', flush=True); time.sleep(99)"
     )
     with subprocess.Popen([sys.executable, "-c", script], cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:

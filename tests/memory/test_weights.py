@@ -207,8 +207,8 @@ def test_a_full_disk_gives_the_remedy_and_leaves_the_model_whole():
 
 def with_fake_streams(monkeypatch, pinned_room=1 << 40, **options):
     streams = FakeStreams(**options)
-    monkeypatch.setattr(placement, "streams_for", lambda device: streams)
-    monkeypatch.setattr(placement.system, "host_available", lambda: pinned_room / placement.SHARE_OF_HOST)
+    monkeypatch.setattr(placement, "streams_for", lambda device: lambda device: streams)
+    monkeypatch.setattr(placement.LEDGER, "limit", lambda: placement.LEDGER.held + pinned_room)
     model = with_lora(load_model(saved(MODELS["dense"]())), r=1)
     return streams, model, reference(model, collate(ROWS))[1]
 
