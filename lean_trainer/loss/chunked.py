@@ -56,6 +56,8 @@ class Projection:
 
     def dense_backward(self, gradient: Tensor, operands: Weights, needs: Sequence[bool]) -> list[Tensor | None]:
         """The gradients of (hidden, *weights), given that of all the logits."""
+        if torch.is_grad_enabled():
+            return differentiated(lambda hidden, *weights: self.dense(hidden, weights), operands, gradient)
         hidden, *weights = operands
         assert hidden is not None
         gradient = gradient.reshape(-1, self.vocab)

@@ -25,7 +25,7 @@ from ..saving import Record, Saving, Switch, switched_off
 from ..utils.patch import swap_item
 from .chunked import Projection, Weights
 from .head_call import HeadCall, LossOptions
-from .lazy_logits import lazy_logits
+from .lazy import lazy_logits
 
 
 def is_linear(head: nn.Module) -> bool:
@@ -139,7 +139,7 @@ def _lend_copies(calls: Iterable[HeadCall], is_changing: Callable[[Tensor], bool
     """Give the lazy logits that someone still holds their own copy of each operand that is about to change."""
     copies: dict[tuple[int, torch.Size], Tensor] = {}
     for call in calls:
-        living = [logits for reference in call.living if (logits := reference()) is not None]
+        living = list(call.living.values())
         if not any(each.is_operand or not each.is_built() for each in living):
             continue
         for tensor in call.weights if only_weights else (call.hidden, *call.weights):

@@ -6,7 +6,8 @@ Views
     tanh fold into a `RowSpec`. Each rule returns None for a call it does not fully understand.
 """
 
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from torch import Tensor
 from .. import compat
 from ..core import IGNORE
 from ..ops.cross_entropy import RowSpec
-from ..ops.tensors import wide_dtype
+from ..ops.tensors import Context, differentiated, wide_dtype
 from ..ops.twins import unwatched
 from ..saving import Record, Switch
 from .chunked import LossInputs, Projection, Weights, chunked_argmax, chunked_loss
@@ -167,18 +168,15 @@ class HeadCall:
     weights: Weights
     options: LossOptions
     zero: Tensor
-    living: list[Any] = field(default_factory=list)  # weak references to the lazy logits made from this call
+    living: MutableMapping[int, Any] = field(default_factory=weakref.WeakValueDictionary)  # lazy tensors, by their age
     has_fused_loss: bool = False  # whose gradient goes around the logits
     wants_dense_gradient: bool = False  # so it has to go through them after all
 
     def zero_like(self, view: LogitsView) -> Tensor:
         return self.zero.view(view.dtype)[0].expand(view.shape)
 
-    def dense(self, chain: Sequence[Callable[[Tensor], Tensor]]) -> Tensor:
-        logits = self.projection.dense(self.hidden, self.weights)
-        for operation in chain:
-            logits = operation(logits)
-        return logits
+    def dense(self) -> Tensor:
+        return self.projection.dense(self.hidden, self.weights)
 
     def _inputs(self, view: LogitsView, rows: Tensor, targets: Tensor, **spec: Any) -> LossInputs:
         whole = len(view.columns) == self.projection.vocab
@@ -267,3 +265,58 @@ class HeadCall:
         if each.entropy is None or not terms.statistics:
             return CrossEntropy(loss)
         return CrossEntropy(loss, (each.entropy * counts).sum(), ((each.argmax == inputs.targets) * counts).sum())
+
+
+class Recipe(NamedTuple):
+    """How a lazy tensor's real values are made. It holds no lazy tensor, so a node of the graph may keep it."""
+
+    function: Callable[..., Tensor]
+    operands: tuple[Any, ...]  # recipes, and real tensors
+
+    def dense(self) -> Tensor:
+        """A recipe may be deeper than Python's stack."""
+        values: dict[int, Tensor] = {}
+        pending = [self]
+        while pending:
+            operands = pending[-1].operands
+            if missing := [each for each in operands if isinstance(each, Recipe) and id(each) not in values]:
+                pending.append(missing[0])
+            else:
+                recipe = pending.pop()
+                values[id(recipe)] = recipe.function(*(values.get(id(each), each) for each in operands))
+        return values[id(self)]
+
+    def gradients(self, gradient: Tensor, needs: Sequence[bool]) -> list[Tensor | None]:
+        """Those of the operands, given that of the result."""
+        values = [each.dense() if isinstance(each, Recipe) else each for each in self.operands]
+        values = [each.requires_grad_() if need else each.detach() for each, need in zip(values, needs, strict=True)]
+        return differentiated(self.function, values, gradient)
+
+
+def applied(func: Callable[..., Tensor], args: Sequence[object], kwargs: dict[str, object]) -> Callable[..., Tensor]:
+    return lambda tensor: func(tensor, *args, **kwargs)
+
+
+class Reveal(torch.autograd.Function):
+    """Real values whose gradient flows into the lazy tensor, and so through whatever hangs on it."""
+
+    @staticmethod
+    def forward(ctx: Context, lazy: Tensor, build: Callable[[], Tensor]) -> Tensor:
+        return build().data
+
+    @staticmethod
+    def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+class Touch(torch.autograd.Function):
+    """Real values that also wake a wrapper's hook on their lazy twin."""
+
+    @staticmethod
+    def forward(ctx: Context, value: Tensor, logits: Tensor, zero: Tensor | None) -> Tensor:
+        ctx.zero = zero
+        return value.data
+
+    @staticmethod
+    def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        return gradient, ctx.zero, None

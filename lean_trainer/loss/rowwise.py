@@ -105,7 +105,7 @@ class Node:
 
 
 class Logits(Node):
-    """`lazy` are the LazyLogits of a linear head, with the vocabulary last."""
+    """`lazy` are the logits of a linear head, with the vocabulary last."""
 
     def __init__(self, lazy: Any) -> None:
         super().__init__()
@@ -283,7 +283,7 @@ class Sweep:
     def dense_backward(self, gradient: Tensor, tensors: Sequence[Tensor]) -> list[Tensor | None]:
         """The gradients of the logits that take one, and then of the tensors, by way of the real logits."""
         heads = self.node.heads
-        real = [head.call.dense(head.chain) for head in heads.values()]
+        real = [head.recipe.dense() for head in heads.values()]
         tracks = [key in self.node.tracked for key in heads]
         real = [each.requires_grad_() if tracked else each.detach() for each, tracked in zip(real, tracks, strict=True)]
 

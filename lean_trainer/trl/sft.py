@@ -17,8 +17,7 @@ from transformers.utils import ModelOutput
 from .. import compat
 from ..core import IGNORE, Capabilities, Counted, Routed, RouterLoss, RunContext
 from ..loss.head_call import CrossEntropy, Terms
-from ..loss.lazy import materialize
-from ..loss.lazy_logits import LazyLogits
+from ..loss.lazy import LazyTensor, materialize
 from ..loss.router import NOT_BALANCED_BY_THE_MODEL, router_loss_of
 from ..modules.parts import find_backbone, text_config
 from ..probes.backbone import ROUTER_LOSS
@@ -56,7 +55,7 @@ class SFTLoss(NextTokenLoss):
     def __call__(self, model: Callable[..., Any], inputs: dict[str, Any], pack: Counted) -> tuple[Tensor, Any]:
         logits, targets, outputs, router = self._forward_and_balance(model, inputs | {"use_cache": False}, pack)
         terms = Terms(smoothing=self.smoothing, dft_weighting=self.dft_weighting, statistics=True)
-        fused = logits.fused_cross_entropy(targets, terms) if isinstance(logits, LazyLogits) else None
+        fused = logits.fused_cross_entropy(targets, terms) if isinstance(logits, LazyTensor) else None
         loss, *statistics = fused or self._dense(materialize(logits), targets)
         router = loss.new_zeros(()) if router is None else router.to(loss.device)
         if pack.targets:

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from lean_trainer.loss.head import LazyHead
 from lean_trainer.loss.head_call import LossOptions
-from lean_trainer.loss.lazy_logits import LazyLogits
+from lean_trainer.loss.lazy import LazyTensor
 
 from ..helpers import assert_same, gradients
 
@@ -179,7 +179,7 @@ def test_what_wrappers_read_does_not_build_logits():
     hook.__module__ = "torch.distributed.fsdp"
     with LazyHead(head).installed(options := LossOptions()):
         logits = head(torch.randn(2, 5, 8))
-    assert isinstance(logits, LazyLogits) and logits.shape == (2, 5, V)
+    assert isinstance(logits, LazyTensor) and logits.shape == (2, 5, V)
     assert logits.requires_grad and logits.grad_fn is not None and logits._base is None
     logits.register_hook(hook)
     with torch.no_grad():

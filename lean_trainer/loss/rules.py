@@ -1,23 +1,21 @@
-"""Tensors derived from lazy logits, such as their log-softmax, which stay lazy until a row is reduced to a number.
+"""The rules by which functions of lazy logits, such as their log-softmax, stay lazy until a row is reduced to a number.
 
 Elementwise operations, softmax and indexing of the rows are recorded. A gather, a sum or another reduction over the
-vocabulary runs the record in chunks. Any other operation builds the whole tensor, with the same values and gradients.
+vocabulary runs the record in chunks. A rule returns None for a call that it does not fully understand.
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from .. import compat
-from ..ops.tensors import Context, autocast_dtype, first_order
-from ..saving import Switch
-from .head_call import LogitsView, mark_token_mean
-from .lazy import LONGEST_CHAIN, PASSED_BY, LazyTensor, Reveal
-from .rowwise import Apply, Node, Operand, Select, Sweep, evaluate, first_call, inputs_of
+from ..ops.tensors import autocast, autocast_dtype
+from .head_call import LogitsView, applied, mark_token_mean
+from .rowwise import Apply, Node, Operand, Select, evaluate
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "pow")
 _ELEMENTWISE = frozenset(
@@ -31,80 +29,24 @@ _SHAPING = frozenset({"view", "reshape", "flatten", "__getitem__"})
 _REDUCTIONS = frozenset({"sum", "mean", "logsumexp", "amax", "argmax"})
 
 
-class LazyRows(LazyTensor):
-    """Shaped (..., vocabulary). A `stacked` one is several of those along a first dimension, as `torch.stack` made."""
-
-    node: Node
-    stacked: tuple[Tensor, ...] = ()
-    viewed: tuple["LazyRows", Callable[[Tensor], Tensor]] | None = None  # the tensor that it aliases, and how
-    views = 0  # how many of those lie behind one another
-    own_value: Tensor | None = None
-
-    def as_node(self) -> Node | None:
-        return None if self.is_built() or self.is_foreign() else self.node
-
-    def as_place(self) -> Tensor:
-        if self.node.has_readers:
-            raise PASSED_BY
-        return self.built("its gradient")
-
-    def is_built(self) -> bool:
-        return self.own_value is not None or (self.viewed is not None and self.viewed[0].is_built())
-
-    def is_foreign(self) -> bool:
-        """Whether someone's own `autograd.Function` has returned this tensor, so that its backward has to run."""
-        return self.grad_fn is not None and compat.function_of(self.grad_fn) is not _Derive
-
-    def lazily(self, func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return derive(self, func, name, args, kwargs)
-
-    def detached(self) -> "LazyRows":
-        alias = LazyRows.empty_like(self)
-        vars(alias).update(vars(self), node=Apply(Tensor.detach, ((self.node,), {}), False, None))
-        alias.own_value = None if self.own_value is None else self.own_value.detach()
-        return alias
-
-    def built(self, reason: str) -> Tensor:
-        if self.own_value is None:
-            with torch.set_grad_enabled(self.requires_grad):
-                build = partial(self._build, reason)
-                self.own_value = Reveal.apply(self, build) if self.is_foreign() else build()
-        return self.own_value
-
-    def _build(self, reason: str) -> Tensor:
-        if self.viewed is not None:
-            return self.viewed[1](self.viewed[0].built(reason))
-        first_call(self.node).options.note_dense(f"{reason} needs the full logits")
-        return evaluate(self.node, self.shape[:-1].numel(), self.device).view(self.shape).clone()
+class _Form(NamedTuple):
+    shape: Sequence[int]
+    dtype: torch.dtype
+    device: torch.device
 
 
-class _Derive(torch.autograd.Function):
-    """Makes a lazy result a real autograd output. A gradient arrives here only from someone's own function."""
-
-    @staticmethod
-    def forward(ctx: Context, result: LazyRows, *inputs: Tensor) -> LazyRows:
-        ctx.node, ctx.inputs = result.node, inputs
-        return LazyRows.empty_like(result)
-
-    @staticmethod
-    @first_order(Switch.FUSED_LOSS)
-    def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *Sweep(ctx.node, gradient.device).backward(gradient.flatten(0, -2), ctx.inputs)
+def _is_lazy(tensor: Tensor) -> bool:
+    return hasattr(type(tensor), "as_node")
 
 
-def _lazy(node: Node, shape: Sequence[int], like: Tensor, dtype: torch.dtype, tracks: bool) -> LazyRows:
-    result = compat.storageless(LazyRows, shape, dtype=dtype, device=like.device)
-    result.node = node
-    if tracks and torch.is_grad_enabled() and dtype.is_floating_point:
-        result = _Derive.apply(result, *inputs_of(node))
-        result.node = node
-    return result
+def _own_copies(arguments: object) -> Any:
+    """The caller may change a real tensor before the expression runs."""
+    return compat.tree_map_only(Tensor, lambda tensor: tensor if _is_lazy(tensor) else tensor.clone(), arguments)
 
 
-def _operand(tensor: Tensor, shape: torch.Size) -> Node | None:
-    if isinstance(tensor, LazyTensor):
+def _operand(tensor: Any, shape: torch.Size) -> Node | None:
+    if _is_lazy(tensor):
         return tensor.as_node() if tensor.shape == shape else None
-    tensor = tensor.clone()  # the caller may change it before the expression runs
     if tensor.shape[:-1].numel() == 1:
         return Operand(tensor.reshape(tensor.shape[-1:]), None)
     rows = torch.arange(tensor.shape[:-1].numel(), device=tensor.device).view(tensor.shape[:-1])
@@ -123,30 +65,42 @@ def _record(function: Callable[..., Tensor], like: Tensor, *args: object, **kwar
     return node if len(node.routes) <= _MOST_ROUTES else None
 
 
-def _map(function: Callable[..., Tensor], like: Tensor, *args: object, **kwargs: object) -> LazyRows | None:
+def _map(function: Callable[..., Tensor], like: Any, *args: object, **kwargs: object) -> Any:
     """A lazy result with the shape of `like`. One element of each argument shows its dtype."""
+    args, kwargs = _own_copies((args, kwargs))
     if (node := _record(function, like, *args, **kwargs)) is None:
         return None
+    leaves, structure = compat.tree_flatten((args, kwargs))
+    operands = [each for each in leaves if isinstance(each, Tensor)]
+    others = [None if isinstance(each, Tensor) else (each,) for each in leaves]
+    device, dtype = like.device, autocast_dtype(like.device)
 
-    def sample(tensor: Tensor) -> Tensor:
-        shape = (1, 1) if tensor.ndim else ()
-        return torch.ones(shape, dtype=tensor.dtype, device=tensor.device, requires_grad=tensor.requires_grad)
+    def whole(*tensors: Tensor) -> Tensor:
+        given = iter(tensors)
+        own_args, own_kwargs = structure.unflatten([each[0] if each else next(given) for each in others])
+        with autocast(device, dtype):
+            return function(*own_args, **own_kwargs)
 
-    small_args, small_kwargs = compat.tree_map_only(Tensor, sample, (args, kwargs))
-    result = function(*small_args, **small_kwargs)
-    return _lazy(node, like.shape, like, result.dtype, result.requires_grad)
+    sample = whole(*map(_one_element_like, operands))
+    with torch.set_grad_enabled(sample.requires_grad and torch.is_grad_enabled()):
+        return like.recorded(whole, operands, _Form(like.shape, sample.dtype, device), node)
+
+
+def _one_element_like(tensor: Tensor) -> Tensor:
+    shape = (1, 1) if tensor.ndim else ()
+    return torch.ones(shape, dtype=tensor.dtype, device=tensor.device, requires_grad=tensor.requires_grad)
 
 
 def _reduce(function: Callable[..., Tensor], like: Tensor, *args: object) -> Tensor | None:
     """The real result, shaped (..., few), of a function that keeps a few numbers of each row."""
-    if (node := _record(function, like, *args)) is None:
+    if (node := _record(function, like, *_own_copies(args))) is None:
         return None
     tracks = any(isinstance(each, Tensor) and each.requires_grad for each in args)
     with torch.set_grad_enabled(torch.is_grad_enabled() and tracks):
         return evaluate(node, like.shape[:-1].numel(), like.device).view(*like.shape[:-1], -1).clone()
 
 
-def derive(like: LazyTensor, func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def derive(like: Any, func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The result of a call with the lazy tensor `like` among its arguments, or None if it needs real values."""
     if "out" in kwargs or like.ndim < 2 or not like.numel():
         return None
@@ -154,7 +108,7 @@ def derive(like: LazyTensor, func: Callable[..., Any], name: str, args: tuple[An
         name == "to" and all(isinstance(x, torch.dtype) for x in (*args[1:], *kwargs.values()))
     ):
         return _map(func, like, *args, **kwargs)
-    if name in _SHAPING and isinstance(like, LazyRows) and args[0] is like:
+    if name in _SHAPING and like.logits_view is None and args[0] is like:
         return _shape(like, func, name, args[1:], kwargs)
     if name in _REDUCTIONS:
         return _reduction(name, *args, **kwargs)
@@ -166,22 +120,20 @@ def _is_last(tensor: Tensor, dim: int | None) -> bool:
     return type(dim) is int and dim in (-1, tensor.ndim - 1)
 
 
-def _shape(x: LazyRows, func: Callable[..., Any], name: str, args: Any, kwargs: Any) -> LazyRows | None:
+def _shape(x: Any, func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     rows = torch.arange(x.shape[:-1].numel(), device=x.device).view(*x.shape[:-1], 1)
     view = LogitsView(rows, range(x.shape[-1]), x.ndim - 1, x.dtype, x.device).after(name, args, kwargs)
-    if (node := x.as_node()) is None or view is None or view.shape[-1] != x.shape[-1] or x.views >= LONGEST_CHAIN:
+    if (node := x.as_node()) is None or view is None or view.shape[-1] != x.shape[-1]:
         return None
     if not torch.is_grad_enabled():
         node = Apply(Tensor.detach, ((node,), {}), False, None)
-    result = _lazy(Select(node, view.rows.flatten()), view.shape, x, x.dtype, x.requires_grad)
-    result.views = x.views + 1
-    result.viewed = x, lambda value: func(value, *args, **kwargs)
-    return result
+    form = _Form(view.shape, x.dtype, x.device)
+    return x.recorded(applied(func, args, kwargs), [x], form, Select(node, view.rows.flatten()))
 
 
-def _reduction(name: str, x: Tensor, dim: Any = None, keepdim: bool = False, **other: Any) -> Tensor | None:
+def _reduction(name: str, x: Any, dim: Any = None, keepdim: bool = False, **other: Any) -> Tensor | None:
     dim, function = other.pop("axis", dim), partial(getattr(torch, name), **other)
-    if isinstance(x, LazyRows) and x.stacked and x.as_node() and dim == 0 and not keepdim:
+    if _is_lazy(x) and x.stacked and x.as_node() and dim == 0 and not keepdim:
         return _map(lambda *parts: function(torch.stack(parts), 0), x.stacked[0], *x.stacked)
     if dim is None and name in ("sum", "mean"):
         rows = _reduction(name, x, -1, **other)
@@ -252,15 +204,15 @@ def _class_loss(
     return mean
 
 
-def _stack(func: Callable[..., Any], like: Tensor, tensors: Sequence[Tensor], dim: int = 0) -> LazyRows | None:
+def _stack(func: Callable[..., Any], like: Any, tensors: Sequence[Tensor], dim: int = 0) -> Any:
     parts: Any = [_map(Tensor.clone, like, each) if each.shape == like.shape else None for each in tensors]
     if dim != 0 or any(part is None for part in parts) or len({each.dtype for each in tensors}) > 1:
         return None
     count = like.shape[:-1].numel()
     rows = torch.arange(len(parts) * count, device=like.device)
     arguments = Operand(rows[:, None] // count, rows), *(Select(part.node, rows % count) for part in parts)
-    tracks = any(part.requires_grad for part in parts)
-    result = _lazy(Apply(_pick, (arguments, {}), True, None), (len(parts), *like.shape), like, like.dtype, tracks)
+    form = _Form((len(parts), *like.shape), like.dtype, like.device)
+    result = like.recorded(lambda *each: torch.stack(each), parts, form, Apply(_pick, (arguments, {}), True, None))
     result.stacked = tuple(parts)
     return result
 
