@@ -77,7 +77,7 @@ def test_a_step_reads_the_device_once_whatever_its_packs_layers_and_chunks(regro
     with Reads() as mode:
         for batch in batches:
             trainer.training_step(trainer.model, batch, count)
-    assert mode.reads == ["cpu in lean_trainer.utils.transfer"]
+    assert mode.reads == ["cpu in lean_trainer.ops.tensors"]
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

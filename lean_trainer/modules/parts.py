@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 from transformers.utils import ModelOutput
 
@@ -211,8 +212,9 @@ def keep_4bit_trainable(model: nn.Module) -> None:
 
 
 def streamer_of(model: nn.Module) -> Any:
-    layers = (vars(module).get(STREAMED) for module in model.modules())
-    return next((layer.streamer for layer in layers if layer is not None), None)
+    """Either all of a model's layers have one, or none has."""
+    layer = next((each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)), model)
+    return getattr(vars(layer).get(STREAMED), "streamer", None)
 
 
 def holding(module: nn.Module) -> AbstractContextManager[None]:
@@ -241,6 +243,8 @@ def ends_in_slices(model: nn.Module) -> AbstractContextManager[None]:
 
 def sharding_of(model: torch.nn.Module) -> str | None:
     """Which library has split this model's weights between the ranks, if any has."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return None
     for parameter in model.parameters():
         if hasattr(parameter, "ds_id") or type(parameter).__name__ == "DTensor":
             return "ZeRO-3" if hasattr(parameter, "ds_id") else "FSDP"

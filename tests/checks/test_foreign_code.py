@@ -12,6 +12,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from peft import IA3Config, LoraConfig, get_peft_model
 from torch.ao.quantization import FakeQuantize
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaForCausalLM, Trainer, TrainerCallback
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama
@@ -455,13 +456,48 @@ def test_any_mixture_of_objectives_terms_keys_adapters_and_callbacks(parts):
     )
 
 
-@pytest.mark.parametrize("model_type", ["llama", "qwen3_5_text"])
-def test_the_checks_before_the_first_step_make_five_passes_through_the_layers(model_type):
-    """Two probes, the measurement and the audit's two sides. With streamed weights, each reads the whole model."""
-    model, passes = with_lora(tiny_model(model_type)), []
-    model.base_model.model.model.layers[-1].register_forward_pre_hook(lambda *_: passes.append(in_a_check()))
-    train(model, args=arguments(max_steps=2))
-    assert sum(passes[:-1]) == 5  # the last gives the outputs that a saved adapter is checked by
+class Products(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm)
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_5_text", "gemma3_text"])
+def test_the_checks_cost_the_same_at_any_depth(model_type):
+    """With streamed weights, each pass through a layer would read it."""
+
+    def products(layers, steps):
+        kinds = getattr(tiny_model(model_type).config, "layer_types", None)
+        options = {"layer_types": (kinds * layers)[:layers]} if kinds else {}
+        model = with_lora(tiny_model(model_type, num_hidden_layers=layers, **options))
+        counter, rows = Products(), shared_rows()
+
+        class Counting(TrainerCallback):
+            def on_train_begin(self, *args, **kwargs):
+                counter.__enter__()
+
+            def on_train_end(self, *args, **kwargs):
+                counter.__exit__(None, None, None)
+
+        if steps == 1:
+            assert_step_matches(model, rows, tolerance=1e-4, callbacks=[Counting()])
+        else:
+            train(model, rows, args=arguments(max_steps=steps), callbacks=[Counting()])
+        return counter.count
+
+    shallow, deep = (2 * products(layers, 1) - products(layers, 2) for layers in (8, 16))
+    assert shallow == deep > 0
+
+
+@pytest.mark.falls_back
+def test_a_layer_in_the_middle_that_is_unlike_the_others_is_checked():
+    model = llama(num_hidden_layers=6)
+    model.model.layers[3].mlp.register_forward_hook(lambda module, args, output: output + output.mean(1, keepdim=True))
+    ours, stock = (train(copy.deepcopy(model), kind=kind, args=arguments(8, 1)) for kind in (LeanTrainer, Trainer))
+    assert_same(ours.kept.gradients, stock.kept.gradients)
+    assert not ours.plan["regroup"].enabled
 
 
 # Foreign code at the real length

@@ -23,7 +23,7 @@ class FakeStreams:
     def pinned(self, size):
         if len(self.buffers) == self.pins:
             raise RuntimeError("out of pinned memory")
-        self.buffers.append(buffer := self.empty(size))  # torch reuses no pinned block while a copy is pending
+        self.buffers.append(_weak(buffer := self.empty(size)))
         return buffer
 
     def empty(self, size):
@@ -34,9 +34,10 @@ class FakeStreams:
         self.caught_up = sys._getframe(1).f_code.co_name != self.ignored
 
     def copy(self, destination, source):
-        self.log.append("out" if any(destination is buffer for buffer in self.buffers) else "back")
+        self.log.append("out" if _weak(destination) in self.buffers else "back")
+        pinned = [each for each in (destination, source) if _weak(each) in self.buffers]  # torch reuses none meanwhile
         span = slice(source.storage_offset(), source.storage_offset() + len(source))
-        self.pending.append((_weak(destination), _weak(source), span, self.caught_up))
+        self.pending.append((_weak(destination), _weak(source), span, self.caught_up, pinned))
         self.caught_up, self.copies = False, self.copies + 1
         return self.copies
 
@@ -51,7 +52,7 @@ class FakeStreams:
 
     def run(self, event):
         while self.pending and self.copies - len(self.pending) < event:
-            destination, source, span, in_order = self.pending.pop(0)
+            destination, source, span, in_order, _ = self.pending.pop(0)
             destination, source = _strong(destination), _strong(source)
             if destination is None:
                 self.faults.append("wrote to freed memory")

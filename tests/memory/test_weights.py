@@ -245,7 +245,7 @@ def test_a_weight_that_is_still_referred_to_is_never_overwritten(monkeypatch):
 
 def test_refused_pinning_warns_once_and_goes_on(monkeypatch):
     _, model, expected = with_fake_streams(monkeypatch, pins=10)
-    with pytest.warns(UserWarning, match="can be pinned") as warned:
+    with pytest.warns(UserWarning, match="pinning host memory failed") as warned:
         (trainer := streamed(model, 0.7)).train()
     assert_same(trainer.kept.gradients, expected, 1e-4)
     assert sum("pinned" in str(each.message) for each in warned) == 1
