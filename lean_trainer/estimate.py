@@ -36,13 +36,13 @@ from .memory.footprint import DEVICE_RESERVE, Footprint, footprint, head_cost
 from .memory.layer_scope import Layers
 from .memory.pieces import SLICE_BYTES
 from .memory.streamer import Copier, Mapper
-from .memory.tiling import Tiler, tile_tokens
+from .memory.tiling import Tiler
 from .modules.parts import find_backbone, find_head, input_embeddings, lora_layers, text_config, without_peft
 from .modules.trial import find_repeats
 from .plan import html_table
 from .planning.cost import Cost, on_layout, price_experts, price_weight_copies, stacks_of
 from .planning.packs import Rules, Span, plan_packs
-from .planning.policy import HEADROOM, Choices, Sizing, pack_tokens
+from .planning.policy import HEADROOM, Choices, Sizing, pack_tokens, tile_tokens
 from .probes.cost import measure, trial_length
 from .utils.nf4 import BYTES_PER_WEIGHT
 

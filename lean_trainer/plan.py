@@ -5,10 +5,11 @@ import logging
 import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import fields
 from typing import NamedTuple
 
 from .config import LeanConfig
+from .saving import Counts, Decision, Idle
 
 logger = logging.getLogger("lean_trainer")
 
@@ -17,69 +18,6 @@ _ORDER = (
     *("share_prefixes", "regroup", "unpad", "fused_loss", "stream_weights", "checkpointing", "offload", "tile_mlp"),
     *("fused_experts", "fused_lora", "fused_layers"),
 )
-
-
-class Idle(str):
-    """A reason why a row is off that asks nothing of the user. The table lists such rows in one line."""
-
-
-@dataclass(frozen=True)
-class Decision:
-    enabled: bool
-    reason: str
-
-
-@dataclass(slots=True)
-class Counts:
-    """What has run in training, on this rank. They are written for the plan alone, and no decision reads one."""
-
-    runs: int = 0  # times that the savings were put into effect
-
-    stock_positions: int = 0  # that Trainer would compute
-    real_positions: int = 0  # those without the padding
-    computed_positions: int = 0
-    shared_positions: int = 0  # not computed, since another sequence begins alike
-    prefills_saved: int = 0  # positions of repeated prompts that generation left out
-
-    packs: int = 0
-    packed: int = 0  # of those, how many lay end to end
-    grouped: int = 0  # and how many held several sequences, padded to one length
-    pack_limits: set[int] = field(default_factory=set)
-    unpadded_calls: int = 0
-    watched_calls: int = 0  # that kept their padding, to watch the objective
-    positions_before_unpadding: int = 0
-    positions_after_unpadding: int = 0
-
-    loss_calls: int = 0
-    logit_rows: int = 0
-    loss_chunks: set[int] = field(default_factory=set)
-    head_calls: int = 0  # of the chunked head that TRL puts on the model
-    head_targets: int = 0
-    head_positions: int = 0
-
-    # The ids of the modules that ran fused.
-    lora_layers: set[int] = field(default_factory=set)
-    norms: set[int] = field(default_factory=set)
-    mlps: set[int] = field(default_factory=set)
-    rotary_embeddings: set[int] = field(default_factory=set)
-    experts: set[int] = field(default_factory=set)
-
-    checkpointed_layers: set[int] = field(default_factory=set)
-    tiles: set[int] = field(default_factory=set)  # the tokens in a slice
-    offloaded_bytes: int = 0
-    streamed_bytes: int = 0
-
-    # Phrases for the plan's text.
-    attention: set[str] = field(default_factory=set)
-    mixers: set[str] = field(default_factory=set)
-    why_not_shared: set[str] = field(default_factory=set)
-    why_padded: set[str] = field(default_factory=set)
-    why_left_to_peft: set[str] = field(default_factory=set)
-
-    def add(self, other: "Counts") -> None:
-        for name in self.__slots__:
-            mine, theirs = getattr(self, name), getattr(other, name)
-            setattr(self, name, mine | theirs if isinstance(mine, set) else mine + theirs)
 
 
 class Status(NamedTuple):

@@ -13,7 +13,6 @@ from transformers import PreTrainedModel, Trainer
 from . import compat
 from .adapters.prepare import mend_precision
 from .checks.guard import Guard
-from .checks.verify import Verification
 from .config import LeanConfig, as_config
 from .core import MicroBatch
 from .data.collators import flattening, repairing, tokenizer_of
@@ -28,17 +27,17 @@ from .models.checkpoints import restore
 from .models.note import Note, note_base, proof_of
 from .models.source import note_training
 from .modules.parts import sharding_of, staying_in_place, streamer_of, without_peft
-from .plan import Counts, Decision, Idle, Plan, Status, show
+from .plan import Plan, Status, show
 from .planning.sequences import Batch, batch_shape
 from .runner.runner import added_names
-from .saving import Record
+from .saving import Counts, Decision, Idle, Record
 from .step import optimizer
 from .step.contract import contract_of
 from .step.evaluation import Evaluation
 from .step.retry import History
 from .step.run import Meter, Run, read_context, read_setup, start_run
 from .step.step import Place, Step
-from .step.trial import verify_trainer
+from .step.verify import Verification, verify_trainer
 from .utils.distributed import is_first_rank
 from .utils.patch import swap
 

@@ -11,7 +11,7 @@ from .helpers import ROOT, run_python
 
 ORDER = (
     "__init__ trl trainer estimate models step data checks runner probes planning memory sequence loss layers adapters "
-    "modules ops saving core plan config utils compat"
+    "modules ops plan saving core config utils compat"
 )
 
 

@@ -14,13 +14,13 @@ from ..modules.parts import find_head, precision_of
 from ..modules.trial import trial_ids
 from ..ops.matmul import passing_shapes
 from ..ops.tensors import upload
-from ..plan import Decision, counted
+from ..plan import counted
 from ..planning.policy import Sizing, pack_tokens
 from ..planning.sequences import Batch, HostBatch, TokenSequence, batch_shape, target_mask, to_host
 from ..probes.unpadding import agree
 from ..runner.batcher import GlobalBatch
 from ..runner.unpad import Opening
-from ..saving import DIFFERS_AT_REAL_SIZE, switched_off
+from ..saving import DIFFERS_AT_REAL_SIZE, Decision, switched_off
 from ..utils.distributed import all_agree, gather
 from .audit import audit
 from .knowledge import Knowledge

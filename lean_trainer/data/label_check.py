@@ -18,7 +18,7 @@ from ..config import check_choice
 from ..core import IGNORE
 from ..modules.parts import is_causal_lm
 from ..ops.tensors import borrowed_randomness
-from ..plan import Decision
+from ..saving import Decision
 from ..utils.distributed import gather, is_first_rank
 from .collators import OverwriteCheck, Repairing, collators_in, flatten, tokenizer_of
 from .peek import Tap, is_indexed, is_stream, sample_batches

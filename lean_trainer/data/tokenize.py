@@ -29,6 +29,7 @@ from .turns import Tokens, encode, encode_pair, join_turns, read_turns
 if TYPE_CHECKING:
     from datasets import Dataset
 
+
 _MARK = "\nIts chat template follows.\n"
 _last_used: weakref.WeakKeyDictionary[PreTrainedTokenizerBase, str | None] = weakref.WeakKeyDictionary()
 _PIECE = 2048  # tokens in a piece of plain text, where no max_length is given

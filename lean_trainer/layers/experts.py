@@ -18,8 +18,7 @@ from ..modules.forwards import has_hooks, is_offloaded
 from ..modules.parts import expert_modules, is_4bit, is_experts, stack_names
 from ..ops.experts import ExpertsCall, Stack, run_experts
 from ..ops.tensors import compute_dtype
-from ..plan import Counts, Decision, Idle
-from ..saving import Record, Saving, Switch, switched_off
+from ..saving import Counts, Decision, Idle, Record, Saving, Switch, switched_off
 from ..utils.nf4 import EXPERTS_IMPLEMENTATION, NF4Stack
 from ..utils.patch import swap_item
 from .forwards import FusedForward, installed

@@ -28,8 +28,8 @@ from ..ops.agree import Bounds, worst_of
 from ..ops.kernel_choice import rotate_for
 from ..ops.layers import Formula, Rotation, rms_norm, rope, torch_rotate
 from ..ops.tensors import autocast_dtype
-from ..plan import Counts, Decision, counted
-from ..saving import Record, Saving, Switch, switched_off
+from ..plan import counted
+from ..saving import Counts, Decision, Record, Saving, Switch, switched_off
 from ..utils.patch import swap_item
 from .forwards import FusedForward, installed, mark_recomputable
 from .gated_mlp import FusedMlp, find_mlps

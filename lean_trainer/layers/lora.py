@@ -22,8 +22,7 @@ from ..modules.parts import dequantiser, expert_modules, find_head, is_4bit, is_
 from ..modules.snapshot import Outline
 from ..ops.matmul import product, sum_of_products, weight_gradient
 from ..ops.tensors import Context, autocast_dtype, first_order, wide_dtype
-from ..plan import Counts, Decision, Idle
-from ..saving import Record, Saving, Switch, first_reason, switched_off
+from ..saving import Counts, Decision, Idle, Record, Saving, Switch, first_reason, switched_off
 from .forwards import FusedForward, installed, keep_input
 
 Tensors = Sequence[Tensor | None]

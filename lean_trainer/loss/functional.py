@@ -1,44 +1,27 @@
-"""The chunked loss as a function, for hand-written loops."""
+"""The losses as functions of tensors: the chunked loss for hand-written loops, and the routers' balancing loss.
+
+The balancing loss
+    The routers' load-balancing loss for each of the micro-batches in one pack. That loss is a product of two means over
+    one micro-batch's tokens, so it cannot be taken over the pack. The runner therefore takes the router logits from the
+    backbone before the model sees them, and each micro-batch's means come from those.
+"""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from transformers.utils import ModelOutput
 
-from .. import compat
-from ..core import IGNORE
+from ..core import MicroBatches, Routed
 from ..ops.cross_entropy import RowSpec
-from ..ops.tensors import compute_dtype
+from ..ops.tensors import autocast, compute_dtype
+from ..saving import Fallback, Switch
 from .chunked import LossInputs, Projection, chunked_loss
+from .head_call import supervised
 
-
-def check_labels(labels: Tensor, vocab: int, ignore_index: int = IGNORE) -> None:
-    """Raise here what would otherwise be a device-side assert. Reads the labels on the host."""
-    bad = (labels != ignore_index) & ((labels < 0) | (labels >= vocab))
-    if bad.any():
-        place = bad.nonzero()[0].tolist()
-        where = f"row {place[0]}" + (f", position {', '.join(map(str, place[1:]))}" if place[1:] else "")
-        raise ValueError(
-            f"Label {labels[tuple(place)].item()} at {where} is outside the vocabulary of {vocab}. Mask a label with "
-            f"{ignore_index}; after adding tokens, call model.resize_token_embeddings(len(tokenizer))."
-        )
-
-
-def supervised(labels: Tensor, vocab: int, ignore_index: int, num_targets: int | None) -> tuple[Tensor, Tensor | None]:
-    """The flat positions to score, and which of them really have a label (None: all).
-
-    Without `num_targets` this waits for the device once. With it nothing waits: the caller has counted and checked
-    the labels on the host, and exactly that many positions come back.
-    """
-    if num_targets is None:
-        host = labels.cpu()
-        check_labels(host, vocab, ignore_index)
-        return (host.flatten() != ignore_index).nonzero()[:, 0].to(labels.device), None
-    ignored = labels.flatten() == ignore_index
-    problem = "The model's loss has more targets than the batch has labels."
-    compat.assert_without_waiting((~ignored).sum() <= num_targets, problem)
-    positions = ignored.to(torch.uint8).argsort(stable=True)[:num_targets]
-    return positions, ~ignored[positions]
+ASKING_FOR_ROUTER_LOGITS = {"output_router_logits": True}
+NOT_BALANCED_BY_THE_MODEL = {"output_router_logits": False}
 
 
 def fused_linear_cross_entropy(
@@ -154,3 +137,30 @@ def _check_options(
         chunk is None or (type(chunk) is int and chunk > 0),
         f"chunk_tokens is {chunk!r}; use a positive integer, or None to derive it.",
     )
+
+
+def router_loss_of(pack: Routed) -> Tensor:
+    """The balancing loss, after a forward of the pack with `NOT_BALANCED_BY_THE_MODEL`."""
+    logits = pack.router_logits.copy()
+    pack.router_logits.clear()
+    return balancing_loss(logits, pack.router.chosen, pack.micro_batches)
+
+
+def with_router_logits(outputs: ModelOutput, logits: Sequence[Tensor] | None) -> ModelOutput:
+    return type(outputs)(**dict(outputs) | {"router_logits": logits})
+
+
+def balancing_loss(logits: Sequence[Tensor], chosen: int, parts: MicroBatches) -> Tensor:
+    """The Switch Transformer's loss of each micro-batch, averaged by their targets. Each layer chooses `chosen`."""
+    counts = parts.counts.float()
+    if not logits:
+        return counts.new_zeros(())
+    if any(each.shape != (counts.shape[1], logits[0].shape[-1]) for each in logits):
+        raise Fallback((Switch.REGROUP,), "the router logits do not have one row for each position")
+    probabilities = torch.stack([each.to(counts.device) for each in logits]).softmax(-1)
+    choices = probabilities.topk(chosen).indices.transpose(0, 1).flatten(1)
+    routed = counts.new_zeros(probabilities.shape[1:]).scatter_add_(1, choices, counts.new_ones(()).expand_as(choices))
+    with autocast(counts.device, None):
+        means = counts / (counts.sum(1, keepdim=True) * len(logits))
+        losses = ((means @ routed) * (means @ probabilities.sum(0, dtype=torch.float32))).sum(1) * routed.shape[1]
+    return (losses * parts.targets).sum() / parts.targets.sum().clamp(min=1)

@@ -20,8 +20,8 @@ from ..core import Capabilities, Counted, MicroBatch, Pack, Regrouped, RunContex
 from ..modules.forwards import has_class_forward, own_forward, swap_forward
 from ..modules.parts import dequantiser, find_head
 from ..ops.tensors import autocast, autocast_dtype, borrowed_randomness, compute_dtype, wide_dtype
-from ..plan import Counts, Decision, counted
-from ..saving import Record, Saving, Switch, switched_off
+from ..plan import counted
+from ..saving import Counts, Decision, Record, Saving, Switch, switched_off
 from ..utils.patch import swap_item
 from .chunked import Projection, Weights
 from .head_call import HeadCall, LossOptions

@@ -17,8 +17,7 @@ from ..config import OFFLOAD_CHOICES, check_choice, format_bytes
 from ..core import Capabilities, MemoryPolicy, Pack, RunContext
 from ..modules.parts import feeds_prefix_through_cache, without_peft
 from ..modules.snapshot import Snapshot
-from ..plan import Counts, Decision, Idle
-from ..saving import Record, Saving, Switch, first_reason, switched_off
+from ..saving import Counts, Decision, Idle, Record, Saving, Switch, first_reason, switched_off
 from .activations import SMALLEST_WORTH_MOVING, Offloader, choose_store
 from .footprint import budget_of
 from .layer_scope import Layers, LayerScope

@@ -24,7 +24,7 @@ from .. import compat
 from ..core import MemoryPolicy
 from ..modules.parts import STREAMED, feeds_prefix_through_cache, without_peft
 from ..modules.snapshot import Snapshot
-from ..plan import Counts
+from ..saving import Counts
 from ..sequence.attention import running
 from ..utils.patch import swap
 from ..utils.system import HeapWatch

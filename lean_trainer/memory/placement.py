@@ -13,8 +13,8 @@ from ..config import format_bytes
 from ..core import RunContext
 from ..modules.forwards import choose_kernels_for, is_offloaded
 from ..modules.parts import find_head, input_embeddings, keep_4bit_trainable, streamer_of, without_peft
-from ..plan import Counts, Decision, Idle, counted
-from ..saving import switched_off
+from ..plan import counted
+from ..saving import Counts, Decision, Idle, switched_off
 from ..utils import system
 from ..utils.distributed import world_size
 from ..utils.patch import swap

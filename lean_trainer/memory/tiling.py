@@ -22,15 +22,10 @@ from ..modules.forwards import has_hooks, own_forward, swap_forward
 from ..modules.trial import switch_off_dropout, trial
 from ..ops.agree import Bounds, by_position
 from ..ops.tensors import Context
-from ..plan import Counts
+from ..saving import Counts
 
 _MIXERS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.BatchNorm1d, nn.SyncBatchNorm, nn.InstanceNorm1d)
 _TRIAL_TOKENS = 12
-
-
-def tile_tokens(device: torch.device) -> int:
-    """Enough for the matmuls to run at full rate."""
-    return 512 if device.type == "cpu" else 4096
 
 
 def find_blocks(module: nn.Module) -> list[nn.Module]:

@@ -34,11 +34,10 @@ from .companions import (
     write_configs,
 )
 from .load import load_briefly
-from .merge import Merged, merged_tensors
+from .merge import Merged, Ties, merged_tensors, skipped_on_loading, under_stored_names
 from .note import CONFIG, Outputs, difference_from, frozen_dtype, outputs_of, own_class, plain_attention
 from .saved import adapter_folder, load_adapter
 from .source import mapped_files, provenance_of
-from .stored import Ties, skipped_on_loading, under_stored_names
 
 
 def save_merged(

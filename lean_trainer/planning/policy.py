@@ -238,3 +238,8 @@ class Budget:
             "choose a smaller model": True,
         }
         return "; or ".join(text for text, helps in advice.items() if helps)
+
+
+def tile_tokens(device: torch.device) -> int:
+    """Enough for the matmuls to run at full rate."""
+    return 512 if device.type == "cpu" else 4096

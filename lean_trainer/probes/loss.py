@@ -19,17 +19,9 @@ from torch.overrides import TorchFunctionMode
 from transformers.utils import ModelOutput
 
 from ..core import IGNORE, Counting, MicroBatches, RouterLoss
+from ..loss.functional import ASKING_FOR_ROUTER_LOGITS, balancing_loss, with_router_logits
 from ..loss.head import scoring
-from ..loss.router import ASKING_FOR_ROUTER_LOGITS, balancing_loss, with_router_logits
-from ..modules.parts import (
-    find_backbone,
-    find_head,
-    logits_of,
-    loss_of,
-    narrowest_dtype,
-    text_config,
-    without_peft,
-)
+from ..modules.parts import find_backbone, find_head, logits_of, loss_of, narrowest_dtype, text_config, without_peft
 from ..ops.agree import Bounds
 from ..planning.sequences import padded, target_mask
 from ..saving import Fallback

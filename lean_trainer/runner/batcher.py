@@ -34,11 +34,11 @@ from ..core import (
     Shape,
     Sharing,
 )
-from ..loss.functional import check_labels
 from ..loss.head import scoring
+from ..loss.head_call import check_labels
 from ..modules.parts import find_head
 from ..ops.tensors import upload
-from ..plan import Counts, Decision, Idle, counted, listed
+from ..plan import counted, listed
 from ..planning.packs import Planned, Span, arranged, plan_packs
 from ..planning.sequences import (
     Batch,
@@ -53,7 +53,7 @@ from ..planning.sequences import (
     target_mask,
 )
 from ..probes.backbone import Probe
-from ..saving import Record, Saving, Switch, first_reason, switched_off
+from ..saving import Counts, Decision, Idle, Record, Saving, Switch, first_reason, switched_off
 from ..sequence.attention import LayoutAttention, describe_attention
 from ..sequence.layout import lay_out, most_sharing, upload_with
 from ..utils.distributed import gather

@@ -17,12 +17,12 @@ from ..loss.chunked import default_chunk_tokens
 from ..memory.checkpointing import Remedies
 from ..memory.layer_scope import LayerScope
 from ..memory.placement import Tiers
-from ..memory.tiling import tile_tokens
 from ..modules.parts import find_backbone
-from ..plan import Counts, Decision, Idle, Notices
+from ..plan import Notices
 from ..planning.cost import Cost, dense_copies, pack_allowance
-from ..planning.policy import Budget, Choices, Sizing, pack_tokens
+from ..planning.policy import Budget, Choices, Sizing, pack_tokens, tile_tokens
 from ..probes.cost import Costing, run_footprint
+from ..saving import Counts, Decision, Idle
 from ..sequence.attention import running
 from ..sequence.prefill import CACHE_NAMES
 from ..utils import system

@@ -18,14 +18,13 @@ from ..layers.experts import FusedExperts
 from ..layers.forwards import installed
 from ..layers.fused import FusedLayers
 from ..layers.lora import FusedLora
+from ..loss.functional import ASKING_FOR_ROUTER_LOGITS, with_router_logits
 from ..loss.head import FusedLoss
-from ..loss.router import ASKING_FOR_ROUTER_LOGITS, with_router_logits
 from ..memory.checkpointing import Checkpointing, Offload, Remedies, Tiling
 from ..modules.forwards import own_forward, swap_forward
 from ..modules.parts import ends_in_slices, keep_4bit_trainable, without_peft
 from ..ops.twins import Unwatched
-from ..plan import Decision
-from ..saving import FUSED_IN_LAYERS, Record, Saving
+from ..saving import FUSED_IN_LAYERS, Decision, Record, Saving
 from ..sequence.mixers import MixerLayers
 from ..utils.patch import swap
 from .batcher import Regroup, SharePrefixes

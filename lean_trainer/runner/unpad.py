@@ -22,7 +22,7 @@ from ..modules.parts import find_backbone
 from ..modules.trial import DropoutRates
 from ..ops.tensors import RandomState
 from ..ops.twins import Watch, is_watched, unwatched
-from ..plan import Counts, Decision, Idle, counted, listed
+from ..plan import counted, listed
 from ..probes.backbone import Probe
 from ..probes.unpadding import BackboneChecks
 from ..saving import (
@@ -30,7 +30,10 @@ from ..saving import (
     DIFFERS_AT_REAL_SIZE,
     ODD_OUTPUT,
     SHARES_RANDOMNESS,
+    Counts,
+    Decision,
     Fallback,
+    Idle,
     Record,
     Saving,
     Switch,

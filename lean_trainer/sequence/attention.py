@@ -25,8 +25,8 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from .. import compat
 from ..core import Layout, MixerWay, Shape
 from ..modules.parts import configs, find_backbone, text_config
-from ..plan import Counts, listed
-from ..saving import Record, Sample
+from ..plan import listed
+from ..saving import Counts, Record, Sample
 from ..utils.patch import swap, swap_shared
 from .backends import LONGEST_WHOLE, AttentionCall, AttentionWay, attention, flash_arguments
 from .layout import shape_of

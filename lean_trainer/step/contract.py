@@ -17,7 +17,7 @@ from transformers.utils import ModelOutput
 
 from .. import compat
 from ..core import IGNORE, Capabilities, Counted, Counting, Objective, Routed, RunContext
-from ..loss.router import NOT_BALANCED_BY_THE_MODEL, router_loss_of
+from ..loss.functional import NOT_BALANCED_BY_THE_MODEL, router_loss_of
 from ..modules.parts import logits_of, loss_of
 from ..probes.backbone import ROUTER_LOSS, with_limits
 from ..saving import Saving

@@ -15,7 +15,7 @@ from ..config import format_bytes
 from ..memory.footprint import optimizer_bytes
 from ..modules.parts import find_head, input_embeddings
 from ..ops.tensors import borrowed_randomness
-from ..plan import Decision, Idle
+from ..saving import Decision, Idle
 from ..utils.patch import swap
 from ..utils.system import refusal
 

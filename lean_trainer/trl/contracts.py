@@ -21,8 +21,7 @@ from ..utils.distributed import is_first_rank
 from ..utils.patch import swap
 from . import data
 from .data import is_default, limit_of
-from .head import TrlHead
-from .sft import SFTLoss, resume_token_count
+from .losses import SFTLoss, TrlHead, resume_token_count
 
 _PATIENCE = 4  # steps
 _ALL_MASKED = "_lean_all_masked"  # set for as long as no completion of the run has ended

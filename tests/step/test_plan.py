@@ -6,8 +6,7 @@ from peft import AdaLoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, Trainer
 
 from lean_trainer import LeanMixin
-from lean_trainer.plan import Decision
-from lean_trainer.saving import switched_off
+from lean_trainer.saving import Decision, switched_off
 
 from ..helpers import ROOT, arguments, assert_same, collate, llama, make_rows, train, with_lora
 from ..runner.test_unpad import compare, one_pass, trainer_for
