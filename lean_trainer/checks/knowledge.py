@@ -182,7 +182,7 @@ class Knowledge:
     def _uses_layouts(self) -> bool:
         """Under the user's objective that is known only once the backbone has been called."""
         policy = self.savings.policy
-        if policy.regroup.attention.mixers.include_attention:
+        if any(way.is_attention for way in self.capabilities.mixers.values()):
             return False
         if policy.regroup.is_on:
             return not self.capabilities.no_packing

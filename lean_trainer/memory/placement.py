@@ -170,10 +170,6 @@ class Tiers:
     def kept_bytes(self) -> int:
         return 0 if self.streamer is None else self.streamer.kept_bytes
 
-    @property
-    def bytes_moved(self) -> int:
-        return 0 if self.streamer is None else self.streamer.all_bytes_moved
-
     def stream_more(self, available: float) -> bool:
         """Start to stream, or else stream the head too. False if neither can be done."""
         if self.streamer is not None:
@@ -189,10 +185,6 @@ class Tiers:
         if self.streamer is not None:
             self.streamer.keep(self.least_spare)
             self.streamer.pin(2 * offloaded)  # their blocks come in powers of two
-
-    def rest(self) -> None:
-        if self.streamer is not None:
-            self.streamer.rest()
 
     def status(self, counts: Counts, steps: int) -> dict[str, Decision]:
         if self.streamer is None:

@@ -12,8 +12,10 @@ from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
-from ..core import PackLimits
+from ..core import Capabilities, PackLimits
+from ..sequence.attention import LayoutAttention
 from ..sequence.masks import MOST_QUERIES
 
 _BEARABLE_PADDING = 1.1
@@ -42,6 +44,17 @@ class Rules:
     pads_attention: bool = False  # some layer would pad the sequences anyway
     longest_without_layout: float = math.inf  # longer sequences would take quadratic memory, even with no padding
     on_a_cpu: bool = True
+
+    @staticmethod
+    def of(found: Capabilities, attention: LayoutAttention, device: torch.device, may_pack: bool = True) -> "Rules":
+        return Rules(
+            may_pack=may_pack and not found.no_packing,
+            longest_pack=found.longest_pack or math.inf,
+            holds_paths=not all(way.carries_state for way in found.mixers.values()),
+            pads_attention=found.pads_attention,
+            longest_without_layout=attention.longest_without_layout(device),
+            on_a_cpu=device.type == "cpu",
+        )
 
     @property
     def tokens_for_a_call(self) -> int:

@@ -8,7 +8,6 @@ Same shape, same bits
 """
 
 import inspect
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
@@ -27,7 +26,6 @@ from ..modules.parts import configs, input_vocab, narrowest_dtype, sharding_of, 
 from ..modules.trial import Traces, switch_off_dropout, trial, trial_ids, without_repeats
 from ..ops.agree import Bounds, by_position
 from ..ops.tensors import borrowed_randomness, upload
-from ..planning.packs import Rules
 from ..planning.sequences import PACKING_KEYS, LeftPadding, TokenSequence, packed, padded
 from ..saving import Record
 from ..sequence.attention import LayoutAttention, variable_lengths
@@ -278,17 +276,6 @@ class Probe:
     ) -> Tensor | None:
         got = self._output(inputs, running)
         return None if got is None else got[:, scored.to(got.device)]
-
-    def rules(self, found: Capabilities, may_pack: bool) -> Rules:
-        """What the planner has to keep to. `found` is this probe's finding, with anything that the run has added."""
-        return Rules(
-            may_pack=may_pack and not found.no_packing,
-            longest_pack=found.longest_pack or math.inf,
-            holds_paths=not all(way.carries_state for way in found.mixers.values()),
-            pads_attention=found.pads_attention,
-            longest_without_layout=self.attention.longest_without_layout(self.device),
-            on_a_cpu=self.device.type == "cpu",
-        )
 
     def left_padding(self) -> LeftPadding:
         """Asked when the data first has left padding."""

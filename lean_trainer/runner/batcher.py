@@ -39,7 +39,7 @@ from ..loss.head_call import check_labels
 from ..modules.parts import find_head
 from ..ops.tensors import upload
 from ..plan import counted, listed
-from ..planning.packs import Planned, Span, arranged, plan_packs
+from ..planning.packs import Planned, Rules, Span, arranged, plan_packs
 from ..planning.sequences import (
     Batch,
     HostBatch,
@@ -177,8 +177,11 @@ class Batcher:
         found = self.capabilities
         # A model that counts its positions from the pad token's id also skips that token when it counts.
         skips_pads = found.first_position and any(found.pad_id in each.ids for each in sequences)
-        plan = plan_packs(list(map(self._span, sequences)), limits, self.probe.rules(found, not skips_pads))
+        plan = plan_packs(list(map(self._span, sequences)), limits, self._rules(not skips_pads))
         return [self._built(sequences, each) for each in sorted(plan, key=lambda each: -each.tokens)]
+
+    def _rules(self, may_pack: bool) -> Rules:
+        return Rules.of(self.capabilities, self.probe.attention, self.context.device, may_pack)
 
     def _span(self, sequence: TokenSequence) -> Span:
         key = None if self.no_sharing else sequence.key(self.capabilities.first_position)
@@ -187,7 +190,7 @@ class Batcher:
     def laid_out(self, sequences: list[TokenSequence], depths: list[int]) -> Regrouped:
         """For a check: one pack of these sequences, in their order."""
         spans, members = [Span(len(each)) for each in sequences], list(range(len(sequences)))
-        return self._built(sequences, arranged(spans, members, depths, self.probe.rules(self.capabilities, True)))
+        return self._built(sequences, arranged(spans, members, depths, self._rules(True)))
 
     def _built(self, all_sequences: list[TokenSequence], planned: Planned) -> Regrouped:
         found, device, attention = self.capabilities, self.context.device, self.probe.attention

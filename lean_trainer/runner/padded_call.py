@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..core import IGNORE, Layout, MicroBatch, PackLimits
 from ..ops.tensors import download, upload
-from ..planning.packs import Planned, Span, padded_together, plan_packs
+from ..planning.packs import Planned, Rules, Span, padded_together, plan_packs
 from ..probes.backbone import Probe
 from ..saving import Record, first_reason
 from ..sequence.layout import flatten, lay_out, most_sharing, upload_with
@@ -88,7 +88,7 @@ class PaddedCall:
         """All the parts are held until backward, so cutting them smaller would save nothing."""
         found, size = self.probe.found, self.real.size
         has_own_positions = found.first_position or self.keeps_left or (self.probe.attention.is_native and self.masks)
-        rules = self.probe.rules(found, may_pack=not has_own_positions)
+        rules = Rules.of(found, self.probe.attention, self.device, may_pack=not has_own_positions)
         if not rules.may_pack:
             why = found.no_packing or "this model cannot be packed with its own positions"
             self.record.counts.why_not_shared.add(why)

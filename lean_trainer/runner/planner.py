@@ -224,12 +224,15 @@ class Planner:
         self.held: list[float] = []  # what each of the objective's forwards keeps until backward
         if pack.policy.chunk:
             counts.loss_chunks.add(pack.policy.chunk)
-        before = self.tiers.bytes_moved
+        if (streamer := self.tiers.streamer) is None:
+            yield
+            return
+        before = streamer.all_bytes_moved
         try:
             yield
         finally:
-            self.tiers.rest()
-        counts.streamed_bytes += self.tiers.bytes_moved - before
+            streamer.rest()
+        counts.streamed_bytes += streamer.all_bytes_moved - before
 
     def priced_forward(self, call: PricedCall, /, *args: object, **kwargs: object) -> object:
         """Price a forward of a micro-batch from what reaches the backbone, whatever the batch's keys are.

@@ -160,7 +160,8 @@ class Runner:
         self.record.counts.runs += 1
         with ExitStack() as stack:
             stack.enter_context(swap(savings, "runner", self))
-            stack.enter_context(savings.mixer_layers.installed())
+            if savings.mixer_layers.layers:
+                stack.enter_context(savings.mixer_layers.installed())
             stack.enter_context(ends_in_slices(savings.model))
             if getattr(base, "use_kernels", False):  # or `eval()` in an objective would reset forwards in mid-step
                 stack.enter_context(swap(base, compat.KERNELS_SWITCH, False))
@@ -186,6 +187,10 @@ class Runner:
                 stack.enter_context(saving.apply(pack, self.record))
             if self.scope is not None:
                 stack.enter_context(self.scope.following(pack.policy))
+            if isinstance(pack, MicroBatch) and self.savings.unpad in self.chosen:
+                stack.enter_context(self.savings.unpad.wrapper.watched())
+                if pack.reads_padding:
+                    self.record.keep_padding("the loss reads padded positions")
             if isinstance(pack, MicroBatch):
                 plain = MicroBatch(
                     inputs=pack.inputs,
@@ -226,7 +231,9 @@ class Runner:
             return with_router_logits(outputs, None)
         if self.planner is not None and self.scope is not None and self.planner.is_priced_late(pack):
             forward = partial(self.planner.priced_forward, PricedCall(forward, pack, self.scope, self.has_stock_layers))
-        if not isinstance(pack, MicroBatch) or self.opening is None or not self._unpads():
+        if not isinstance(pack, MicroBatch) or self.opening is None:
+            return forward(*args, **kwargs)
+        if not self._unpads():
             return Unwatched(forward)(*args, **kwargs)
         may_share = savings.share_prefixes in self.chosen
         call = Unpadding(savings.unpad, forward, pack, self.opening, self.record, may_share, self.until_backward_ends)

@@ -6,7 +6,7 @@ caller's shape. A model that cannot be packed runs in groups of like length. Cal
 
 import inspect
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import ModelOutput
 
 from .. import compat
-from ..core import Capabilities, Counted, MicroBatch, Origin, Pack, RunContext
+from ..core import Capabilities, Counted, MicroBatch, Origin, RunContext
 from ..modules.parts import find_backbone
 from ..modules.trial import DropoutRates
 from ..ops.tensors import RandomState
@@ -71,6 +71,8 @@ class Opening:
 
 
 class Unpad(Saving):
+    """The runner hands a backbone's calls to `Unpadding` while this is on."""
+
     name = Switch.UNPAD
 
     def __init__(self) -> None:
@@ -92,14 +94,6 @@ class Unpad(Saving):
             (context.noisy_embeddings, NEFTUNE),
             (self.backbone is None, "no decoder that takes token ids was found"),
         )
-
-    def apply(self, pack: Pack, record: Record) -> AbstractContextManager[None]:
-        """The runner hands the backbone's calls to `Unpadding`."""
-        if not isinstance(pack, MicroBatch):
-            return nullcontext()
-        if pack.reads_padding:
-            record.keep_padding("the loss reads padded positions")
-        return self.wrapper.watched()
 
     def status(self, counts: Counts) -> dict[str, Decision]:
         calls, watched, why_padded = counts.unpadded_calls, counts.watched_calls, listed(counts.why_padded)

@@ -90,10 +90,8 @@ class LayoutAttention:
         return math.inf
 
     def shape_of(self, layout: Layout, device: torch.device, logits: int = 0) -> Shape:
-        shape = shape_of(layout, logits)._replace(mixer_rows=self.mixers.rows(layout, device))
-        if self.mixers.include_attention:
-            return shape._replace(attention_pairs=self.mixers.pairs(layout, device), gathered_keys=0, workspace_rows=0)
-        return shape
+        shape = shape_of(layout, logits)
+        return self.mixers.priced(shape, layout, device) if self.mixers.all else shape
 
     def inputs(self, layout: Layout) -> dict[str, Any]:
         """What the model needs beside the token ids and their positions."""
@@ -122,7 +120,9 @@ class LayoutAttention:
         """The forwards inside this context run on `layout`."""
         token = _running.set(Running(layout, record, self))
         try:
-            with self.redirected(layout), self.mixers.installed(layout, record):
+            with self.redirected(layout), ExitStack() as stack:
+                if self.mixers.all:
+                    stack.enter_context(self.mixers.installed(layout, record))
                 yield
         finally:
             _running.reset(token)

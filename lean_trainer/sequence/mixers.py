@@ -29,7 +29,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import compat
-from ..core import Layout, MixerWay
+from ..core import Layout, MixerWay, Shape
 from ..modules.forwards import own_forward, swap_forwards
 from ..modules.trial import real_layer
 from ..ops.attention import take_rows
@@ -197,10 +197,6 @@ class Mixers:
         self.model, self.ways = model, ways
         self.all = find_mixers(model, ways)
 
-    @property
-    def include_attention(self) -> bool:
-        return any(way.is_attention for way in self.ways.values())
-
     def way_of(self, mixer: nn.Module) -> MixerWay:
         return self.ways.get(type(mixer), MixerWay())
 
@@ -210,15 +206,17 @@ class Mixers:
             {each: _OnLayout(each, forwards[each], self.way_of(each), layout, record) for each in self.all}
         )
 
-    def rows(self, layout: Layout, device: torch.device) -> int:
-        """The most tokens that go through any one mixer, as they are priced."""
+    def priced(self, shape: Shape, layout: Layout, device: torch.device) -> Shape:
+        """With the most tokens that go through any one mixer, and the pairs of attention on whole sequences."""
         plans = [_plan(layout, device, carries) for carries in {self.way_of(each).carries_state for each in self.all}]
-        shapes = [[call.tokens.shape for call in plan.calls] for plan in plans]
-        return max((sum(rows * max(width, _FEWEST_PRICED) for rows, width in each) for each in shapes), default=0)
-
-    def pairs(self, layout: Layout, device: torch.device) -> int:
-        """Of a query and a key, where attention runs on whole sequences."""
-        return sum(call.tokens.size * call.tokens.shape[1] for call in _plan(layout, device, False).calls)
+        sizes = [[call.tokens.shape for call in plan.calls] for plan in plans]
+        shape = shape._replace(
+            mixer_rows=max(sum(rows * max(width, _FEWEST_PRICED) for rows, width in each) for each in sizes)
+        )
+        if not any(way.is_attention for way in self.ways.values()):
+            return shape
+        pairs = sum(call.tokens.size * call.tokens.shape[1] for call in _plan(layout, device, False).calls)
+        return shape._replace(attention_pairs=pairs, gathered_keys=0, workspace_rows=0)
 
 
 @dataclass(frozen=True)
