@@ -11,7 +11,7 @@ from .data.label_check import LabelCheckCallback, NoSupervisedTokensError
 from .data.tokenize import tokenize_dataset
 from .estimate import estimate_memory
 from .loss.functional import fused_linear_cross_entropy
-from .memory.checkpointing import offloaded_checkpointing
+from .memory.layer_scope import offloaded_checkpointing
 from .models.export import save_merged
 from .models.load import load_model
 from .trainer import LeanMixin, LeanTrainer

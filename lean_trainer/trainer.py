@@ -21,7 +21,7 @@ from .data.peek import PEEKED_LOADER
 from .data.preview import Preview, preview
 from .data.tokenize import trained_template
 from .memory import placement
-from .memory.checkpointing import refuses_checkpointing
+from .memory.layer_scope import refuses_checkpointing
 from .models import checkpoints
 from .models.checkpoints import restore
 from .models.note import Note, note_base, proof_of

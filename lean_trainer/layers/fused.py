@@ -26,8 +26,8 @@ from ..modules.forwards import computes_as_its_class, has_class_forward, is_offl
 from ..modules.trial import plain_settings, settings_of, trial
 from ..ops.agree import Bounds, worst_of
 from ..ops.kernel_choice import rotate_for
-from ..ops.layers import Formula, Rotation, rms_norm, rope, torch_rotate
 from ..ops.tensors import autocast_dtype
+from ..ops.torch_kernels import Formula, Rotation, rms_norm, rope, torch_rotate
 from ..plan import counted
 from ..saving import Counts, Decision, Record, Saving, Switch, switched_off
 from ..utils.patch import swap_item

@@ -21,8 +21,8 @@ from ..modules.snapshot import Outline
 from ..modules.trial import settings_of, trial
 from ..ops.agree import Bounds, worst_of
 from ..ops.kernel_choice import gate_for
-from ..ops.layers import ACTIVATIONS, Activation
 from ..ops.tensors import Context, first_order
+from ..ops.torch_kernels import ACTIVATIONS, Activation
 from ..saving import Record, Switch
 from ..utils.patch import swap
 from .forwards import FusedForward, installed, keep_input

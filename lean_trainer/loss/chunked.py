@@ -25,10 +25,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..ops.cross_entropy import RowResult, RowSpec, block_rows
 from ..ops.kernel_choice import row_step
 from ..ops.matmul import add_product, product
 from ..ops.tensors import Context, autocast, differentiated, wide_dtype
+from ..ops.torch_kernels import RowResult, RowSpec, block_rows
 
 Weights = Sequence[Tensor | None]
 Replay = Callable[[Tensor, Weights], Tensor]

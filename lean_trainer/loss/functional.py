@@ -14,8 +14,8 @@ from torch import Tensor
 from transformers.utils import ModelOutput
 
 from ..core import MicroBatches, Routed
-from ..ops.cross_entropy import RowSpec
 from ..ops.tensors import autocast, compute_dtype
+from ..ops.torch_kernels import RowSpec
 from ..saving import Fallback, Switch
 from .chunked import LossInputs, Projection, chunked_loss
 from .head_call import supervised

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from .. import compat
 from ..core import IGNORE
-from ..ops.cross_entropy import RowSpec
 from ..ops.tensors import Context, differentiated, wide_dtype
+from ..ops.torch_kernels import RowSpec
 from ..ops.twins import unwatched
 from ..saving import Record, Switch
 from .chunked import LossInputs, Projection, Weights, chunked_argmax, chunked_loss

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from ..utils.system import on_device_of, refusal
 from .agree import Bounds
-from .cross_entropy import RowResult, RowSpec, torch_row_step
-from .layers import Activation, Gate, Rotate, Rotation, rope, torch_rotate
+from .torch_kernels import Activation, Gate, Rotate, Rotation, RowResult, RowSpec, rope, torch_rotate, torch_row_step
 
 RowStep = Callable[[Tensor, Tensor, RowSpec, float | None], RowResult]
 Function = TypeVar("Function")

@@ -21,8 +21,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..utils.system import on_device_of
-from .cross_entropy import RowResult, RowSpec
-from .layers import Gate, Rotation
+from .torch_kernels import Gate, Rotation, RowResult, RowSpec
 
 _MAX_BLOCK = 4096
 _MAX_GATE_BLOCK = 2048

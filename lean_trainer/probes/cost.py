@@ -17,8 +17,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from .. import compat
 from ..core import Repeat, RunContext
-from ..memory.checkpointing import Checkpointing, Tiling
 from ..memory.footprint import DEVICE_RESERVE, Footprint, Head, footprint, head_cost
+from ..memory.layer_scope import Checkpointing, Tiling
 from ..memory.placement import Tiers
 from ..modules.parts import find_head, input_embeddings, lora_layers, text_config
 from ..modules.trial import trial, without_repeats

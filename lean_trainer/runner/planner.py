@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from ..config import format_bytes, parse_bytes
 from ..core import Counted, MemoryPolicy, MicroBatch, Pack, Regrouped, RunContext, Shape
 from ..loss.chunked import default_chunk_tokens
-from ..memory.checkpointing import Remedies
-from ..memory.layer_scope import LayerScope
+from ..memory.layer_scope import LayerScope, Remedies
 from ..memory.placement import Tiers
 from ..modules.parts import find_backbone
 from ..plan import Notices

@@ -20,7 +20,7 @@ from ..layers.fused import FusedLayers
 from ..layers.lora import FusedLora
 from ..loss.functional import ASKING_FOR_ROUTER_LOGITS, with_router_logits
 from ..loss.head import FusedLoss
-from ..memory.checkpointing import Checkpointing, Offload, Remedies, Tiling
+from ..memory.layer_scope import Checkpointing, Offload, Remedies, Tiling
 from ..modules.forwards import own_forward, swap_forward
 from ..modules.parts import ends_in_slices, keep_4bit_trainable, without_peft
 from ..ops.twins import Unwatched

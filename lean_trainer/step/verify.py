@@ -39,6 +39,7 @@ from .run import Run, other_models, read_context, start_run
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
+
 _FP16_SCALE = 256.0
 _STOCK = "this is the stock way"
 

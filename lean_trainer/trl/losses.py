@@ -19,8 +19,8 @@ from ..loss.head_call import CrossEntropy, Terms
 from ..loss.lazy import LazyTensor, materialize
 from ..modules.forwards import own_forward, swap_forward
 from ..modules.parts import find_backbone, text_config, without_peft
-from ..ops.cross_entropy import RowSpec
 from ..ops.tensors import autocast, compute_dtype
+from ..ops.torch_kernels import RowSpec
 from ..plan import counted
 from ..probes.backbone import ROUTER_LOSS
 from ..saving import Counts, Decision, Record, Saving, Switch, switched_off

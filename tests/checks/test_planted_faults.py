@@ -13,7 +13,7 @@ from lean_trainer.memory import activations as hooks
 from lean_trainer.memory import layer_scope, tiling
 from lean_trainer.modules.forwards import swap_forward
 from lean_trainer.ops import attention
-from lean_trainer.ops import layers as rope
+from lean_trainer.ops import torch_kernels as rope
 from lean_trainer.runner import batcher as packing
 from lean_trainer.runner import outputs
 from lean_trainer.saving import Fallback, Saving

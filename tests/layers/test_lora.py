@@ -124,7 +124,7 @@ def test_rms_norms_are_found_by_what_they_compute(model_type, count):
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma2", "qwen3"])
 def test_norms_match_across_their_blocks_of_rows(model_type, monkeypatch):
-    monkeypatch.setattr("lean_trainer.ops.layers.block_rows", lambda width, device: 7)
+    monkeypatch.setattr("lean_trainer.ops.torch_kernels.block_rows", lambda width, device: 7)
     model = tiny_model(model_type, num_hidden_layers=2)
     assert_same(step(model, True)[0], step(model, False)[0])
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lean_trainer.ops import kernel_choice as kernels
-from lean_trainer.ops.cross_entropy import RowSpec, block_rows, torch_row_step
+from lean_trainer.ops.torch_kernels import RowSpec, block_rows, torch_row_step
 
 from ..helpers import run_python
 

@@ -7,8 +7,7 @@ import torch
 
 from lean_trainer.ops import kernel_choice as kernels
 from lean_trainer.ops import triton_kernels as triton_gate
-from lean_trainer.ops.cross_entropy import RowSpec, torch_row_step
-from lean_trainer.ops.layers import ACTIVATIONS, Rotation, rope, torch_rotate
+from lean_trainer.ops.torch_kernels import ACTIVATIONS, Rotation, RowSpec, rope, torch_rotate, torch_row_step
 from lean_trainer.ops.triton_kernels import rope_kernel, row_kernel, triton_rotate, triton_row_step
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
