@@ -211,7 +211,9 @@ def is_in_backward() -> bool:
 def targets_of_mean(nll_node: Any) -> Tensor | None:
     """The number of targets of an `nll_loss` node that takes an unweighted mean."""
     is_mean = nll_node._saved_reduction == 1 and nll_node._saved_weight is None
-    return nll_node._saved_total_weight if is_mean else None
+    if not is_mean:
+        return None
+    return nll_node._saved_total_weight
 
 
 def assert_without_waiting(condition: Tensor, message: str) -> None:
@@ -279,7 +281,9 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def cpu_has_instructions_for(dtype: torch.dtype) -> bool:
-    return _bound.has_avx512_bf16() if dtype == torch.bfloat16 else _bound.has_amx_fp16()
+    if dtype == torch.bfloat16:
+        return _bound.has_avx512_bf16()
+    return _bound.has_amx_fp16()
 
 
 LOADER_START = "_get_iterator"  # the method with which a DataLoader begins a pass
@@ -350,7 +354,9 @@ post_expert_norm_of: Callable[[nn.Module], Callable[[Tensor, Tensor], Tensor]] =
 
 def checkpointing_flag(args: Any) -> str:
     """The name of the switch in `TrainingArguments`. Retired with transformers 5.17, which has only the old one."""
-    return "activation_checkpointing" if hasattr(args, "activation_checkpointing") else "gradient_checkpointing"
+    if hasattr(args, "activation_checkpointing"):
+        return "activation_checkpointing"
+    return "gradient_checkpointing"
 
 
 def counts_shifted_labels(trainer: Any) -> bool:
@@ -384,7 +390,9 @@ def kernel_functions(module: nn.Module) -> dict[str, nn.Module]:
 def default_kernels() -> dict[str, Any]:
     from transformers.integrations import hub_kernels
 
-    return hub_kernels.get_kernel_mapping_transformers() if hub_kernels.is_kernels_available() else {}
+    if not hub_kernels.is_kernels_available():
+        return {}
+    return hub_kernels.get_kernel_mapping_transformers()
 
 
 def loaded_kernel(repository: object) -> type[nn.Module] | None:

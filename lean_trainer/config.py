@@ -24,7 +24,9 @@ def parse_bytes(size: object, name: str = "memory_budget") -> int:
 
 
 def format_bytes(size: float) -> str:
-    return f"{size / 2**30:.2f} GiB" if abs(size) >= 2**30 else f"{size / 2**20:.{0 if size >= 2**23 else 1}f} MiB"
+    if abs(size) >= 2**30:
+        return f"{size / 2**30:.2f} GiB"
+    return f"{size / 2**20:.{0 if size >= 2**23 else 1}f} MiB"
 
 
 def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:

@@ -151,7 +151,9 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
     def get_train_dataloader(self) -> Any:
         """A stream that `verify` or `preview` has read from keeps its loader, which hands on what was read."""
         dataset, loader = self.__dict__.pop(PEEKED_LOADER, (None, None))
-        return super().get_train_dataloader() if loader is None or dataset is not self.train_dataset else loader
+        if loader is None or dataset is not self.train_dataset:
+            return super().get_train_dataloader()
+        return loader
 
     def _get_dataloader(self, dataset: object, *args: object, **kwargs: object) -> Any:
         is_users_loss = contract_of(self).overrides("compute_loss")

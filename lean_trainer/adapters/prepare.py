@@ -94,8 +94,9 @@ def _choose_trainable(
     if first & last and {embeddings, head} == {True, False}:
         raise ValueError("The embeddings and head are one tied weight; give train_embeddings and train_head one value.")
     for group, train in ((_weights(norms), train_norms), (first, embeddings), (last, head)):
-        for parameter in group if train is not None else ():
-            parameter.requires_grad_(bool(train))
+        if train is not None:
+            for parameter in group:
+                parameter.requires_grad_(bool(train))
     return {parameter for parameter in model.parameters() if parameter.requires_grad}
 
 
@@ -134,7 +135,9 @@ class _Cast:
             return None
         if isinstance(module, nn.Linear) and autocast_dtype(x.device):
             return None
-        return x.to(self.dtype) if output is not None else (x.to(self.dtype), *args[1:])
+        if output is not None:
+            return x.to(self.dtype)
+        return (x.to(self.dtype), *args[1:])
 
 
 def mend_precision(model: nn.Module, accelerator: Accelerator) -> None:

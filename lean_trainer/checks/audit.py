@@ -43,10 +43,11 @@ _PLAIN_KEYS = {"input_ids", "attention_mask", "labels"}
 def _real_sequences(model: nn.Module, batches: Sequence[Any]) -> Iterator[np.ndarray]:
     usable = [each for each in batches if isinstance(each, Mapping) and getattr(each.get("input_ids"), "ndim", 0) == 2]
     vocab, pad = input_vocab(model) or 0, getattr(getattr(model, "config", None), "pad_token_id", None)
-    for host in to_host(usable[: len(_FOREIGN_LENGTHS)]) if usable else ():
-        ids, mask = host["input_ids"], host.get("attention_mask", np.ones(()))
-        real = (ids >= 0) & (ids < vocab) & (ids != pad) & (mask != 0 if mask.shape == ids.shape else True)
-        yield from (row[kept] for row, kept in zip(ids, real, strict=True) if kept.any())
+    if usable:
+        for host in to_host(usable[: len(_FOREIGN_LENGTHS)]):
+            ids, mask = host["input_ids"], host.get("attention_mask", np.ones(()))
+            real = (ids >= 0) & (ids < vocab) & (ids != pad) & (mask != 0 if mask.shape == ids.shape else True)
+            yield from (row[kept] for row, kept in zip(ids, real, strict=True) if kept.any())
 
 
 def audit_sequences(model: nn.Module, found: Capabilities, batches: Sequence[Any]) -> list[TokenSequence]:
@@ -79,7 +80,8 @@ def audit(known: Knowledge, batches: Sequence[Batch], with_recompute: bool) -> b
     policy, device = known.savings.policy, known.context.device
     comparison = _Audit(known, audit_sequences(known.subject.model, known.capabilities, batches), with_recompute)
     left_out = [policy.regroup, policy.share_prefixes, policy.unpad, policy.fused_experts]
-    left_out += () if with_recompute else policy.remedies
+    if not with_recompute:
+        left_out += policy.remedies
     common = [saving for saving in policy.all if saving not in left_out]
     if not comparison.start(common):
         return False
@@ -116,8 +118,11 @@ class _Audit:
         with without_repeats(self.known.watcher.origin.repeats):
             nodes = Nodes(self.model, self.device)
         pieces: dict[Saving, list[nn.Module]] = {}
-        for saving in () if self.known.context.sharding else filter(lambda each: each.is_on, savings):
-            pieces[saving] = nodes.replaced(partial(self._only, list(pieces)), partial(self._only, [*pieces, saving]))
+        if not self.known.context.sharding:
+            for saving in filter(lambda each: each.is_on, savings):
+                pieces[saving] = nodes.replaced(
+                    partial(self._only, list(pieces)), partial(self._only, [*pieces, saving])
+                )
         with nodes.noting_inputs([module for modules in pieces.values() for module in modules]):
             expected = self._run(())
         if not all_agree(not self.was_random or bool(self.known.watcher.origin.foreign), self.device):
@@ -187,9 +192,13 @@ class _Audit:
         ]
         has_extra_terms, has_failed, differs = map(any, gather(kinds, self.device))
         if has_extra_terms or not differs:
-            return EXTRA_TERMS if has_extra_terms else None
+            if not has_extra_terms:
+                return None
+            return EXTRA_TERMS
         reason = problem.reason if problem else "the audit found a difference on another rank"
-        return Fallback((), reason) if has_failed else _Mismatch((), reason)
+        if has_failed:
+            return Fallback((), reason)
+        return _Mismatch((), reason)
 
     def _mismatch(self, got: _Result, margin: float = 1.0) -> _Mismatch | None:
         errors = [compare(got.value, self.expected.value).total]

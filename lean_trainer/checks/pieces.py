@@ -196,7 +196,8 @@ def _few_experts(layer: nn.Module, count: int, device: torch.device, is_stock: b
             table = compat.own_parameters(module)
             twin = nn.Parameter(value.detach().to(device), table[name].requires_grad)
             stack.enter_context(swap_item(table, name, twin))
-            trained += [twin] if twin.requires_grad else []
+            if twin.requires_grad:
+                trained.append(twin)
         if is_stock and compat.experts_name(experts.config) != "eager":
             stack.enter_context(swap(experts.config, compat.EXPERTS_NAME, "eager"))
         yield trained

@@ -97,7 +97,9 @@ def flat_dataset(dataset: Any) -> Any:
     """One row for each sequence."""
     if isinstance(dataset, list):
         return flatten(dataset)
-    return dataset.map(_flat_columns, batched=True) if has_nested_features(dataset) else dataset
+    if not has_nested_features(dataset):
+        return dataset
+    return dataset.map(_flat_columns, batched=True)
 
 
 def _flat_columns(columns: Mapping[str, Sequence[Any]]) -> dict[str, list[Any]]:
@@ -237,17 +239,20 @@ def _learns_the_prompt(learnt: Tensor, ids: Tensor, labels: Tensor) -> bool:
 def _read(rows: object) -> list[_Given]:
     """Empty unless every row has token ids."""
     given = []
-    for row in flatten(rows) if isinstance(rows, list) else ():
-        ids = _as_tokens(row.get("input_ids")) if isinstance(row, Mapping) else None
-        if ids is None:
-            return []
-        given.append((ids, _as_tokens(row.get("labels"))))
+    if isinstance(rows, list):
+        for row in flatten(rows):
+            ids = _as_tokens(row.get("input_ids")) if isinstance(row, Mapping) else None
+            if ids is None:
+                return []
+            given.append((ids, _as_tokens(row.get("labels"))))
     return given
 
 
 def _as_tokens(value: Any) -> Tensor | None:
     is_flat_list = isinstance(value, list | tuple) and bool(value) and isinstance(value[0], int)
-    return torch.as_tensor(value).clone() if is_flat_list or getattr(value, "ndim", 0) == 1 else None
+    if is_flat_list or getattr(value, "ndim", 0) == 1:
+        return torch.as_tensor(value).clone()
+    return None
 
 
 def _in_their_places(given: Sequence[_Given], ids: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -256,7 +261,8 @@ def _in_their_places(given: Sequence[_Given], ids: Tensor) -> tuple[Tensor, Tens
         return None
     own, is_inside = torch.full_like(ids, IGNORE), torch.zeros_like(ids, dtype=torch.bool)
     for row, (tokens, labels) in enumerate(given):
-        labels = tokens if labels is None else labels
+        if labels is None:
+            labels = tokens
         if len(labels) != len(tokens) or ((labels != tokens) & (labels != IGNORE)).any():
             return None
         length = min(len(tokens), ids.shape[1])

@@ -90,7 +90,9 @@ def _read_file(path: Path) -> Iterable[Row]:
         raise ValueError(f"{path} cannot be read: {error}. Check that it is whole and has rows.") from None
     if kind == "text":
         return [Row({"text": "".join(lines)})]
-    return _json_rows(path, lines) if kind == "json" else _csv_rows(path, lines)
+    if kind == "json":
+        return _json_rows(path, lines)
+    return _csv_rows(path, lines)
 
 
 def _parquet_rows(path: Path) -> Iterable[Row]:
@@ -113,7 +115,9 @@ def _json_rows(path: Path, lines: Sequence[str]) -> list[Row]:
                 "a list of rows, or one row on each line."
             ) from None
         return rows
-    return _rows_within(path, documents[0]) if len(documents) == 1 else documents
+    if len(documents) != 1:
+        return documents
+    return _rows_within(path, documents[0])
 
 
 def _documents(text: str) -> Iterator[Row]:
@@ -151,7 +155,9 @@ def _rows_within(path: Path, document: Row) -> list[Row]:
     lists = [key for key, each in value.items() if isinstance(each, list) and each and isinstance(each[0], dict | list)]
     if len(lists) > 1:
         raise ValueError(f"{path} holds several lists of rows, under {lists}. Load it, and pass one of them.")
-    return [Row(each) for each in value[lists[0]]] if lists else [document]
+    if not lists:
+        return [document]
+    return [Row(each) for each in value[lists[0]]]
 
 
 def _by_columns(table: dict[str, Any]) -> list[Row]:

@@ -229,7 +229,9 @@ class Columns:
     def take(self, *names: str) -> Any:
         """The first of these that is filled, or None."""
         name = next((name for name in names if self.peek(name) is not None), None)
-        return None if name is None else self.unread.pop(self.given[name])
+        if name is None:
+            return None
+        return self.unread.pop(self.given[name])
 
 
 def read_row(columns: Columns) -> Chat | str:
@@ -274,7 +276,9 @@ def _as_messages(value: object) -> object:
         parsed = decoded(value, "it")
     except UnusableRowError:
         return value
-    return parsed if is_conversation(parsed) and all("content" in each for each in parsed) else value
+    if is_conversation(parsed) and all("content" in each for each in parsed):
+        return parsed
+    return value
 
 
 def _read_conversation(columns: Columns) -> list[Message] | None:
@@ -315,7 +319,9 @@ def _read_history(columns: Columns) -> list[Message]:
     if not isinstance(history, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
         raise UnusableRowError("`history` must be a list of pairs of a question and its answer")
     turns = [(role, text) for pair in history for role, text in zip(("user", "assistant"), pair, strict=True)]
-    return read_messages([{"role": role, "content": text} for role, text in turns]) if turns else []
+    if not turns:
+        return []
+    return read_messages([{"role": role, "content": text} for role, text in turns])
 
 
 def _read_text(columns: Columns) -> str:

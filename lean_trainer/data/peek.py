@@ -34,11 +34,12 @@ def is_indexed(loader: DataLoader) -> bool:
 def _scratch(collator: Callable[..., Any]) -> Any:
     """A copy whose own random generators may advance. Trainer keeps the user's collator in `data_collator`."""
     twin = copy.copy(collator)
-    for name, value in getattr(twin, "__dict__", {}).items() if twin is not collator else ():
-        if isinstance(value, torch.Generator | random.Random | np.random.Generator | np.random.RandomState):
-            vars(twin)[name] = copy.deepcopy(value)
-        elif name == "data_collator":
-            vars(twin)[name] = _scratch(value)
+    if twin is not collator:
+        for name, value in getattr(twin, "__dict__", {}).items():
+            if isinstance(value, torch.Generator | random.Random | np.random.Generator | np.random.RandomState):
+                vars(twin)[name] = copy.deepcopy(value)
+            elif name == "data_collator":
+                vars(twin)[name] = _scratch(value)
     return twin
 
 
@@ -78,7 +79,9 @@ def longest_sequence(loader: Any) -> Any:
 def lengths_of_rows(dataset: Any) -> list[int]:
     """Of each row's longest sequence, in `input_ids` or TRL's columns. Empty if that would run the user's code."""
     if isinstance(dataset, list):
-        return [max(map(_length, flatten([row]))) for row in dataset] if all(type(x) is dict for x in dataset) else []
+        if not all(type(x) is dict for x in dataset):
+            return []
+        return [max(map(_length, flatten([row]))) for row in dataset]
     if not hasattr(dataset, "with_format") or dataset.format["type"] == "custom":
         return []
     names = [name for name in ("input_ids", "prompt_ids", *_ANSWERS) if name in dataset.column_names]
@@ -94,7 +97,9 @@ def lengths_of_rows(dataset: Any) -> list[int]:
 
 def _length(row: dict[str, Any]) -> int:
     def length(name: str) -> int:
-        return len(row[name]) if hasattr(row.get(name), "__len__") else 0
+        if not hasattr(row.get(name), "__len__"):
+            return 0
+        return len(row[name])
 
     return length("prompt_ids") + max(map(length, ("input_ids", *_ANSWERS)))
 
@@ -202,7 +207,8 @@ def first_batches(loader: Any, count: int) -> list[Any]:
         stack.enter_context(swap(base, "persistent_workers", False))
         if is_stream(loader):
             rewind = getattr(vars(base).get(compat.LOADER_START), "__self__", None)
-            rewind = rewind if isinstance(rewind, _Rewind) else _Rewind(loader)
+            if not isinstance(rewind, _Rewind):
+                rewind = _Rewind(loader)
             rewind.is_peeking = True
             stack.callback(setattr, rewind, "is_peeking", False)
         else:

@@ -129,7 +129,9 @@ class Preview:
     def _repr_html_(self) -> str:
         def stretch(text: str, learnt: bool) -> str:
             text = html.escape(printable(text)).replace("\\n", "\\n\n")
-            return f"<mark>{text}</mark>" if learnt else text
+            if not learnt:
+                return text
+            return f"<mark>{text}</mark>"
 
         blocks = ("".join(stretch(*run) for run in runs) for runs in self.shown)
         body = "".join(f'<pre style="white-space: pre-wrap">{block}</pre><hr>' for block in blocks)

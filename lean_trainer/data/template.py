@@ -221,7 +221,9 @@ class Template:
         whole = ATOM.findall(self._tried(self.form, _THINKING_AND_CALLING))
         start = common_length(whole, without)
         added = "".join(whole[start : start + len(whole) - len(without)])
-        return added if re.fullmatch(rf"({TAG}).*{_WHY}\s*({TAG})\s*", added, re.DOTALL) else ""
+        if not re.fullmatch(rf"({TAG}).*{_WHY}\s*({TAG})\s*", added, re.DOTALL):
+            return ""
+        return added
 
     def reasoning_block(self, message: Message) -> str:
         """The reasoning between its tags, for a turn from which the template cuts it."""
@@ -239,7 +241,9 @@ class Template:
         after = ATOM.findall(self._tried(self.form, _PLAIN[:2]).partition(_ANSWER)[2])
         shared = "".join(tail[len(tail) - common_length(tail[::-1], after[::-1]) :])
         rest = re.split(TAG, shared, maxsplit=1)[-1]  # after the tag that closes a turn
-        return rest if re.search(TAG, rest) else ""
+        if re.search(TAG, rest):
+            return rest
+        return ""
 
     @cached_property
     def header(self) -> str:
@@ -275,7 +279,9 @@ class Template:
         if not self.is_tag(last_atom(self.closer)) or not self.after_last_answer.startswith(self.closer):
             return ""
         rest = self.after_last_answer.removeprefix(self.closer)
-        return rest if rest.strip() == self.tokenizer.eos_token else ""
+        if rest.strip() == self.tokenizer.eos_token:
+            return rest
+        return ""
 
     @cached_property
     def added_to_answer(self) -> str:
@@ -295,7 +301,9 @@ class Template:
         if self.added_to_answer:
             return self._next_header(self._tried(self.form, _CALLING).removeprefix(one))
         if last in self.after_last_answer or (self.is_tag(last) and two.count(last) <= one.count(last)):
-            return "" if self.is_tag(last) else self.after_last_answer
+            if self.is_tag(last):
+                return ""
+            return self.after_last_answer
         return self.after_last_answer
 
     def _next_header(self, following: str) -> str:

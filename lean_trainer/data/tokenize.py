@@ -41,7 +41,9 @@ def note_use(template: Template) -> str:
     """Returns the description for a dataset that is labelled with this template."""
     given = template.options.get("chat_template")
     text = _last_used[template.tokenizer] = template.tokenizer.get_chat_template(given) if given else None
-    return DESCRIPTION if text is None else DESCRIPTION + _MARK + text
+    if text is None:
+        return DESCRIPTION
+    return DESCRIPTION + _MARK + text
 
 
 def trained_template(dataset: Any, tokenizer: object) -> str | None:
@@ -56,7 +58,9 @@ def trained_template(dataset: Any, tokenizer: object) -> str | None:
     template = Template(tokenizer, {"chat_template": text})
     shown = "".join(template.tokenizer.decode(row["input_ids"]).split())
     parts = ["".join(part.split()) for part in (template.header, template.after_last_answer)]
-    return text if all(part in shown for part in parts) else None
+    if all(part in shown for part in parts):
+        return text
+    return None
 
 
 def tokenize_dataset(
@@ -169,10 +173,14 @@ class _Job:
         return tokens
 
     def _started(self, ids: list[int]) -> list[int]:
-        return ids if ids[: len(self.start)] == self.start else self.start + ids
+        if ids[: len(self.start)] == self.start:
+            return ids
+        return self.start + ids
 
     def _ended(self, ids: list[int]) -> list[int]:
-        return ids if ids[-1:] == self.end else ids + self.end
+        if ids[-1:] == self.end:
+            return ids
+        return ids + self.end
 
     def _pieces(self, text: str) -> list[np.ndarray]:
         """Nothing predicts a sequence's first token, so each piece starts with BOS or else repeats the one before."""

@@ -77,7 +77,9 @@ def _tool_name(tool: Any) -> str:
     if callable(tool):
         return tool.__name__
     function = tool.get("function") if isinstance(tool, dict) else None
-    return str(function.get("name", "")) if isinstance(function, dict) else ""
+    if not isinstance(function, dict):
+        return ""
+    return str(function.get("name", ""))
 
 
 class _Conversation:

@@ -131,7 +131,9 @@ def _is_plain(weight: object) -> bool:
 
 def _active(wrapper: Any) -> list[str]:
     is_idle = wrapper.disable_adapters or wrapper.merged
-    return [] if is_idle else [name for name in wrapper.active_adapters if name in wrapper.lora_A]
+    if is_idle:
+        return []
+    return [name for name in wrapper.active_adapters if name in wrapper.lora_A]
 
 
 class FusedStacks(FusedForward):

@@ -92,7 +92,9 @@ class Restore:
         if not self.count:
             return None
         x = saved[0] if self.recomputation is None else self.recomputation.read(saved, self.dtype)
-        return None if x is None else x.reshape(-1, x.shape[-1])
+        if x is None:
+            return None
+        return x.reshape(-1, x.shape[-1])
 
 
 def keep_input(x: Tensor, dtype: torch.dtype, needed: bool) -> tuple[Tensor, tuple[Tensor | None, ...], Restore]:

@@ -214,7 +214,8 @@ class FusedLayers(Saving):
         ]
         modules = [*(forward.module for forward in self.forwards), *activations]
         self.settings = [(vars(module), name, value) for module in modules for name, value in plain_settings(module)]
-        self.forwards += [] if self.obstacle else rope_forwards(self.model, self.foreign)
+        if not self.obstacle:
+            self.forwards += rope_forwards(self.model, self.foreign)
 
     def installed(self, record: Record) -> AbstractContextManager[None]:
         if any(attributes.get(name) is not value for attributes, name, value in self.settings):

@@ -39,7 +39,9 @@ class Form:
     activation: Activation
 
     def halves(self, wide: Sequence[Tensor]) -> Sequence[Tensor]:
-        return wide if len(wide) == 2 else wide[0].chunk(2, -1)
+        if len(wide) == 2:
+            return wide
+        return wide[0].chunk(2, -1)
 
 
 Mlps = list[tuple[nn.Module, Form]]

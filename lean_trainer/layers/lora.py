@@ -91,7 +91,8 @@ class LinearCall(NamedTuple):
         weight, bias, down, up, up_bias = operands
         if up_bias is not None:
             bias = up_bias * self.scale if bias is None else bias + up_bias * self.scale
-        bias = None if bias is None else bias.to(self.dtype)
+        if bias is not None:
+            bias = bias.to(self.dtype)
         if down is None or up is None:
             return sum_of_products(rows, self._weight(weight).T, bias), (weight, None, None, None, None)
         dropped, kept = _dropout(rows, self.dropout)
@@ -126,11 +127,15 @@ class LinearCall(NamedTuple):
 
 
 def _dropout(rows: Tensor, rate: float) -> tuple[Tensor, Tensor | None]:
-    return torch.native_dropout(rows, rate, True) if rate else (rows, None)
+    if not rate:
+        return (rows, None)
+    return torch.native_dropout(rows, rate, True)
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+    if tensor.dtype == dtype:
+        return tensor
+    return tensor.to(dtype)
 
 
 class BaseLayer:
@@ -152,7 +157,9 @@ class BaseLayer:
         """How to run the layer on `x` with no adapter, or None if its own code has to."""
         operands = self.operands()
         call = self.call(x, operands)
-        return None if call is None else (call, operands)
+        if call is None:
+            return None
+        return (call, operands)
 
     def call(self, x: Tensor, operands: Operands, scale: float = 1.0, dropout: float = 0.0) -> LinearCall | None:
         """None if the layer's own code has to run on this input."""
@@ -186,7 +193,9 @@ def why_layers_stay(context: RunContext) -> str | None:
     """Why no layer of this run can be fused."""
     if context.sharding:
         return f"{context.sharding} shards the weights; DDP and ZeRO-2 allow fused layers"
-    return "torch.compile fuses these layers itself" if context.compiled else context.unsupported
+    if not context.compiled:
+        return context.unsupported
+    return "torch.compile fuses these layers itself"
 
 
 class FusedLora(Saving):
@@ -314,7 +323,9 @@ class FusedLayer(FusedForward):
             return self.run_stock(x, *args, **kwargs)
         call, operands = prepared
         output = _Lora.apply(call, x, *operands)
-        return output if call.output_dtype == call.dtype else output.to(call.output_dtype)
+        if call.output_dtype == call.dtype:
+            return output
+        return output.to(call.output_dtype)
 
 
 class _Lora(torch.autograd.Function):

@@ -110,7 +110,9 @@ class LinearPass:
         if not want_hidden:
             return None
         part = product(gradient, self.weight)
-        return part if row_weights is None else part * row_weights
+        if row_weights is None:
+            return part
+        return part * row_weights
 
 
 class ReplayPass:
@@ -166,7 +168,9 @@ class LossInputs:
     @property
     def gain(self) -> float:
         """What the row step multiplies the gradient of the logits by."""
-        return _FP16_GAIN if self.projection.dtype == torch.float16 and self.spec.class_weight is None else 1.0
+        if self.projection.dtype == torch.float16 and self.spec.class_weight is None:
+            return _FP16_GAIN
+        return 1.0
 
     def chunks(self) -> list[slice]:
         """Equal parts, so that no last chunk of a few rows pays for reading the whole head."""
@@ -258,12 +262,15 @@ def _dense_losses(inputs: LossInputs, hidden: Tensor, *weights: Tensor | None) -
     spec = inputs.spec
     logits = inputs.projection.dense(hidden[inputs.rows], weights)[:, inputs.columns]
     logits = logits.to(wide_dtype(logits.dtype)) * spec.scale
-    logits = logits if spec.cap is None else logits.tanh() * spec.cap
+    if spec.cap is not None:
+        logits = logits.tanh() * spec.cap
     losses = F.cross_entropy(
         logits, inputs.targets, spec.class_weight, reduction="none", label_smoothing=spec.smoothing
     )
     own = _own_weights(inputs, slice(None), losses.detach())
-    return losses if own is None else losses * own
+    if own is None:
+        return losses
+    return losses * own
 
 
 def _scale_(tensor: Tensor, factor: Tensor | None) -> Tensor:
@@ -278,7 +285,9 @@ def _scale_(tensor: Tensor, factor: Tensor | None) -> Tensor:
 
 
 def _sum_dtype(inputs: LossInputs, hidden: Tensor) -> torch.dtype:
-    return wide_dtype(hidden.dtype) if inputs.is_shared or hidden.dtype == torch.float16 else hidden.dtype
+    if inputs.is_shared or hidden.dtype == torch.float16:
+        return wide_dtype(hidden.dtype)
+    return hidden.dtype
 
 
 def _weighted_sum(inputs: LossInputs, hidden: Tensor, of_rows: Tensor, weights: Tensor) -> Tensor:
@@ -329,7 +338,9 @@ def _own_weights(inputs: LossInputs, chunk: slice, loss: Tensor) -> Tensor | Non
     weights = loss.neg().exp() if inputs.dft_weighting else None
     if inputs.counts is None:
         return weights
-    return inputs.counts[chunk].to(loss.dtype) if weights is None else weights * inputs.counts[chunk]
+    if weights is None:
+        return inputs.counts[chunk].to(loss.dtype)
+    return weights * inputs.counts[chunk]
 
 
 def _zero_outside_(gradient: Tensor, columns: slice) -> None:

@@ -78,7 +78,9 @@ def fused_linear_cross_entropy(
     loss, _ = chunked_loss(inputs, hidden.reshape(-1, hidden.shape[-1]), (weight, bias), per_token=reduction == "none")
     if reduction == "none":
         losses = loss.new_zeros(labels.numel()).index_copy(0, positions, loss).view(labels.shape)
-        return losses[..., 1:].contiguous() if shift else losses
+        if not shift:
+            return losses
+        return losses[..., 1:].contiguous()
     if reduction == "sum":
         return loss
     if isinstance(num_items, Tensor):

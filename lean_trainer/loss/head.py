@@ -128,7 +128,9 @@ class LazyHead:
         if self.linear and (type(head.weight) in (nn.Parameter, Tensor) or hasattr(head.weight, "on_host")):
             return head.weight, head.bias
         dense = dequantiser(head, self.forward)
-        return None if dense is None else (dense(), head.bias)
+        if dense is None:
+            return None
+        return (dense(), head.bias)
 
     def _dense(self, reason: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.options.note_dense(reason)
@@ -177,7 +179,9 @@ class _Replay:
             for inner, weight in self.dense:
                 stack.enter_context(swap_forward(inner, _DenseForward(inner, weight)))
             logits = self.forward(hidden.reshape(1, -1, hidden.shape[-1]))
-        return logits.view(*hidden.shape[:-1], -1) if _is_logits(logits, hidden) else logits
+        if not _is_logits(logits, hidden):
+            return logits
+        return logits.view(*hidden.shape[:-1], -1)
 
     @torch.no_grad()
     def sample(self, hidden: Tensor) -> Tensor | None:

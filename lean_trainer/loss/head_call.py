@@ -75,7 +75,9 @@ class LogitsView:
     def after(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "LogitsView | None":
         """The view of `logits.<name>(*args, **kwargs)`."""
         rule = _RULES.get(name)
-        return None if rule is None or "out" in kwargs else rule(self, name, args, kwargs)
+        if rule is None or "out" in kwargs:
+            return None
+        return rule(self, name, args, kwargs)
 
 
 def _unchanged(view: LogitsView, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> LogitsView | None:
@@ -126,7 +128,9 @@ def _index(view: LogitsView, name: str, args: Sequence[Any], kwargs: dict[str, A
     elif used >= view.rows.ndim:
         return None
     rows = view.rows[tuple(p.to(view.rows.device) if isinstance(p, Tensor) else p for p in index)]
-    return replace(view, rows=rows, columns=columns, axis=rows.ndim - 1) if columns else None
+    if not columns:
+        return None
+    return replace(view, rows=rows, columns=columns, axis=rows.ndim - 1)
 
 
 def _scale(view: LogitsView, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> LogitsView | None:
@@ -139,7 +143,9 @@ def _scale(view: LogitsView, name: str, args: Sequence[Any], kwargs: dict[str, A
 
 
 def _tanh(view: LogitsView, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> LogitsView | None:
-    return replace(view, cap=1.0) if view.cap is None else None
+    if view.cap is not None:
+        return None
+    return replace(view, cap=1.0)
 
 
 _RULES: dict[str, Callable[[LogitsView, str, Any, Any], LogitsView | None]] = {
@@ -225,7 +231,9 @@ class HeadCall:
                 moved = watch.moved(self.hidden).any(-1).flatten()[rows]
                 watch.set_twin(best, (best + moved) % len(view.columns))
         best = best.view(view.rows.shape).to(view.device)
-        return best if keepdim else best.squeeze(view.axis)
+        if keepdim:
+            return best
+        return best.squeeze(view.axis)
 
     def understands(self, view: LogitsView, target: Tensor, terms: Terms) -> bool:
         """Whether the chunked loss covers this form of `F.cross_entropy`."""
@@ -268,7 +276,8 @@ class HeadCall:
         self, view: LogitsView, anchor: tuple[Tensor, Tensor | None] | None, target: Tensor, terms: Terms
     ) -> CrossEntropy:
         options, weight = self.options, terms.class_weight
-        weight = None if weight is None else weight.to(target.device, wide_dtype(self.projection.dtype))
+        if weight is not None:
+            weight = weight.to(target.device, wide_dtype(self.projection.dtype))
         positions, counts = supervised(target, len(view.columns), terms.ignore_index, options.num_targets)
         number = len(positions)
         if options.repeats is not None and counts is not None and terms.reduction != "none":
@@ -283,7 +292,8 @@ class HeadCall:
         loss, each = chunked_loss(inputs, self.hidden.flatten(0, -2), self.weights, terms.reduction == "none", anchor)
         options.record.counts.logit_rows += len(rows)
 
-        counts = torch.ones_like(targets) if counts is None else counts
+        if counts is None:
+            counts = torch.ones_like(targets)
         if terms.reduction == "none":
             loss = loss.new_zeros(target.numel()).index_copy(0, positions, loss).view(target.shape)
         elif terms.reduction == "mean":

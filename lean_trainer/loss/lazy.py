@@ -143,7 +143,9 @@ class LazyTensor(Tensor):
         return self.value is not None
 
     def as_recipe(self) -> Recipe:
-        return self.recipe if self.requires_grad else Recipe(Tensor.detach, (self.recipe,))
+        if self.requires_grad:
+            return self.recipe
+        return Recipe(Tensor.detach, (self.recipe,))
 
     def detached(self) -> "LazyTensor":
         node = None if self.node is None else Apply(Tensor.detach, ((self.node,), {}), False, None)
@@ -175,7 +177,9 @@ class LazyTensor(Tensor):
                 result = self.call.argmax(self.logits_view, *rest, **kwargs)
             elif (view := self.logits_view.after(name, rest, kwargs)) is not None:
                 result = self.recorded(func if name == "detach" else applied(func, rest, kwargs), [self], view)
-        return derive(self, func, name, args, kwargs) if result is None else result
+        if result is not None:
+            return result
+        return derive(self, func, name, args, kwargs)
 
     def _functional_cross_entropy(
         self,
@@ -216,7 +220,9 @@ class LazyTensor(Tensor):
     def anchor(self) -> tuple[Tensor, Tensor | None] | None:
         """These logits, and the gradient that a fused loss sends them; None if they take no gradient."""
         self.call.has_fused_loss |= self.requires_grad
-        return (self, self.claim()) if self.requires_grad else None
+        if not self.requires_grad:
+            return None
+        return (self, self.claim())
 
     def claim(self) -> Tensor | None:
         """The stride-0 zero, for the first consumer alone: autograd would add two of them into a dense tensor."""
@@ -284,7 +290,8 @@ class LazyTensor(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
-        name = func.__self__.__name__ if name == "__get__" else name
+        if name == "__get__":
+            name = func.__self__.__name__
         if name in _METADATA or (name == "register_hook" and is_wrapper(getattr(args[1], "func", args[1]))):
             with compat.without_subclasses():
                 return func(*args, **kwargs)

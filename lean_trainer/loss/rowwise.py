@@ -65,7 +65,9 @@ class _Whole(_Chunk):
 
     def take(self, original: Tensor, rows: Tensor | None, dtype: torch.dtype | None = None) -> Tensor:
         tensor = self.tensors[id(original)]
-        return tensor if rows is None else tensor.reshape(-1, tensor.shape[-1])[rows.to(tensor.device)]
+        if rows is None:
+            return tensor
+        return tensor.reshape(-1, tensor.shape[-1])[rows.to(tensor.device)]
 
 
 Needs = list[tuple["Node", Tensor]]  # the children, and the rows of each
@@ -127,8 +129,11 @@ class Logits(Node):
             if len(view.columns) < logits.shape[1]:
                 logits = logits[:, view.columns.start : view.columns.stop]
             logits = logits.to(view.device, view.dtype)
-            logits = logits if view.scale == 1 else logits * view.scale
-            return logits if view.cap is None else logits.tanh() * view.cap
+            if view.scale != 1:
+                logits = logits * view.scale
+            if view.cap is None:
+                return logits
+            return logits.tanh() * view.cap
 
     def moved(self, watch: Watch, below: list[Moved]) -> Moved:
         view = self.lazy.logits_view
@@ -150,7 +155,9 @@ class Operand(Node):
 
     def moved(self, watch: Watch, below: list[Moved]) -> Moved:
         moved = watch.moved(self.tensor)
-        return moved.any() if self.rows is None else moved.any(-1).flatten()[self.rows]
+        if self.rows is None:
+            return moved.any()
+        return moved.any(-1).flatten()[self.rows]
 
 
 class Select(Node):
@@ -168,7 +175,9 @@ class Select(Node):
     def moved(self, watch: Watch, below: list[Moved]) -> Moved:
         watch.require_equal(self.rows)
         (moved,) = below
-        return moved[self.rows] if isinstance(moved, Tensor) and moved.ndim else moved
+        if isinstance(moved, Tensor) and moved.ndim:
+            return moved[self.rows]
+        return moved
 
 
 class Apply(Node):
@@ -253,7 +262,8 @@ class Sweep:
         with autocast(rows.device, None):
             for start in range(0, len(rows), self.size):
                 part = _Chunk(given, casts).value(self.node, rows[start : start + self.size])
-                result = part.new_empty(len(rows), part.shape[1]) if result is None else result
+                if result is None:
+                    result = part.new_empty(len(rows), part.shape[1])
                 result[start : start + self.size] = part
         return result
 

@@ -46,7 +46,9 @@ def _own_copies(arguments: object) -> Any:
 
 def _operand(tensor: Any, shape: torch.Size) -> Node | None:
     if _is_lazy(tensor):
-        return tensor.as_node() if tensor.shape == shape else None
+        if tensor.shape != shape:
+            return None
+        return tensor.as_node()
     if tensor.shape[:-1].numel() == 1:
         return Operand(tensor.reshape(tensor.shape[-1:]), None)
     rows = torch.arange(tensor.shape[:-1].numel(), device=tensor.device).view(tensor.shape[:-1])
@@ -62,7 +64,9 @@ def _record(function: Callable[..., Tensor], like: Tensor, *args: object, **kwar
         return None
     arguments = compat.tree_map_only(Tensor, lambda tensor: nodes[id(tensor)], (args, kwargs))
     node = Apply(function, arguments, torch.is_grad_enabled(), autocast_dtype(like.device))
-    return node if len(node.routes) <= _MOST_ROUTES else None
+    if len(node.routes) <= _MOST_ROUTES:
+        return node
+    return None
 
 
 def _map(function: Callable[..., Tensor], like: Any, *args: object, **kwargs: object) -> Any:
@@ -113,7 +117,9 @@ def derive(like: Any, func: Callable[..., Any], name: str, args: tuple[Any, ...]
     if name in _REDUCTIONS:
         return _reduction(name, *args, **kwargs)
     rule = _RULES.get(name)
-    return None if rule is None else rule(func, like, *args, **kwargs)
+    if rule is None:
+        return None
+    return rule(func, like, *args, **kwargs)
 
 
 def _is_last(tensor: Tensor, dim: int | None) -> bool:
@@ -137,15 +143,21 @@ def _reduction(name: str, x: Any, dim: Any = None, keepdim: bool = False, **othe
         return _map(lambda *parts: function(torch.stack(parts), 0), x.stacked[0], *x.stacked)
     if dim is None and name in ("sum", "mean"):
         rows = _reduction(name, x, -1, **other)
-        return None if rows is None else function(rows)
+        if rows is None:
+            return None
+        return function(rows)
     result = _reduce(partial(function, dim=-1, keepdim=True), x, x) if _is_last(x, dim) else None
-    return result if result is None or keepdim else result.squeeze(-1)
+    if result is None or keepdim:
+        return result
+    return result.squeeze(-1)
 
 
 def _softmax(
     func: Callable[..., Any], like: Tensor, x: Tensor, dim: int | None = None, *args: object, **kwargs: object
 ) -> Tensor | None:
-    return _map(lambda rows: func(rows, -1, *args, **kwargs), x, x) if _is_last(x, dim) else None
+    if not _is_last(x, dim):
+        return None
+    return _map(lambda rows: func(rows, -1, *args, **kwargs), x, x)
 
 
 def _gather(
@@ -155,14 +167,18 @@ def _gather(
         return None
     if index.shape[:-1] != x.shape[:-1]:  # gather reads only as many rows as the index has
         fits = all(size <= most for size, most in zip(index.shape[:-1], x.shape, strict=False))
-        return x[tuple(map(slice, index.shape[:-1]))].gather(-1, index) if fits else None
+        if not fits:
+            return None
+        return x[tuple(map(slice, index.shape[:-1]))].gather(-1, index)
     return _reduce(lambda rows, columns: rows.gather(-1, columns.expand(len(rows), -1)), x, x, index)
 
 
 def _take_along_dim(
     func: Callable[..., Any], like: Tensor, x: Tensor, indices: Tensor, dim: int | None = None
 ) -> Tensor | None:
-    return _gather(func, like, x, dim, indices) if indices.shape[:-1] == x.shape[:-1] else None
+    if indices.shape[:-1] != x.shape[:-1]:
+        return None
+    return _gather(func, like, x, dim, indices)
 
 
 def _max(
@@ -180,7 +196,9 @@ def _kl_div(
 ) -> Tensor | None:
     terms = _map(partial(func, reduction="none", **other), like, x, target)
     if terms is None or reduction == "none" or (other.get("size_average"), other.get("reduce")) != (None, None):
-        return terms if reduction == "none" else None
+        if reduction == "none":
+            return terms
+        return None
     return terms.sum() / {"sum": 1, "batchmean": len(x), "mean": like.numel()}[reduction]
 
 
@@ -196,7 +214,11 @@ def _class_loss(
     else:
         losses = _reduce(lambda rows, wanted: each(rows, wanted.view(-1))[:, None], like, x, target[:, None])
     if losses is None or reduction != "mean":
-        return None if losses is None else losses.sum() if reduction == "sum" else losses[:, 0]
+        if losses is None:
+            return None
+        if reduction == "sum":
+            return losses.sum()
+        return losses[:, 0]
     if is_soft:
         return losses.mean()
     count = (target != other.get("ignore_index", -100)).sum()
@@ -222,7 +244,9 @@ def _pick(which: Tensor, *parts: Tensor) -> Tensor:
 
 
 def _unbind(func: Callable[..., Any], like: Tensor, x: Tensor, dim: int = 0) -> tuple[Tensor, ...] | None:
-    return tuple(x[index] for index in range(len(x))) if dim == 0 and x.ndim > 2 else None
+    if dim == 0 and x.ndim > 2:
+        return tuple(x[index] for index in range(len(x)))
+    return None
 
 
 def _split(
@@ -230,7 +254,8 @@ def _split(
 ) -> Any:
     if dim != 0 or other or type(size) is not int:
         return None
-    size = -(-len(x) // size) if func.__name__ == "chunk" else size
+    if func.__name__ == "chunk":
+        size = -(-len(x) // size)
     return tuple(x[start : start + size] for start in range(0, len(x), size))
 
 

@@ -84,7 +84,8 @@ class Offloader:
         span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
         data = tensor.detach().as_strided((span,), (1,)).view(torch.uint8)
         parcel = self.store.put(data)
-        self.bytes_moved += 0 if parcel is None else len(data)
+        if parcel is not None:
+            self.bytes_moved += len(data)
         return parcel
 
 

@@ -118,7 +118,9 @@ def is_ram_backed(folder: str | os.PathLike[str]) -> bool:
 def default_folder() -> str:
     """The temporary folder, or /var/tmp where that one is kept in memory."""
     usual = tempfile.gettempdir()
-    return "/var/tmp" if is_ram_backed(usual) and os.access("/var/tmp", os.W_OK) else usual
+    if is_ram_backed(usual) and os.access("/var/tmp", os.W_OK):
+        return "/var/tmp"
+    return usual
 
 
 def mapped_copy(data: Tensor, folder: str) -> Tensor:

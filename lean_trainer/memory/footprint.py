@@ -87,4 +87,6 @@ def head_cost(head: Any, dtype: torch.dtype) -> Head:
 
 def budget_of(context: RunContext) -> int:
     given = context.config.memory_budget
-    return system.capacity(context.device) if given is None else parse_bytes(given)
+    if given is None:
+        return system.capacity(context.device)
+    return parse_bytes(given)

@@ -139,7 +139,8 @@ class SlicedWeight(Tensor):
         return other
 
     def _read(self, part: Tensor | None = None) -> Tensor:
-        part = self.source if part is None else part
+        if part is None:
+            part = self.source
         self.meter[0] += part.nbytes
         return part.to(self.device).to(self.dtype)
 
@@ -155,14 +156,17 @@ class SlicedWeight(Tensor):
     def _product(self, left: Tensor, out: Tensor | None) -> Tensor:
         """`left @ self`, in slices along the axis that is the vocabulary's."""
         if self.stride(0) < self.stride(1):
-            out = left.new_empty(len(left), self.shape[1]) if out is None else out
+            if out is None:
+                out = left.new_empty(len(left), self.shape[1])
             for columns, part in self._slices(1):
                 out[:, columns] = left @ part
             return out
         total = left.new_zeros(len(left), self.shape[1], dtype=wide_dtype(left.dtype))
         for rows, part in self._slices(0):
             total += left[:, rows] @ part
-        return total.to(left.dtype) if out is None else out.copy_(total)
+        if out is None:
+            return total.to(left.dtype)
+        return out.copy_(total)
 
     def _rows(self, ids: Tensor) -> Tensor:
         self.home.within(self.source[-1:]).load()  # which raises if the file has been cut short
@@ -193,7 +197,9 @@ class SlicedWeight(Tensor):
         return self._plain().__deepcopy__(memo)
 
     def _plain(self) -> Tensor:
-        return torch.nn.Parameter(self.on_host(), False) if isinstance(self, torch.nn.Parameter) else self.on_host()
+        if not isinstance(self, torch.nn.Parameter):
+            return self.on_host()
+        return torch.nn.Parameter(self.on_host(), False)
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
         return ["source"], None
@@ -234,7 +240,9 @@ def _matmul(*operands: Any, beta: float = 1, alpha: float = 1, out: Tensor | Non
     result = operands[-1]._product(left, out)
     if alpha != 1:
         result.mul_(alpha)
-    return result if start is None else result.add_(start)
+    if start is None:
+        return result
+    return result.add_(start)
 
 
 class End:
@@ -291,7 +299,9 @@ def _before_call(module: nn.Module, args: tuple[object, ...], kwargs: dict[str, 
     ends.calls[-1].enter_context(ends.sliced())
 
     def moved(value: object) -> object:
-        return value.to(ends.device) if type(value) is Tensor and value.ndim else value
+        if type(value) is Tensor and value.ndim:
+            return value.to(ends.device)
+        return value
 
     return tuple(map(moved, args)), {name: moved(value) for name, value in kwargs.items()}
 

@@ -32,7 +32,9 @@ _LARGEST_SHARE_OF_THE_HEAD = 1 / 3  # of the budget that is free once the layers
 
 
 def streams_for(device: torch.device) -> Callable[[torch.device], Streams] | None:
-    return None if device.type == "cpu" else Streams
+    if device.type == "cpu":
+        return None
+    return Streams
 
 
 def why_not_streamed(model: nn.Module, context: RunContext) -> str | None:
@@ -47,7 +49,9 @@ def why_not_streamed(model: nn.Module, context: RunContext) -> str | None:
         return context.unsupported or layers.obstacle or "torch.compile cannot follow weights that move"
     if not system.has_own_allocator(device) and not (device.type == "cpu" and can_drop_pages()):
         return "it needs a GPU with its own memory, or a CPU under Linux"
-    return None if any(streamable(model, layers.all)) else "no layer has frozen dense or 4-bit weights"
+    if any(streamable(model, layers.all)):
+        return None
+    return "no layer has frozen dense or 4-bit weights"
 
 
 def place(model: nn.Module, context: RunContext) -> None:
@@ -136,7 +140,8 @@ def slice_ends(model: nn.Module, streamer: Streamer, largest_head: float) -> boo
     """Stream frozen embeddings, which costs nearly nothing, and a frozen head above this size. False if none is new."""
     embeddings, head = (getattr(each, "weight", None) for each in (input_embeddings(model), find_head(model)))
     chosen = [head] if head is not None and local_bytes(head) > largest_head else []
-    chosen += [] if embeddings is head else [embeddings]
+    if embeddings is not head:
+        chosen.append(embeddings)
     chosen = [each for each in chosen if type(each) is nn.Parameter and not each.requires_grad and each.ndim == 2]
     chosen = [each for each in chosen if not streamer.ends.holds(each)]
     for weight in chosen:
@@ -164,11 +169,15 @@ class Tiers:
     @property
     def relief(self) -> int:
         """The bytes of weights that need no room, if no layer stays."""
-        return 0 if self.streamer is None else self.streamer.own_bytes - self.streamer.bytes_in_flight
+        if self.streamer is None:
+            return 0
+        return self.streamer.own_bytes - self.streamer.bytes_in_flight
 
     @property
     def kept_bytes(self) -> int:
-        return 0 if self.streamer is None else self.streamer.kept_bytes
+        if self.streamer is None:
+            return 0
+        return self.streamer.kept_bytes
 
     def stream_more(self, available: float) -> bool:
         """Start to stream, or else stream the head too. False if neither can be done."""

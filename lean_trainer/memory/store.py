@@ -163,7 +163,9 @@ class Store:
         """Start to move an activation's bytes. None means that they have to stay where they are."""
         if not self.has_room(len(data)):
             self.release_sources(0)
-            return None if self.files is None else self.files.put(data)
+            if self.files is None:
+                return None
+            return self.files.put(data)
         if (buffer := self.pinned(len(data), data.device)) is None:
             return _Copy(data.device, LEDGER.charge(data.to("cpu", copy=True)))
         assert self.streams_of is not None

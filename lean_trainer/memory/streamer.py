@@ -165,7 +165,8 @@ class Streamer:
         staying = []
         for layer in sorted(self.layers, key=lambda each: each.index * _GOLDEN_RATIO % 1):
             size -= layer.size
-            staying += [layer] if size >= 0 and layer.pieces else []
+            if size >= 0 and layer.pieces:
+                staying.append(layer)
         for layer in self.layers:
             if layer.stays and layer not in staying:
                 self.mover.keep_changes(layer.pieces)
@@ -252,8 +253,9 @@ class StreamedLayer:
             self.is_present = False
 
     def drop_pages(self) -> None:
-        for piece in self.pieces if not self.stays or self.streamer.copies else ():
-            piece.home.drop()
+        if not self.stays or self.streamer.copies:
+            for piece in self.pieces:
+                piece.home.drop()
 
     @contextmanager
     def held(self) -> Iterator[None]:

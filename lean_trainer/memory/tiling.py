@@ -92,7 +92,8 @@ def _is_position_wise(block: nn.Module, forward: Any, x: Tensor) -> bool:
 
 def _tiled(forward: Any, x: Tensor, count: int) -> Tensor:
     shape = x.shape
-    x = x.reshape(1, -1, shape[-1]) if x.ndim == 3 else x
+    if x.ndim == 3:
+        x = x.reshape(1, -1, shape[-1])
     if x.requires_grad:
         cache: list[Tensor] = []
         x = _Keep.apply(x, cache)

@@ -99,7 +99,8 @@ def _expecting_every_weight(model: nn.Module, folder: Path) -> Iterator[list[str
     untouched = [name for name, each in trained.items() if (compat.version(each), each.data_ptr()) == before[name]]
     missing = [name for name in untouched if now.get(name) is trained[name]]
     problems = [f"{_some(unplaced)} of its tensors find no place in the model"] if unplaced else []
-    problems += [f"it lacks {_some(missing)} of the weights that train"] if missing else []
+    if missing:
+        problems.append(f"it lacks {_some(missing)} of the weights that train")
     if problems:
         raise ValueError(
             f"The checkpoint in {folder} is not this model's: {', and '.join(problems)}. Build the model and its "
@@ -139,8 +140,12 @@ def checkpoint_to_resume(args: TrainingArguments) -> str | None:
     """The one that the arguments name. `True` asks for the last one, and starts afresh if there is none yet."""
     given = args.resume_from_checkpoint
     if str(given).lower() == "true":
-        return get_last_checkpoint(args.output_dir) if Path(args.output_dir).is_dir() else None
-    return None if not given or str(given).lower() == "false" else str(given)
+        if not Path(args.output_dir).is_dir():
+            return None
+        return get_last_checkpoint(args.output_dir)
+    if not given or str(given).lower() == "false":
+        return None
+    return str(given)
 
 
 class _Secret(str):
@@ -190,10 +195,11 @@ def _save_with_unfrozen_weights(model: Any, save_directory: str, *args: object, 
     """PEFT loads any weight of the base that it finds in an adapter's file."""
     type(model).save_pretrained(model, save_directory, *args, **kwargs)
     unsaved = {name: each.detach().cpu().contiguous() for name, each in unsaved_weights(model).items()}
-    for name in adapters_of(model) if kwargs.get("is_main_process", True) else ():
-        if (file := folder_of_adapter(Path(save_directory), name) / "adapter_model.safetensors").is_file():
-            save_file(load_file(file) | unsaved, file.with_suffix(".whole"), metadata={"format": "pt"})
-            file.with_suffix(".whole").replace(file)
+    if kwargs.get("is_main_process", True):
+        for name in adapters_of(model):
+            if (file := folder_of_adapter(Path(save_directory), name) / "adapter_model.safetensors").is_file():
+                save_file(load_file(file) | unsaved, file.with_suffix(".whole"), metadata={"format": "pt"})
+                file.with_suffix(".whole").replace(file)
 
 
 def _add_prompt_encoder(folder: Path, model: nn.Module) -> None:

@@ -94,7 +94,8 @@ def _origin_of(tokenizer: Any, source: Path | None) -> Path | None:
     """A folder with the tokenizer's own files. A checkpoint of Trainer's may lack those that the base's folder has."""
     name = tokenizer.name_or_path
     own = Path(name) if name and Path(name).is_dir() else next((file.parent for file in files_of(tokenizer)), None)
-    own = downloaded(name, own, _VOCABULARIES + _TOKEN_LISTS) if own != source else own
+    if own != source:
+        own = downloaded(name, own, _VOCABULARIES + _TOKEN_LISTS)
     if own is not None and any(next(own.glob(pattern), None) for pattern in _VOCABULARIES):
         return own
     if source is None or not any(next(source.glob(pattern), None) for pattern in _VOCABULARIES):
@@ -104,13 +105,16 @@ def _origin_of(tokenizer: Any, source: Path | None) -> Path | None:
     except (OSError, ValueError, ImportError):
         return own
     ours, added = tokenizer.get_vocab(), set(tokenizer.get_added_vocab().values())
-    return source if all(ours.get(token) == at or at in added for token, at in theirs.items()) else own
+    if all(ours.get(token) == at or at in added for token, at in theirs.items()):
+        return source
+    return own
 
 
 def _copy(source: Path | None, folder: Path, patterns: list[str]) -> None:
-    for file in (file for pattern in patterns for file in source.glob(pattern)) if source is not None else ():
-        if file.is_file() and not (folder / file.name).exists():
-            shutil.copyfile(file, folder / file.name)
+    if source is not None:
+        for file in (file for pattern in patterns for file in source.glob(pattern)):
+            if file.is_file() and not (folder / file.name).exists():
+                shutil.copyfile(file, folder / file.name)
 
 
 def _write_token_lists(folder: Path, origin: Path, tokenizer: Any) -> None:
@@ -171,7 +175,9 @@ def _up_to_date(name: str, source: Fields, written: Fields, kind: type[PreTraine
         return {name: value}
     path = settings.pop()
     is_only_renamed = not settings and loaded.get(path, _ABSENT) == value and path in now
-    return {name: now[path]} if is_only_renamed else {}
+    if not is_only_renamed:
+        return {}
+    return {name: now[path]}
 
 
 def _read(kind: type[PreTrainedConfig], fields: Fields) -> Settings:

@@ -172,7 +172,8 @@ class _Writer:
             dtype = merged.dtype or torch.float32
         elif not (self.casts_all or merged.dtype is None):
             is_master = merged.has_changed and merged.dtype.itemsize > dtype.itemsize
-            dtype = dtype if is_master else merged.dtype
+            if not is_master:
+                dtype = merged.dtype
         if not merged.has_changed or dtype == tensor.dtype:
             return tensor.to(dtype)
         # Seeded by the values, so that tied weights stay equal and the layers round independently.

@@ -82,7 +82,9 @@ def prune_cache() -> None:
 def _size_if_current(folder: Path) -> int | None:
     try:
         is_current = _state_of(json.loads((folder / _MANIFEST).read_text())["sources"]) == folder.name
-        return sum(file.stat().st_size for file in folder.iterdir()) if is_current else None
+        if not is_current:
+            return None
+        return sum(file.stat().st_size for file in folder.iterdir())
     except (OSError, ValueError, KeyError):
         return None
 
@@ -160,7 +162,9 @@ def weight_of(parts: dict[str, Tensor], module: nn.Module, name: str, dtype: tor
     data, state = parts["data"], {key: part for key, part in parts.items() if key != "data"}
     if state:
         return type(placeholder).from_prequantized(data, state, device="cpu", module=module)
-    return nn.Parameter(data, data.is_floating_point()) if isinstance(placeholder, nn.Parameter) else data
+    if not isinstance(placeholder, nn.Parameter):
+        return data
+    return nn.Parameter(data, data.is_floating_point())
 
 
 @dataclass(frozen=True)
@@ -218,7 +222,8 @@ class Filling:
 
     def _convert(self, names: Sequence[str]) -> Any:
         places = self.settings.device_map or {"": "cpu"}
-        places = places if self.treatment.worker is None else {"": self.treatment.worker}
+        if self.treatment.worker is not None:
+            places = {"": self.treatment.worker}
         settings = replace(self.settings, device_map=places | ONE_AT_A_TIME)
         return compat.convert_and_load(self.model, self.checkpoint.lazily(names), settings)[0]
 

@@ -142,7 +142,9 @@ def named_class(config: PreTrainedConfig, name: str, options: Mapping[str, Any])
 def stored_format(config: PreTrainedConfig) -> dict[str, Any]:
     found = (getattr(each, "quantization_config", None) for each in (config, config.get_text_config(decoder=True)))
     stored: Any = next(filter(None, found), {})
-    return stored if isinstance(stored, dict) else stored.to_dict()
+    if isinstance(stored, dict):
+        return stored
+    return stored.to_dict()
 
 
 def _take_stored_format(config: PreTrainedConfig) -> Any:
@@ -182,7 +184,9 @@ def _place(kind: type[PreTrainedModel], config: PreTrainedConfig, options: dict[
         ends = {each.weight for each in (input_embeddings(empty), find_head(empty)) if each is not None}
         size = sum(each.numel() * (2 if each in ends else BYTES_PER_WEIGHT) for each in empty.parameters())
         options["device_map"] = {"": card if size <= MOST_OF_A_CARD * system.capacity(card) else "cpu"}
-    return card if options["device_map"] in ("cpu", {"": "cpu"}) else None
+    if options["device_map"] in ("cpu", {"": "cpu"}):
+        return card
+    return None
 
 
 def _loader(kind: Any, filling: Callable[..., Filling], source: Any, key_mapping: object) -> Any:
@@ -223,8 +227,9 @@ def _finish_4_bits(model: PreTrainedModel, is_implementation_given: bool) -> Non
     experts = [module for module in expert_modules(model) if isinstance(module.down_proj, NF4Stack)]
     if experts:
         model.hf_quantizer.__class__ = QuantiserWithExperts
-    for module in () if is_implementation_given else experts:
-        setattr(module.config, compat.EXPERTS_NAME, EXPERTS_IMPLEMENTATION)
+    if not is_implementation_given:
+        for module in experts:
+            setattr(module.config, compat.EXPERTS_NAME, EXPERTS_IMPLEMENTATION)
 
 
 class QuantiserWithExperts(Bnb4BitHfQuantizer):

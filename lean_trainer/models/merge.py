@@ -211,7 +211,9 @@ def under_stored_names(model: PreTrainedModel, tensors: Iterable[Named]) -> Iter
 def _block_of(name: str) -> str:
     """Such as `model.layers.3.mlp`. No conversion joins the tensors of two of these."""
     within_layer = re.match(r".*?\.\d+\.[^.]+", name)
-    return within_layer[0] if within_layer else ".".join(name.split(".")[:-2])
+    if within_layer:
+        return within_layer[0]
+    return ".".join(name.split(".")[:-2])
 
 
 def _reverted(model: PreTrainedModel, block: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -257,7 +259,9 @@ def skipped_on_loading(model: PreTrainedModel, written: Collection[str]) -> Iter
 
 def _owner(name: str) -> str:
     """The module of a tensor, or of a quantised weight's scales."""
-    return name.partition(".weight.")[0] if ".weight." in name else name.rpartition(".")[0]
+    if ".weight." in name:
+        return name.partition(".weight.")[0]
+    return name.rpartition(".")[0]
 
 
 def _depth(config: dict[str, Any]) -> object:

@@ -149,7 +149,8 @@ def outputs_of(model: nn.Module) -> Outputs | None:
     if embeddings is None:
         return None
     device = streamer.device if streamer is not None else next(embeddings.parameters()).device
-    device = torch.device("cpu") if device.type == "meta" else device  # accelerate's hooks then move the inputs
+    if device.type == "meta":  # accelerate's hooks then move the inputs
+        device = torch.device("cpu")
     ids = trial_ids(model, _TOKENS).to(device)[None]
     # Without the instance's own forward, in which accelerate has turned autocast on.
     call: Callable[..., Any] = model if is_sharded else type(model).forward.__get__(model)
@@ -201,23 +202,27 @@ def _outputs_error(got: Tensor, expected: Tensor) -> float:
 def note_base(model: nn.Module, proof: Note | None = None) -> None:
     """In the adapters' configs, from where `save_pretrained` writes it."""
     base = without_peft(model)
-    for name, config in adapters_of(model).items() if isinstance(base, PreTrainedModel) else ():
-        config.auto_mapping = _mapping(model, name, proof or {})
-        if config.task_type is None and is_causal_lm(model) and base.can_generate():
-            config.task_type = "CAUSAL_LM"  # without one, PEFT writes its own `auto_mapping`
+    if isinstance(base, PreTrainedModel):
+        for name, config in adapters_of(model).items():
+            config.auto_mapping = _mapping(model, name, proof or {})
+            if config.task_type is None and is_causal_lm(model) and base.can_generate():
+                config.task_type = "CAUSAL_LM"  # without one, PEFT writes its own `auto_mapping`
 
 
 def note_base_in(folder: Path, model: nn.Module, proof: Note) -> None:
     """In the configs that have just been saved there."""
-    for name in adapters_of(model) if isinstance(without_peft(model), PreTrainedModel) else ():
-        file = folder_of_adapter(folder, name) / CONFIG
-        if file.is_file():
-            fields = json.loads(file.read_text(encoding="utf-8")) | {"auto_mapping": _mapping(model, name, proof)}
-            file.write_text(json.dumps(fields, indent=2, sort_keys=True), encoding="utf-8")
+    if isinstance(without_peft(model), PreTrainedModel):
+        for name in adapters_of(model):
+            file = folder_of_adapter(folder, name) / CONFIG
+            if file.is_file():
+                fields = json.loads(file.read_text(encoding="utf-8")) | {"auto_mapping": _mapping(model, name, proof)}
+                file.write_text(json.dumps(fields, indent=2, sort_keys=True), encoding="utf-8")
 
 
 def folder_of_adapter(folder: Path, name: str) -> Path:
-    return folder / name if (folder / name / CONFIG).is_file() else folder
+    if not (folder / name / CONFIG).is_file():
+        return folder
+    return folder / name
 
 
 def proof_of(model: nn.Module, is_for_later: bool = False) -> Note:
@@ -293,4 +298,6 @@ def own_class(model: nn.Module) -> Any:
 def plain_attention(base: PreTrainedModel) -> str:
     """An implementation that runs anywhere and computes the same. Only `sdpa` leaves out a softcap."""
     names = set(map(compat.attention_name, (base.config, base.config.get_text_config())))
-    return "sdpa" if names == {"sdpa"} else "eager"
+    if names == {"sdpa"}:
+        return "sdpa"
+    return "eager"

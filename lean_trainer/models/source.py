@@ -62,7 +62,9 @@ def note_training(model: PreTrainedModel, tokenizer: object, chat_template: str 
 
 def source_config(folder: Path | None) -> dict[str, Any] | None:
     """As it is stored."""
-    return PreTrainedConfig.get_config_dict(folder)[0] if folder and (folder / "config.json").is_file() else None
+    if folder and (folder / "config.json").is_file():
+        return PreTrainedConfig.get_config_dict(folder)[0]
+    return None
 
 
 def hub_place(folder: Path | None) -> dict[str, str]:
@@ -118,7 +120,9 @@ def _snapshot_of(model: PreTrainedModel, tokenizer: object) -> Path | None:
     repositories.add(Path(constants.HF_HUB_CACHE, name))
     configs = sorted(file for repository in repositories for file in repository.glob("snapshots/**/config.json"))
     if len(configs) < 2:
-        return configs[0].parent if configs else None
+        if not configs:
+            return None
+        return configs[0].parent
     return max((file.parent for file in configs), key=lambda folder: _likeness(model, folder, mapped))
 
 
@@ -160,7 +164,9 @@ def read_file(file: str | Path) -> dict[str, Tensor]:
     if not Path(file).is_file():
         raise FileNotFoundError(f"The checkpoint's file {file} is missing. {_REMEDY}")
     try:
-        return load_file(file) if str(file).endswith(".safetensors") else load_state_dict(str(file))
+        if str(file).endswith(".safetensors"):
+            return load_file(file)
+        return load_state_dict(str(file))
     except (SafetensorError, RuntimeError, OSError, ValueError) as error:
         raise OSError(f"The checkpoint's file {file} is cut short or damaged ({error}). {_REMEDY}") from error
 
@@ -210,4 +216,6 @@ class _Stored:
         return self.checkpoint.tensors[self.name].is_floating_point()
 
     def get_dtype(self) -> str:
-        return "F" if self.is_floating_point() else "I"
+        if self.is_floating_point():
+            return "F"
+        return "I"

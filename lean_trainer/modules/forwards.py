@@ -20,7 +20,9 @@ from ..utils.patch import ABSENT, restore_item, swap
 
 def _forward_name(module: nn.Module) -> str:
     hooked = compat.DEVICE_HOOK in vars(module) and compat.HOOKED_FORWARD in vars(module)
-    return compat.HOOKED_FORWARD if hooked else "forward"
+    if not hooked:
+        return "forward"
+    return compat.HOOKED_FORWARD
 
 
 def own_forward(module: nn.Module) -> Callable[..., Any]:

@@ -31,7 +31,9 @@ ENDS = "lean_trainer_ends"  # of each module whose call may read streamed embedd
 
 
 def without_peft(model: Any) -> Any:
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
+    if not hasattr(model, "get_base_model"):
+        return model
+    return model.get_base_model()
 
 
 def find_head(model: nn.Module) -> nn.Module | None:
@@ -41,7 +43,9 @@ def find_head(model: nn.Module) -> nn.Module | None:
     copies = getattr(head, "modules_to_save", None)
     if isinstance(copies, nn.ModuleDict) and not head.disable_adapters:
         head = next((copies[name] for name in head.active_adapters if name in copies), head)
-    return head if isinstance(head, nn.Module) else None
+    if isinstance(head, nn.Module):
+        return head
+    return None
 
 
 def find_backbone(model: nn.Module) -> nn.Module | None:
@@ -53,7 +57,9 @@ def find_backbone(model: nn.Module) -> nn.Module | None:
     while find_head(backbone) is not None and backbone is not getattr(backbone, "base_model", backbone):
         backbone = backbone.base_model
     takes = inspect.signature(type(backbone).forward).parameters
-    return backbone if find_head(backbone) is None and {"input_ids", "attention_mask"} <= takes.keys() else None
+    if find_head(backbone) is None and {"input_ids", "attention_mask"} <= takes.keys():
+        return backbone
+    return None
 
 
 def lora_layers(model: nn.Module) -> list[Any]:
@@ -88,7 +94,9 @@ def is_causal_lm(model: nn.Module) -> bool:
 def text_config(model: nn.Module) -> Any:
     """The language model's config; None for a model that has none."""
     model = without_peft(model)
-    return model.config.get_text_config() if isinstance(model, PreTrainedModel) else None
+    if not isinstance(model, PreTrainedModel):
+        return None
+    return model.config.get_text_config()
 
 
 def configs(model: nn.Module) -> Iterator[Any]:
@@ -118,11 +126,15 @@ def feeds_prefix_through_cache(model: nn.Module) -> bool:
 def logits_of(outputs: ModelOutput, has_loss: bool) -> Tensor:
     if isinstance(outputs, dict):
         return outputs["logits"]
-    return outputs[int(has_loss)] if isinstance(outputs, tuple | list) else outputs
+    if not isinstance(outputs, tuple | list):
+        return outputs
+    return outputs[int(has_loss)]
 
 
 def loss_of(outputs: ModelOutput) -> Tensor:
-    return outputs["loss"] if isinstance(outputs, dict) else outputs[0]
+    if isinstance(outputs, dict):
+        return outputs["loss"]
+    return outputs[0]
 
 
 def placeholder_tokens(model: nn.Module) -> set[int]:
@@ -164,13 +176,17 @@ def dequantiser(module: Any, forward: Callable[..., Any] | None = None) -> Calla
         return lambda: sys.modules["bitsandbytes.functional"].dequantize_4bit(module.weight.data, state)
     if _is(module, "bitsandbytes.nn", "Linear8bitLt"):
         # In evaluation, and always on CUDA, it quantises its input too.
-        return dense_weight(module) if module.training and module.weight.device.type in ("cpu", "xpu") else None
+        if module.training and module.weight.device.type in ("cpu", "xpu"):
+            return dense_weight(module)
+        return None
     if is_hqq(module):
         return module.dequantize
     if _is_torchao(module) and type(module) is nn.Linear and type(module.weight).__name__ in _TORCHAO_WEIGHTS:
         weight: Any = module.weight
         activations = getattr(weight, "act_quant_kwargs", None) or getattr(weight, "activation_quantization", None)
-        return None if activations or getattr(weight, "act_pre_scale", None) is not None else weight.dequantize
+        if activations or getattr(weight, "act_pre_scale", None) is not None:
+            return None
+        return weight.dequantize
     return None
 
 
@@ -178,7 +194,9 @@ def dense_weight(module: Any) -> Callable[[], Tensor] | None:
     """`dequantiser` for export, where it does not matter how the layer's own forward rounds its input."""
     if _is(module, "bitsandbytes.nn", "Linear8bitLt"):
         scales = module.state.SCB if module.weight.SCB is None else module.weight.SCB
-        return None if scales is None else lambda: module.weight.data * (scales[:, None] / 127)
+        if scales is None:
+            return None
+        return lambda: module.weight.data * (scales[:, None] / 127)
     return dequantiser(module)
 
 
@@ -187,10 +205,14 @@ def group_size(module: Any) -> int | None:
     if is_4bit(module):
         return module.weight.blocksize
     if is_hqq(module):
-        return module.meta["group_size"] if module.meta["axis"] == 1 else None
+        if module.meta["axis"] != 1:
+            return None
+        return module.meta["group_size"]
     if _is_torchao(module):
         size = getattr(module.weight, "block_size", [module.in_features])[-1]
-        return size if size < module.in_features else None
+        if size < module.in_features:
+            return size
+        return None
     return None
 
 
@@ -220,7 +242,9 @@ def streamer_of(model: nn.Module) -> Any:
 def holding(module: nn.Module) -> AbstractContextManager[None]:
     """Have the weights on the device, if this is a streamed layer."""
     layer = vars(module).get(STREAMED)
-    return nullcontext() if layer is None else layer.held()
+    if layer is None:
+        return nullcontext()
+    return layer.held()
 
 
 def holding_layer_of(part: nn.Module, model: nn.Module) -> AbstractContextManager[None]:
@@ -238,7 +262,9 @@ def staying_in_place(model: nn.Module) -> Iterator[None]:
 def ends_in_slices(model: nn.Module) -> AbstractContextManager[None]:
     """For code that reads a streamed head's weight without calling the model."""
     ends = vars(model).get(ENDS)
-    return nullcontext() if ends is None else ends.sliced()
+    if ends is None:
+        return nullcontext()
+    return ends.sliced()
 
 
 def sharding_of(model: torch.nn.Module) -> str | None:
@@ -247,7 +273,9 @@ def sharding_of(model: torch.nn.Module) -> str | None:
         return None
     for parameter in model.parameters():
         if hasattr(parameter, "ds_id") or type(parameter).__name__ == "DTensor":
-            return "ZeRO-3" if hasattr(parameter, "ds_id") else "FSDP"
+            if hasattr(parameter, "ds_id"):
+                return "ZeRO-3"
+            return "FSDP"
     return None
 
 

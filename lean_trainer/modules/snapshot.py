@@ -145,7 +145,9 @@ def _containers_in(table: dict[str, Any]) -> list[Any]:
 
 
 def _copy(container: Any) -> Any:
-    return dict(container) if isinstance(container, dict) else list(container)
+    if isinstance(container, dict):
+        return dict(container)
+    return list(container)
 
 
 def _holds(container: Any, contents: Any) -> bool:

@@ -154,7 +154,9 @@ def dithered(model: nn.Module, dtype: torch.dtype) -> AbstractContextManager[obj
         return output + output.detach() * pattern.to(output.dtype)
 
     embeddings = input_embeddings(model)
-    return nullcontext() if embeddings is None else embeddings.register_forward_hook(dither)
+    if embeddings is None:
+        return nullcontext()
+    return embeddings.register_forward_hook(dither)
 
 
 def find_repeats(model: nn.Module, special: Collection[nn.Module] = ()) -> tuple[Repeat, ...]:
@@ -172,7 +174,9 @@ def find_repeats(model: nn.Module, special: Collection[nn.Module] = ()) -> tuple
             outside.difference_update(modules)
         for places in kinds.values():
             repeats += [Repeat(stack, place, stack[places[0]], stack[places[-1]]) for place in places[1:-1]]
-    return () if outside else tuple(repeats)
+    if outside:
+        return ()
+    return tuple(repeats)
 
 
 def _holds_layers(stack: nn.ModuleList) -> bool:

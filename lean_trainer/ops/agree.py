@@ -21,7 +21,9 @@ class Bound(NamedTuple):
     rough: float  # in half precision, under TF32, or on quantised weights
 
     def where(self, is_rough: bool) -> float:
-        return self.rough if is_rough else self.exact
+        if is_rough:
+            return self.rough
+        return self.exact
 
     def at(self, dtype: torch.dtype, device: torch.device) -> float:
         return self.where(rounds_like_half(dtype, device))

@@ -89,7 +89,9 @@ class Grouped(Segments):
         if any(size % _ALIGNMENT for size in stack.shape[1:]):
             stack = _aligned(_aligned(stack.mT).mT)
         result = F.grouped_mm(_aligned(rows), stack, offs=self.bounds[1:])[:, :width]
-        return result if start is None else start.add_(result)
+        if start is None:
+            return result
+        return start.add_(result)
 
     def outer(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
         total = F.grouped_mm(_aligned(left).T, _aligned(right), offs=self.bounds[1:])
@@ -210,7 +212,9 @@ class _Projection:
         return (chosen if self.call.inputs_first else chosen.mT).to(self.call.dtype)
 
     def bias_of_rows(self) -> Tensor | None:
-        return None if self.biases is None else self.biases[self.experts]
+        if self.biases is None:
+            return None
+        return self.biases[self.experts]
 
     def forward(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
         """The output, and the adapter's narrow one. The small terms go in first, so that the sum is rounded once."""
@@ -230,7 +234,9 @@ class _Projection:
         product, outer, stack = self.segments.product, self.segments.outer, self.stack
 
         def weighted(tensor: Tensor) -> Tensor:
-            return tensor if weights is None else tensor * weights
+            if weights is None:
+                return tensor
+            return tensor * weights
 
         d_rows = d_weight = d_bias = d_down = d_up = None
         if needs[0]:

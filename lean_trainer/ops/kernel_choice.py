@@ -40,7 +40,9 @@ def gate_for(activation: Activation, gate: Tensor, up: Tensor) -> Gate:
 
 
 def rotate_for(query: Tensor) -> Rotate:
-    return checked_rotate(query.device, query.dtype) if _suits_triton(query) else torch_rotate
+    if not _suits_triton(query):
+        return torch_rotate
+    return checked_rotate(query.device, query.dtype)
 
 
 def _checked(what: str, place: str, try_triton: Callable[[], Function]) -> Function | None:

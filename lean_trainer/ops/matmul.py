@@ -44,7 +44,9 @@ def passing_shapes(device: torch.device, dtype: torch.dtype) -> AbstractContextM
     after the checks is about 100 MiB. Inside this context such a CPU emulates them.
     """
     is_native = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512" and dtype.itemsize == 2
-    return compat.dispatch_mode(_emulated) if is_native and not _cpu_emulates(dtype) else nullcontext()
+    if is_native and not _cpu_emulates(dtype):
+        return compat.dispatch_mode(_emulated)
+    return nullcontext()
 
 
 def _emulated(func: Any, types: object, args: Sequence[Any], kwargs: dict[str, Any]) -> object:

@@ -24,7 +24,9 @@ def is_ampere_or_later(device: torch.device) -> bool:
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.get_autocast_dtype(device.type) if on else None
+    if not on:
+        return None
+    return torch.get_autocast_dtype(device.type)
 
 
 def autocast(device: torch.device, dtype: torch.dtype | None) -> AbstractContextManager[Any]:
@@ -36,7 +38,9 @@ def autocast(device: torch.device, dtype: torch.dtype | None) -> AbstractContext
 
 def compute_dtype(device: torch.device, default: torch.dtype) -> torch.dtype:
     """The dtype in which a matmul on tensors of dtype `default` would run here and now."""
-    return default if default == torch.float64 else autocast_dtype(device) or default
+    if default == torch.float64:
+        return default
+    return autocast_dtype(device) or default
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:

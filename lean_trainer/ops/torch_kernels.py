@@ -48,7 +48,9 @@ class RowSpec:
     def transform_(self, logits: Tensor) -> Tensor:
         if self.scale != 1.0:
             logits.mul_(self.scale)
-        return logits if self.cap is None else logits.tanh_().mul_(self.cap)
+        if self.cap is None:
+            return logits
+        return logits.tanh_().mul_(self.cap)
 
 
 class RowResult(NamedTuple):
@@ -130,7 +132,9 @@ def _is_uniform(x: Tensor, weight: Tensor | None, formula: Formula) -> bool:
 
 
 def _gain(weight: Tensor, formula: Formula) -> Tensor:
-    return weight.float() + formula.offset if formula.offset else weight.float()
+    if not formula.offset:
+        return weight.float()
+    return weight.float() + formula.offset
 
 
 def _with_torch(x: Tensor, weight: Tensor | None, formula: Formula) -> Tensor:
@@ -230,7 +234,9 @@ class Gate:
         self.active = None
         d_up = active.mul_(upstream)
         d_gate = self.activation.backward(upstream.mul_(self.up), self.gate)
-        return [torch.cat([d_gate, d_up], -1)] if joined else [d_gate, d_up]
+        if not joined:
+            return [d_gate, d_up]
+        return [torch.cat([d_gate, d_up], -1)]
 
 
 class Rotation(NamedTuple):

@@ -134,7 +134,9 @@ def triton_row_step(logits: Tensor, targets: Tensor, spec: RowSpec, gain: float 
         BLOCK=block,
         num_warps=8 if block == _MAX_BLOCK else 4,
     )
-    return RowResult(loss, entropy, argmax) if spec.statistics else RowResult(loss)
+    if not spec.statistics:
+        return RowResult(loss)
+    return RowResult(loss, entropy, argmax)
 
 
 @triton.jit

@@ -81,7 +81,8 @@ class Watch:
         elif tensor.untyped_storage().nbytes() > tensor.nbytes:
             self.set_twin_within(tensor, twin)
         else:
-            twin = twin if twin.stride() == tensor.stride() else torch.empty_like(tensor).copy_(twin)
+            if twin.stride() != tensor.stride():
+                twin = torch.empty_like(tensor).copy_(twin)
             self.twins[tensor.untyped_storage()] = _Twin(twin.untyped_storage(), tensor.dtype)
 
     def set_twin_within(self, tensor: Tensor, twin: Tensor) -> None:
@@ -204,7 +205,9 @@ def _places_in_graph(func: object, args: Sequence[object], kwargs: dict[str, obj
     if func in (Tensor.register_hook, Tensor.retain_grad):
         return args[0]
     if func in _BACKWARDS:
-        return args[1:2] if func is torch.autograd.grad else kwargs.get("inputs")
+        if func is torch.autograd.grad:
+            return args[1:2]
+        return kwargs.get("inputs")
     return ()
 
 

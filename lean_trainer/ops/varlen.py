@@ -53,7 +53,9 @@ class Kernel:
 
     @property
     def name(self) -> str:
-        return "flash" if self.flash else "memory-efficient"
+        if self.flash:
+            return "flash"
+        return "memory-efficient"
 
     @property
     def flash_options(self) -> dict[str, Any]:
@@ -84,7 +86,9 @@ def varlen_attention(query: Tensor, key: Tensor, value: Tensor, parts: Sequence[
     width = _padded_width(query, value)
     operands = [x if x.shape[-1] == width else F.pad(x, (0, width - x.shape[-1])) for x in (query, key, value)]
     output = _Varlen.apply(*operands, parts, kernel)
-    return output if value.shape[-1] == width else output[..., : value.shape[-1]].contiguous()
+    if value.shape[-1] == width:
+        return output
+    return output[..., : value.shape[-1]].contiguous()
 
 
 def _padded_width(query: Tensor, value: Tensor) -> int:
@@ -200,7 +204,9 @@ def _first_use_problem(
     except (RuntimeError, TypeError, ValueError) as failure:
         return f"the {kernel.name} kernel failed ({refusal(failure)})"
     agrees = error <= Bounds.KERNEL.at(dtype, device)
-    return None if agrees else f"the {kernel.name} kernel was {error:.1%} away from SDPA on this card"
+    if agrees:
+        return None
+    return f"the {kernel.name} kernel was {error:.1%} away from SDPA on this card"
 
 
 def _error(

@@ -111,10 +111,13 @@ class Cost:
         below = in_backward = 0.0
         for (layer, is_chosen), alike in groupby((layer, index in chosen) for index, layer in enumerate(self.layers)):
             held, temporary = layer.working(shape, policy.tile if is_chosen else None)
-            below += 0 if is_chosen else held * len(list(alike))
+            if not is_chosen:
+                below += held * len(list(alike))
             in_backward = max(in_backward, below + temporary + (held if is_chosen else 0))
         loss = self.loss(shape, policy.chunk)
-        return (kept + below, loss) if below + loss >= in_backward else (kept + in_backward, 0)
+        if below + loss >= in_backward:
+            return (kept + below, loss)
+        return (kept + in_backward, 0)
 
     def peak(self, shape: Shape, policy: MemoryPolicy) -> float:
         return sum(self.parts(shape, policy))
@@ -153,7 +156,9 @@ def dense_copies(layer: nn.Module) -> int:
 def pack_allowance(model: nn.Module) -> float:
     """What a pack may take on a CPU. Each pack reads all the experts, so many of them repay a large one."""
     size = sum(map(local_bytes, stacks_of(model)))
-    return max(size / 4, _SMALLEST_ALLOWANCE) if size else 0
+    if not size:
+        return 0
+    return max(size / 4, _SMALLEST_ALLOWANCE)
 
 
 def price_experts(

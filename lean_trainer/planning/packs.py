@@ -220,10 +220,14 @@ def sharing_order(keys: Sequence[np.ndarray]) -> tuple[list[int], list[int]] | N
     order = sorted(range(len(keys)), key=texts.__getitem__)
     depths = [0, *(_common(keys[a], keys[b]) for a, b in zip(order, order[1:], strict=False))]
     worthwhile = sum(depths) >= max(_FEWEST_SAVED, _SMALLEST_FRACTION_SAVED * sum(map(len, keys)))
-    return (order, depths) if worthwhile else None
+    if not worthwhile:
+        return None
+    return (order, depths)
 
 
 def _common(one: np.ndarray, other: np.ndarray) -> int:
     length = min(len(one), len(other))
     differs = (one[:length] != other[:length]).reshape(length, -1).any(1)
-    return int(differs.argmax()) if differs.any() else length
+    if not differs.any():
+        return length
+    return int(differs.argmax())

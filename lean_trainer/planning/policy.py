@@ -42,7 +42,9 @@ def pack_tokens(layers: Sequence[nn.Module], device: torch.device, quantised: bo
     weights = [weight for layer in layers for weight in layer.parameters()]
     has_experts = any(weight.ndim == 3 and min(weight.shape) > 1 for weight in weights)  # each gets few of the tokens
     if device.type == "cpu":
-        return _FEWEST_WITH_WEIGHT_PASSES if has_experts else _ON_A_CPU
+        if not has_experts:
+            return _ON_A_CPU
+        return _FEWEST_WITH_WEIGHT_PASSES
     size = sum(getattr(weight, "ds_numel", weight.numel()) for weight in weights) / max(len(layers), 1)
     if has_experts or not size:
         return MOST_TOKENS
@@ -81,7 +83,9 @@ class Choices:
         return MemoryPolicy(self.requested, offload, self._tile(shape) if self.requested else None, self.chunk)
 
     def _tile(self, shape: Shape) -> int | None:
-        return self.tile if self.tile and max(shape.tokens / 2, shape.longest) >= 2 * self.tile else None
+        if self.tile and max(shape.tokens / 2, shape.longest) >= 2 * self.tile:
+            return self.tile
+        return None
 
     def first_layers(self, count: int) -> tuple[int, ...]:
         """The requested layers, then the earliest: their recompute comes last, when the others' memory is free."""
@@ -187,7 +191,9 @@ class Budget:
             is_past_stock = stock is not None and tokens > stock.tokens
             return (is_past_stock and self.cost.peak(shape, usual) * HEADROOM > ceiling) or not self.fits(shape, usual)
 
-        return most if not too_large(most) else max(1, bisect_left(range(1, most + 1), True, key=too_large))
+        if not too_large(most):
+            return most
+        return max(1, bisect_left(range(1, most + 1), True, key=too_large))
 
     def _largest_pack(self, most: int, longest: int) -> int:
         """The largest pack up to `most` tokens that fits with every remedy, for when each pack costs a fetch."""
@@ -242,4 +248,6 @@ class Budget:
 
 def tile_tokens(device: torch.device) -> int:
     """Enough for the matmuls to run at full rate."""
-    return 512 if device.type == "cpu" else 4096
+    if device.type == "cpu":
+        return 512
+    return 4096

@@ -56,7 +56,9 @@ def batch_shape(batch: object) -> Shape:
     keys = ("input_ids", "labels", "attention_mask", "inputs_embeds")
     tensors = (batch.get(key) for key in keys) if isinstance(batch, Mapping) else ()
     tensor = next((each for each in tensors if isinstance(each, Tensor) and each.ndim >= 2), None)
-    return Shape.of(1, 1) if tensor is None else Shape.of(*tensor.shape[:2])
+    if tensor is None:
+        return Shape.of(1, 1)
+    return Shape.of(*tensor.shape[:2])
 
 
 def to_host(batches: Sequence[Batch]) -> list[HostBatch]:
@@ -83,7 +85,9 @@ def target_mask(host: HostBatch, counting: Counting) -> np.ndarray:
 
 def real_tokens(host: HostBatch) -> int:
     """Positions that are not padding."""
-    return int(np.count_nonzero(host["attention_mask"])) if "attention_mask" in host else host["labels"].size
+    if "attention_mask" not in host:
+        return host["labels"].size
+    return int(np.count_nonzero(host["attention_mask"]))
 
 
 def split_batch(

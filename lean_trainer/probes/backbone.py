@@ -65,7 +65,8 @@ def with_limits(found: Capabilities, model: nn.Module) -> Capabilities:
         found = replace(found, no_packing="attention is chunked")
 
     positions = getattr(config, "max_position_embeddings", None)
-    positions = positions if isinstance(positions, int) and positions > 0 else None
+    if not (isinstance(positions, int) and positions > 0):
+        positions = None
     ropes = _rope_settings(config)
     switches = [
         (rope.get("original_max_position_embeddings") if rope["rope_type"] == "longrope" else None) or positions or 0
@@ -167,7 +168,9 @@ class Probe:
         return True
 
     def _agree(self, verdict: bool) -> bool:
-        return all_agree(verdict, self.device) if self.together else verdict
+        if not self.together:
+            return verdict
+        return all_agree(verdict, self.device)
 
     def _bounds(self) -> tuple[float, float]:
         return Bounds.SAME_SHAPE.at(self.found.dtype, self.device), Bounds.ANY_SHAPE.at(self.found.dtype, self.device)
@@ -186,16 +189,22 @@ class Probe:
 
     def _output(self, inputs: dict[str, Any], *contexts: AbstractContextManager[Any]) -> Tensor | None:
         outputs = self._run({key: value for key, value in inputs.items() if key != "labels"}, *contexts)
-        return None if outputs is None else self._sample(outputs)
+        if outputs is None:
+            return None
+        return self._sample(outputs)
 
     def _sample(self, outputs: ModelOutput) -> Tensor | None:
         hidden = outputs[0] if isinstance(outputs, dict | tuple) and len(outputs) else None
-        return hidden if isinstance(hidden, Tensor) and hidden.ndim == 3 else None
+        if isinstance(hidden, Tensor) and hidden.ndim == 3:
+            return hidden
+        return None
 
     def _error(self, got: Tensor | None, order: Sequence[int]) -> float:
         """How far the output for these sequences, laid end to end, is from the reference."""
         expected = torch.cat([self.reference[index, : _LENGTHS[index]] for index in order])
-        return float("inf") if got is None else by_position(got[0, -len(expected) :], expected)
+        if got is None:
+            return float("inf")
+        return by_position(got[0, -len(expected) :], expected)
 
     def _is_causal(self) -> bool:
         return self._agree(by_position(self.reference[-1, :_PREFIX], self.reference[0, :_PREFIX]) <= self._bounds()[0])
@@ -212,7 +221,9 @@ class Probe:
             return f"attention is {self.attention.implementation!r}; load the model with attn_implementation='sdpa'"
         if self.attention.mixers.all and sharding_of(self.model) == "ZeRO-3":
             return "ZeRO-3 would gather a mixer's weights for each of its calls, whose number differs between ranks"
-        return "virtual tokens come before each sequence" if self.found.has_prefix else None
+        if not self.found.has_prefix:
+            return None
+        return "virtual tokens come before each sequence"
 
     def _probe_mixers(self) -> None:
         mixers = self.attention.mixers.all
@@ -269,13 +280,17 @@ class Probe:
             got = self._output(inputs, running)
         self.found = replace(self.found, pads_attention=record.has_padded_attention)
         same = self._agree(self._error(got, order) <= self._bounds()[1])
-        return dict(zip(order, got[0].split(lengths), strict=True)) if same and got is not None else None
+        if same and got is not None:
+            return dict(zip(order, got[0].split(lengths), strict=True))
+        return None
 
     def _scored_output(
         self, inputs: dict[str, Any], scored: Tensor, running: AbstractContextManager[None]
     ) -> Tensor | None:
         got = self._output(inputs, running)
-        return None if got is None else got[:, scored.to(got.device)]
+        if got is None:
+            return None
+        return got[:, scored.to(got.device)]
 
     def left_padding(self) -> LeftPadding:
         """Asked when the data first has left padding."""
@@ -293,7 +308,8 @@ class Probe:
                 expected, other = both[:, -len(sequence) :]
                 if by_position(other, expected) <= same_shape:
                     restart = by_position(self.reference[1, : len(sequence)], expected)
-                    keep = keep if moved is None else by_position(moved[0], expected)
+                    if moved is not None:
+                        keep = by_position(moved[0], expected)
             # In half precision the bound is wide, so the worse way must also be nearly as good as the better.
             bound = min(any_shape, max(4 * min(keep, restart), same_shape))
             self.answers["left"] = LeftPadding(self._agree(keep <= bound), self._agree(restart <= bound))

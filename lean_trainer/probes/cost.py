@@ -97,7 +97,8 @@ class _Meter:
     def enter_layer(self, cost: LayerCost, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.layer = cost
         hidden = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
-        cost.boundary += 0 if hidden is None else hidden.nbytes / self.tokens
+        if hidden is not None:
+            cost.boundary += hidden.nbytes / self.tokens
 
     def leave_layer(self, *_: object) -> None:
         self.layer = None
@@ -126,8 +127,10 @@ class _Meter:
         setattr(total, kind, getattr(total, kind) + size)
         if self.layer is not None:
             setattr(self.layer.widest, kind, max(getattr(self.layer.widest, kind), size))
-            self.layer.in_mixers += size if self.in_mixer and kind == "per_token" else 0
-            self.layer.in_blocks += size if self.in_block and kind == "per_token" else 0
+            if self.in_mixer and kind == "per_token":
+                self.layer.in_mixers += size
+            if self.in_block and kind == "per_token":
+                self.layer.in_blocks += size
         return None
 
 

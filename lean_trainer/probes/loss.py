@@ -154,7 +154,9 @@ class LossProbe(Probe):
             outputs = self._run(inputs | {"labels": labels}, spy, running)
         counts = [count for _, count in spy.calls]
         is_counted = counts == [target_mask({"labels": labels}, self.found.counting).sum()]
-        return self._sample(outputs, True) if outputs is not None and is_counted else None
+        if outputs is not None and is_counted:
+            return self._sample(outputs, True)
+        return None
 
     def _finish(self) -> None:
         self._probe_count()
@@ -168,7 +170,9 @@ class LossProbe(Probe):
             spy = _CrossEntropies()
             outputs = self._run(batch, spy, context)
             is_plain = outputs is not None and len(spy.calls) == 1 and spy.calls[0][1] is not None
-            return float(loss_of(outputs)) - float(spy.calls[0][0]) if is_plain else None
+            if not is_plain:
+                return None
+            return float(loss_of(outputs)) - float(spy.calls[0][0])
 
         router = probe_router_loss(self.model, torch.from_numpy(batch["attention_mask"]), extra_term)
         if self._agree(router is not None and self.found.count_is_exact):

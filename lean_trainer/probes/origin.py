@@ -144,7 +144,9 @@ def _unknown_adapter(model: nn.Module, modules: list[nn.Module]) -> str | None:
     methods = {getattr(config.peft_type, "value", config.peft_type) for config in configs} - POSITION_WISE_METHODS
     variants = {type(each).__name__ for module in modules for each in vars(module).get("lora_variant", {}).values()}
     unknown = sorted(methods | {name for name in variants if not name.startswith(_POSITION_WISE_VARIANTS)})
-    return f"PEFT's {unknown[0]} is not known to treat each position alone" if unknown else None
+    if not unknown:
+        return None
+    return f"PEFT's {unknown[0]} is not known to treat each position alone"
 
 
 def _keeps_statistics(modules: list[nn.Module]) -> str | None:

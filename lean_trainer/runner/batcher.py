@@ -149,7 +149,9 @@ class Batcher:
         """A router loss also counts the tokens that have no label."""
         probe, is_routed = self.probe, self.capabilities.router_loss is not None
         own = split_batch(batch, host, self.capabilities.counting, probe.left_padding, probe.separates, is_routed)
-        return [replace(each, micro_batch=index) for each in own] if is_routed else own
+        if not is_routed:
+            return own
+        return [replace(each, micro_batch=index) for each in own]
 
     def whole(self, batch: Batch, host: HostBatch) -> CountedMicroBatch:
         exact = self.capabilities.count_is_exact and "shift_labels" not in batch
@@ -236,7 +238,9 @@ class Batcher:
 
 
 def _reach(host: HostBatch) -> int:
-    return int(host["position_ids"].max()) + 1 if "position_ids" in host else host["labels"].shape[1]
+    if "position_ids" in host:
+        return int(host["position_ids"].max()) + 1
+    return host["labels"].shape[1]
 
 
 class Regroup(Saving):

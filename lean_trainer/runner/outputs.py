@@ -42,9 +42,10 @@ def joined(results: list[ModelOutput], call: PaddedCall, watch: Watch | None, wa
     """The parts' outputs as one, in the caller's shape."""
     joiner = _Joiner(call, watch)
     outputs = type(results[0])(**{name: joiner.join([each[name] for each in results]) for name in results[0]})
-    for name in _CACHE_FIELDS if wants_cache and watch is not None else ():
-        if name in getattr(outputs, "__dataclass_fields__", ()):
-            setattr(outputs, name, _NoCache())
+    if wants_cache and watch is not None:
+        for name in _CACHE_FIELDS:
+            if name in getattr(outputs, "__dataclass_fields__", ()):
+                setattr(outputs, name, _NoCache())
     return outputs
 
 
@@ -131,7 +132,9 @@ class _Joiner:
         if watch is not None and call.has_padding:
             padding = call.is_padding.to(rows.device).view(-1, *[1] * (rows.ndim - 1))
             watch.set_twin(tensor, torch.where(padding, _other_values(tensor.detach()), tensor.detach()))
-        return tensor if is_flat else tensor.view(*call.shape, *rows.shape[1:])
+        if is_flat:
+            return tensor
+        return tensor.view(*call.shape, *rows.shape[1:])
 
 
 def _other_values(tensor: Tensor) -> Tensor:

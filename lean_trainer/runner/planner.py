@@ -128,7 +128,9 @@ class Planner:
     @property
     def stock_layers(self) -> tuple[int, ...]:
         """Those that are checkpointed when `verify` runs the stock way."""
-        return self.asked if self.tiers.streamer is None else tuple(range(len(self.checkpointing.layers.all)))
+        if self.tiers.streamer is None:
+            return self.asked
+        return tuple(range(len(self.checkpointing.layers.all)))
 
     def has_room_for_dense_experts(self) -> bool:
         """For the copies that PEFT makes of the experts' weights when they are not fused."""
@@ -150,7 +152,9 @@ class Planner:
     def _why_unpriced(self) -> str | None:
         if self.costing.guessed:
             return f"the model's cost could not be measured ({self.costing.guessed}), so a typical one is assumed"
-        return "the objective's own tensors and passes cannot be priced" if self.is_users_objective else None
+        if not self.is_users_objective:
+            return None
+        return "the objective's own tensors and passes cannot be priced"
 
     def _measure(self, about: int) -> Cost:
         return self.costing.cost(about, uses_layouts=self.uses_layouts, fuses_experts=self.fuses_experts)
@@ -279,10 +283,11 @@ class Planner:
     def require_room_on_the_device(self, shapes: Sequence[Shape]) -> None:
         """Refuse what exceeds the device by more than the estimate can be off. All ranks call this together."""
         budget, problem = self.budget, None
-        for shape in () if self.costing.guessed else shapes:
-            self._stream_for([shape])
-            if not budget.fits(shape, budget.leanest(shape), _SURELY_TOO_MUCH * budget.room) and budget.room > 0:
-                problem = budget.shortfall(shape, is_given=False)
+        if not self.costing.guessed:
+            for shape in shapes:
+                self._stream_for([shape])
+                if not budget.fits(shape, budget.leanest(shape), _SURELY_TOO_MUCH * budget.room) and budget.room > 0:
+                    problem = budget.shortfall(shape, is_given=False)
         if any(gather([problem is not None], self.context.device)[0]):
             raise ValueError(problem or "A sequence does not fit the device of another rank; see its error.")
 
@@ -350,4 +355,6 @@ def _shape_of_call(args: Sequence[object], kwargs: dict[str, object], device: to
         return now.attention.shape_of(now.layout, device)
     tensors = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
     tokens = next((each for each in tensors if isinstance(each, Tensor) and each.ndim >= 2), None)
-    return None if tokens is None else Shape.of(*tokens.shape[:2])
+    if tokens is None:
+        return None
+    return Shape.of(*tokens.shape[:2])

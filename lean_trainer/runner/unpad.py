@@ -198,7 +198,8 @@ class Unpadding:
                 self.opening.avoided.append(ODD_OUTPUT)
                 return None
             found = [ACTING_HOOK] if self.opening.has_unseen_hook() else []
-            found += [SHARES_RANDOMNESS] if randomness is not None and randomness.torch_has_moved() else []
+            if randomness is not None and randomness.torch_has_moved():
+                found.append(SHARES_RANDOMNESS)
             if found and not saving.context.sharding:  # sharded ranks must gather their weights equally often
                 self.opening.avoided += found
                 return None

@@ -91,7 +91,9 @@ class LayoutAttention:
 
     def shape_of(self, layout: Layout, device: torch.device, logits: int = 0) -> Shape:
         shape = shape_of(layout, logits)
-        return self.mixers.priced(shape, layout, device) if self.mixers.all else shape
+        if not self.mixers.all:
+            return shape
+        return self.mixers.priced(shape, layout, device)
 
     def inputs(self, layout: Layout) -> dict[str, Any]:
         """What the model needs beside the token ids and their positions."""

@@ -44,7 +44,8 @@ class AttentionWay(NamedTuple):
                 mask = query.new_full((1, 1, query.shape[2], key.shape[2]), torch.finfo(query.dtype).min).triu_(1)
             return self.own(query, key, value, mask)
         if query.is_cuda and query.dtype == torch.bfloat16 and not is_ampere_or_later(query.device):
-            mask = None if mask is None else mask.float()  # in bf16, SDPA would hold the scores
+            if mask is not None:  # in bf16, SDPA would hold the scores
+                mask = mask.float()
             output = dense_attention(query.float(), key.float(), value.float(), mask, self.scale, self.dropout)
             return output.transpose(1, 2).to(query.dtype, memory_format=torch.contiguous_format)
         return dense_attention(query, key, value, mask, self.scale, self.dropout).transpose(1, 2)
@@ -169,7 +170,9 @@ def _loop(call: AttentionCall) -> Tensor:
             outputs.append(checkpoint(gathering, block, rows, key, value, use_reentrant=False))
         else:
             outputs.append(gathering(block, rows, key, value))
-    return outputs[0].contiguous() if len(outputs) == 1 else torch.cat(outputs, dim=1)
+    if len(outputs) == 1:
+        return outputs[0].contiguous()
+    return torch.cat(outputs, dim=1)
 
 
 BACKENDS: tuple[tuple[Callable[[AttentionCall], bool], Callable[[AttentionCall], Tensor]], ...] = (

@@ -59,7 +59,8 @@ def lay_out(lengths: Sequence[int], depths: Sequence[int] | None = None) -> Layo
     for index, (length, depth) in enumerate(zip(lengths, depths or [0] * len(lengths), strict=True)):
         stop = start + length - depth
         paths.append(np.concatenate([paths[-1][:depth], np.arange(start, stop)]))
-        branches += [Branch(index, start, stop, depth)] if stop > start else []
+        if stop > start:
+            branches.append(Branch(index, start, stop, depth))
         start = stop
     return Layout(tuple(branches), tuple(paths[1:]))
 

@@ -50,23 +50,25 @@ def plan_mixer(layout: Layout, overhead: float, with_states: bool) -> MixerPlan:
     parents = np.full_like(depths, -1)
     calls: list[MixerCall] = []
     rows = start = 0
-    for level in _levels(depths, overhead) if with_states else ():
-        joins = depths >= level  # the path before it
-        firsts = np.flatnonzero(~joins & np.append(joins[1:], False))
-        tokens = np.stack([paths[index][start:level] for index in firsts])
-        calls.append(MixerCall(tokens, parents[firsts] if start else None, is_level=True))
-        members = np.union1d(firsts, np.flatnonzero(joins))
-        parents[members] = rows + np.searchsorted(firsts, members, side="right") - 1
-        done[members] = level
-        rows += len(firsts)
-        start = level
+    if with_states:
+        for level in _levels(depths, overhead):
+            joins = depths >= level  # the path before it
+            firsts = np.flatnonzero(~joins & np.append(joins[1:], False))
+            tokens = np.stack([paths[index][start:level] for index in firsts])
+            calls.append(MixerCall(tokens, parents[firsts] if start else None, is_level=True))
+            members = np.union1d(firsts, np.flatnonzero(joins))
+            parents[members] = rows + np.searchsorted(firsts, members, side="right") - 1
+            done[members] = level
+            rows += len(firsts)
+            start = level
     rests = [path[count:] for path, count in zip(paths, done, strict=True)]
     for has_state in (False, True):
         chosen = np.array([at for at, rest in enumerate(rests) if len(rest) and bool(done[at]) == has_state], np.int64)
         lengths = np.array([len(rests[index]) for index in chosen])
-        for group in padded_calls(np.ones_like(lengths), lengths, overhead) if len(chosen) else ():
-            tokens = _padded([rests[index] for index in chosen[group]])
-            calls.append(MixerCall(tokens, parents[chosen[group]] if has_state else None, is_level=False))
+        if len(chosen):
+            for group in padded_calls(np.ones_like(lengths), lengths, overhead):
+                tokens = _padded([rests[index] for index in chosen[group]])
+                calls.append(MixerCall(tokens, parents[chosen[group]] if has_state else None, is_level=False))
     # A token's first place is a real one, as padding repeats the token before it.
     places = np.unique(np.concatenate([call.tokens.ravel() for call in calls]), return_index=True)[1]
     return MixerPlan(calls, places)

@@ -272,7 +272,9 @@ class MixerLayers:
 
     def why_trainer_differs(self) -> str | None:
         names = " and ".join(f"`{name}`" for name in sorted(set().union(*self.skipped.values())))
-        return f"its kernel reads the weight of the mixers' {names} and skips any adapter there" if names else None
+        if not names:
+            return None
+        return f"its kernel reads the weight of the mixers' {names} and skips any adapter there"
 
     def _call(self, mixer: nn.Module, stock: Forward, /, *args: object, **kwargs: object) -> object:
         kind = type(mixer), self.layers[mixer]

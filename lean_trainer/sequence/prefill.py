@@ -31,7 +31,9 @@ def empty_cache_of(named: Mapping[str, object]) -> DynamicCache | None:
     cache: Any = next((named[name] for name in CACHE_NAMES if named.get(name) is not None), None)
     if type(cache) is not DynamicCache or cache.offloading or torch.is_grad_enabled():
         return None
-    return None if any(map(_holds_something, cache.layers)) else cache
+    if any(map(_holds_something, cache.layers)):
+        return None
+    return cache
 
 
 def _holds_something(layer: object) -> bool:
@@ -63,7 +65,9 @@ class Prefill:
         if not isinstance(value, Tensor) or value.ndim < 2:
             return None
         axis = value.ndim - 2 if name == "position_ids" else 0
-        return axis if value.shape[axis] == self.rows else None
+        if value.shape[axis] == self.rows:
+            return axis
+        return None
 
     def _select(self, name: str, value: object) -> object:
         if isinstance(value, dict):

@@ -142,7 +142,9 @@ class Contract:
         """The classes, other than Trainer and ours, that define a method; and the instance, if it has its own."""
         kinds = [kind for kind in type(self.trainer).__mro__ if method in vars(kind) and kind is not Trainer]
         owners: list[object] = [kind for kind in kinds if not kind.__module__.startswith("lean_trainer.")]
-        return [*owners, self.trainer] if method in vars(self.trainer) else owners
+        if method not in vars(self.trainer):
+            return owners
+        return [*owners, self.trainer]
 
     def overrides(self, method: str) -> bool:
         """Whether the method has a version that this package does not stand in for, above the mixin or below it."""
@@ -169,7 +171,9 @@ class Contract:
 
     def objective(self) -> Objective:
         smoothing = getattr(self.trainer.label_smoother, "epsilon", None)
-        return NextTokenLoss(smoothing) if smoothing else ModelLoss()
+        if not smoothing:
+            return ModelLoss()
+        return NextTokenLoss(smoothing)
 
     def own_savings(self) -> list[Saving]:
         return []

@@ -40,7 +40,9 @@ class Evaluation:
             return None
         losses, counts = zip(*self.sums, strict=True)
         total, targets = map(sum, gather([sum(torch.stack(losses).tolist()), sum(counts)], self.run.context.device))
-        return total / targets if targets else float("nan")
+        if targets:
+            return total / targets
+        return float("nan")
 
     def step(self, run: Run, stock: StockStep, batch: Batch, loss_only: bool) -> Prediction:
         trainer, done = self.trainer, len(self.sums)
@@ -126,7 +128,9 @@ class Evaluation:
 
         def compute_loss(model: Callable[..., Any], inputs: Batch, return_outputs: bool = False, **_: object) -> object:
             loss, outputs = guard.token_mean(model, replace(pack, inputs=inputs), is_watched=True)
-            return (loss, outputs) if return_outputs else loss
+            if not return_outputs:
+                return loss
+            return (loss, outputs)
 
         with swap(self, "loss", compute_loss):
             yield

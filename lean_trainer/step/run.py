@@ -93,7 +93,9 @@ def _unsupported(trainer: Trainer) -> str | None:
     sizes = {"tensor": trainer.get_tp_size(), "context": trainer.get_cp_size(), "sequence": trainer.get_sp_size()}
     if kind := next((kind for kind, size in sizes.items() if size > 1), None):
         return f"{kind} parallelism is in use"
-    return "XLA compiles for fixed shapes" if trainer.args.device.type == "xla" else None
+    if trainer.args.device.type != "xla":
+        return None
+    return "XLA compiles for fixed shapes"
 
 
 def _users_objective(contract: Contract, steps_in_backward: bool) -> str | None:
@@ -104,7 +106,9 @@ def _users_objective(contract: Contract, steps_in_backward: bool) -> str | None:
         return "a custom loss is given, so the batches and the scaling stay as they are"
     if steps_in_backward:
         return "this optimizer steps during backward"
-    return None if is_causal_lm(trainer.model) else "the model is not a causal LM"
+    if is_causal_lm(trainer.model):
+        return None
+    return "the model is not a causal LM"
 
 
 @dataclass(frozen=True)

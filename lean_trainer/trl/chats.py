@@ -44,7 +44,8 @@ class Labeller:
         row = without_filler({name: row[name] for name in COLUMNS if name in row}, self.features)
         if is_conversation(row.get("prompt")) and answer in row:
             prompt = read_messages(row["prompt"])
-            prompt = prompt if learns_prompt else [replace(each, is_learnt=False) for each in prompt]
+            if not learns_prompt:
+                prompt = [replace(each, is_learnt=False) for each in prompt]
             messages = prompt + read_messages(row[answer])
         elif is_conversation(row.get("messages")):
             messages = read_messages(row["messages"])
@@ -69,15 +70,17 @@ class Labeller:
         """The columns of `DPOTrainer` or `KTOTrainer`."""
         names = [name for name in ANSWERS if f"{name}_ids" in row]
         columns = {f"{name}_ids": row[f"{name}_ids"] for name in ("prompt", *names)}
-        for name in names if self.is_needed(row) else ():
-            sequences = self.sequences(row, name)
-            if len(sequences) != 1:
-                raise UnusableRowError(
-                    f"The chat template cannot show all the turns of a `{name}` answer in one sequence. Move all but "
-                    "its last turn into `prompt`."
-                )
-            start = sequences[0].is_learnt.index(True)
-            columns |= {"prompt_ids": sequences[0].ids[:start], f"{name}_ids": sequences[0].ids[start:]}
+        if self.is_needed(row):
+            for name in names:
+                sequences = self.sequences(row, name)
+                if len(sequences) != 1:
+                    raise UnusableRowError(
+                        f"The chat template cannot show all the turns of a `{name}` answer in one sequence. "
+                        "Move all but "
+                        "its last turn into `prompt`."
+                    )
+                start = sequences[0].is_learnt.index(True)
+                columns |= {"prompt_ids": sequences[0].ids[:start], f"{name}_ids": sequences[0].ids[start:]}
         return columns
 
 

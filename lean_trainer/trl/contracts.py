@@ -103,7 +103,9 @@ class AnyTrlTrainer(Contract):
 
     def max_length(self) -> int | None:
         config = self.trainer.args
-        return self.limit(config) if self.name != Contract.name and hasattr(config, "max_length") else None
+        if self.name != Contract.name and hasattr(config, "max_length"):
+            return self.limit(config)
+        return None
 
     def mend_collator(self) -> None:
         """Some of TRL's collators cut the sequences themselves."""

@@ -57,14 +57,18 @@ def limit_of(config: Any, model: Any) -> int | None:
     else:
         model_config = model.config
     positions = getattr(model_config.get_text_config(), "max_position_embeddings", None)
-    return max(positions, config.max_length) if isinstance(positions, int) else None
+    if not isinstance(positions, int):
+        return None
+    return max(positions, config.max_length)
 
 
 def sample_of(dataset: Any) -> Any:
     """The whole of a dataset, or the first rows of a stream; none of a stream that may be unable to start again."""
     if hasattr(dataset, "__len__"):
         return dataset
-    return list(itertools.islice(dataset, STREAM_SAMPLE)) if compat.is_read_from_tables(dataset) else []
+    if not compat.is_read_from_tables(dataset):
+        return []
+    return list(itertools.islice(dataset, STREAM_SAMPLE))
 
 
 def report_long_rows(rows: Any, dropped: int, limit: int, name: str) -> None:
@@ -88,7 +92,9 @@ def _first_row(dataset: Any) -> Mapping[str, Any]:
     if not hasattr(dataset, "column_names") or "input_ids" in (dataset.column_names or ()):
         return {}
     if hasattr(dataset, "__len__"):
-        return dataset[0] if len(dataset) and dataset.format["type"] != "custom" else {}
+        if len(dataset) and dataset.format["type"] != "custom":
+            return dataset[0]
+        return {}
     if compat.is_read_from_tables(dataset) or "conversations" in (dataset.column_names or ()):
         return next(iter(dataset), {})
     return {}
@@ -199,7 +205,9 @@ def prepare_supervised(trainer: Trainer, stock: Callable[..., Any], limit: int |
         return _packed(stock, flat_dataset(rows), limit, processor, config, name)
     if config.max_length is not None:
         rows = _cut(rows, limit, config.truncation_mode, name, trainer.lean.label_check)
-    return rows.shuffle(seed=config.seed) if config.shuffle_dataset else rows
+    if not config.shuffle_dataset:
+        return rows
+    return rows.shuffle(seed=config.seed)
 
 
 def _may_need(labeller: Labeller, rows: Any) -> bool:
@@ -221,7 +229,9 @@ def _relabelled(trainer: Trainer, rows: Any, labeller: Labeller, config: Any) ->
     if not hasattr(rows, "__len__"):
         return rows.map(partial(_as_several_rows, label), batched=True, batch_size=1)
     nested = rows.map(label, remove_columns=["input_ids", "labels"], num_proc=config.dataset_num_proc)
-    return nested if any(len(each) != 1 for each in nested["labels"]) else nested.map(_only_sequence)
+    if any(len(each) != 1 for each in nested["labels"]):
+        return nested
+    return nested.map(_only_sequence)
 
 
 def _label(labeller: Labeller, always: bool, learns_prompt: bool, learns_all: bool, row: Any) -> dict[str, Any]:
@@ -231,7 +241,9 @@ def _label(labeller: Labeller, always: bool, learns_prompt: bool, learns_all: bo
     ours = labeller.supervised(row, learns_prompt, learns_all)
     if ours["labels"]:
         return ours
-    return own if learns_all else own | {"labels": [[IGNORE] * len(row["labels"])]}
+    if learns_all:
+        return own
+    return own | {"labels": [[IGNORE] * len(row["labels"])]}
 
 
 def _as_several_rows(label: Callable[[Any], dict[str, Any]], columns: Mapping[str, Any]) -> dict[str, list[Any]]:

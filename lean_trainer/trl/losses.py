@@ -138,7 +138,9 @@ class TrlHead(Saving):
         return swap_forward(self.model, scoring)
 
     def report(self, record: Record) -> dict[str, Decision]:
-        return {} if self.why_off or self.name in record.fallbacks else self.status(record.counts)
+        if self.why_off or self.name in record.fallbacks:
+            return {}
+        return self.status(record.counts)
 
     def status(self, counts: Counts) -> dict[str, Decision]:
         calls, scored, given = counts.head_calls, counts.head_targets, counts.head_positions

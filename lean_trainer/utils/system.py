@@ -50,7 +50,9 @@ def _library() -> ctypes.CDLL:
 
 def _advise(start: int, stop: int, advice: int) -> int:
     failed = _library().madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), advice)
-    return ctypes.get_errno() if failed else 0
+    if not failed:
+        return 0
+    return ctypes.get_errno()
 
 
 def _states(start: int, stop: int) -> np.ndarray:
@@ -78,7 +80,9 @@ class Pages(NamedTuple):
     @staticmethod
     def of_whole_file(tensor: Tensor, path: str) -> "Pages | None":
         mapping = Mapping(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes, path)
-        return Pages(tensor, mapping) if can_drop_pages() else None
+        if not can_drop_pages():
+            return None
+        return Pages(tensor, mapping)
 
     def _range(self, margin: int = 0) -> tuple[int, int]:
         start = self.tensor.data_ptr()
@@ -126,7 +130,9 @@ class MappedFiles:
             return None
         index = bisect_right(self.all, tensor.data_ptr(), key=lambda mapping: mapping.start) - 1
         is_inside = index >= 0 and tensor.data_ptr() + tensor.nbytes <= self.all[index].stop
-        return Pages(tensor, self.all[index]) if is_inside else None
+        if not is_inside:
+            return None
+        return Pages(tensor, self.all[index])
 
     def whole_files(self, tensors: Iterable[Tensor]) -> list[Pages]:
         """For each file in which some of the tensors lie, all of its pages."""
@@ -196,7 +202,9 @@ def refusal(error: Exception) -> str:
 
 @functools.cache
 def _malloc_trim() -> Callable[[int], int] | None:
-    return getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+    if sys.platform != "linux":
+        return None
+    return getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 def trim_heap() -> None:
@@ -262,4 +270,6 @@ class PeakMemory:
 
 def on_device_of(tensor: torch.Tensor) -> AbstractContextManager[object]:
     """Triton launches its kernels on the current device."""
-    return nullcontext() if tensor.is_cpu else torch.accelerator.device_index(tensor.device.index)
+    if tensor.is_cpu:
+        return nullcontext()
+    return torch.accelerator.device_index(tensor.device.index)
