@@ -301,7 +301,7 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         return contract_of(self).prepare_dataset(super()._prepare_dataset, *args, **kwargs)
 
     def _precompute_ref_logps(self, *args: object, **kwargs: object) -> object:
-        """With the savings, so that the reference rounds as the policy will."""
+        """Run the reference with the savings, so that it rounds as the policy will."""
         contract_of(self).mend_collator()
         if self._lean_lost:
             return super()._precompute_ref_logps(*args, **kwargs)

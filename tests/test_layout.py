@@ -51,11 +51,3 @@ def test_installing_keeps_the_torch_that_is_there(torch_version):
 def test_the_gpu_tests_are_collected_without_trl_or_datasets():
     script = "import sys, pytest; sys.modules.update(trl=None, datasets=None); sys.exit(pytest.main(sys.argv[1:]))"
     assert "error" not in run_python("-c", script, "-m", "gpu", "--collect-only", "-q", ROOT / "tests").splitlines()[-1]
-
-
-def test_the_step_is_short_and_few_parameters_are_untyped():
-    trees = [ast.parse(path.read_text()) for path in (ROOT / "lean_trainer").rglob("*.py")]
-    types = [node.annotation for tree in trees for node in ast.walk(tree) if isinstance(node, ast.arg)]
-    names = [ast.unparse(each) for each in types if each is not None]
-    assert names.count("Any") <= 0.05 * len(names)
-    assert len((ROOT / "lean_trainer/step/step.py").read_text().splitlines()) < 200

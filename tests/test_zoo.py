@@ -39,7 +39,7 @@ def test_an_accumulated_step_matches(model_type, monkeypatch, request):
     trainer = train(model, collator=collator, args=arguments(*shape, learning_rate=0.0))
     assert_same(trainer.kept.gradients, expected, 1e-4)
     assert trainer.plan["fused_loss"].enabled
-    assert model_type not in PACKS or "packed" in trainer.plan["regroup"].reason
+    assert model_type not in PACKS or trainer.plan.counts.packed
     assert model_type not in WIDTH_DEPENDENT or not trainer.plan["regroup"].enabled
 
     monkeypatch.setattr("lean_trainer.runner.planner.tile_tokens", lambda device: 8)

@@ -4,10 +4,9 @@ In half precision a deep model amplifies rounding until it hides a wrong gradien
 tight. The pieces are found by seeing whose forward a saving swaps, so a new saving gets this check too. Their inputs
 are random, and so are trainable weights that are still zero, which would hide half of a fresh adapter's gradient.
 
-Experts
-    The check of fused experts, against their own code and PEFT's, on a few of one layer's experts. The stock way holds
-    a dense copy of every adapted stack, which is the memory that the run does not have. So this check comes first, and
-    the probes and the audit then run the fused experts on both of their sides.
+The check of fused experts, against their own code and PEFT's, on a few of one layer's experts. The stock way holds a
+dense copy of every adapted stack, which is the memory that the run does not have. So this check comes first, and the
+probes and the audit then run the fused experts on both of their sides.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

@@ -77,7 +77,7 @@ def longest_sequence(loader: Any) -> Any:
 
 
 def lengths_of_rows(dataset: Any) -> list[int]:
-    """Of each row's longest sequence, in `input_ids` or TRL's columns. Empty if that would run the user's code."""
+    """The length of each row's longest sequence, in `input_ids` or TRL's columns. Empty if that would run the user's code."""
     if isinstance(dataset, list):
         if not all(type(x) is dict for x in dataset):
             return []
@@ -105,7 +105,7 @@ def _length(row: dict[str, Any]) -> int:
 
 
 def _lengths(column: Any, is_nested: bool) -> list[int]:
-    """Of each row's longest sequence."""
+    """The length of each row's longest sequence."""
     import pyarrow.compute
 
     if not is_nested:

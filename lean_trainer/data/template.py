@@ -3,8 +3,7 @@
 Templates differ in the form of message that they read, and a wrong form is often dropped or printed as Python without
 an error. So each choice of form is made by trying the usual ones.
 
-Marks
-    Unique marks around a text, which show where a template puts it, whatever the text quotes.
+Unique marks around a text, which show where a template puts it, whatever the text quotes.
 """
 
 import itertools
@@ -316,7 +315,7 @@ class Template:
         return text == self.tokenizer.eos_token or re.fullmatch(TAG, text) is not None
 
     def stop_tokens(self) -> list[int]:
-        """Those that end an answer or a tool call, as far as each is one token."""
+        """The tokens that end an answer or a tool call, as far as each is one token."""
         endings = [self.after_last_answer + self.added_to_answer]
         if self.final_eos:
             endings.append(self.closer)

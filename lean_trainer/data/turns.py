@@ -4,8 +4,7 @@ The prompt is the template's own, for the messages before the turn. The answer i
 when it is the last one, with the reasoning and the stop token put back where the template leaves them out. Marks around
 every text show that nothing else is lost. A conversation costs three renderings for each turn.
 
-Sequences
-    Turns as token sequences. A turn continues the sequence before it wherever its prompt begins with that sequence.
+Turns as token sequences. A turn continues the sequence before it wherever its prompt begins with that sequence.
 """
 
 import json
@@ -68,7 +67,7 @@ def _closing(message: Message) -> str:
 
 
 def holds(rendering: str, text: str) -> bool:
-    """As it was written, or inside a JSON string."""
+    """Whether the text is there as it was written, or inside a JSON string."""
     text = text.strip()
     return text in rendering or json.dumps(text, ensure_ascii=False)[1:-1] in rendering
 

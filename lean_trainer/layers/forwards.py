@@ -1,9 +1,8 @@
 """Putting fused forwards in the place of the modules' own, and what those keep of their input for backward.
 
-The input
-    What a fused layer keeps of its input for backward. Projections of one input, such as query, key and value, keep one
-    cast copy between them. If the input is a fused norm's output they keep none: the norm has saved its own input, and
-    runs again, once, in backward.
+What a fused layer keeps of its input for backward. Projections of one input, such as query, key and value, keep one
+cast copy between them. If the input is a fused norm's output they keep none: the norm has saved its own input, and runs
+again, once, in backward.
 """
 
 import weakref

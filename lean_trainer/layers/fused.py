@@ -1,9 +1,7 @@
 """The saving that fuses RMS norms, gated MLPs and rotary embeddings.
 
-RMS norms
-    Finding a model's RMS norms, and running them through the one that saves only its input. Each modelling file has its
-    own class for this. One is recognised by what it computes: a trial compares its output and gradients with the
-    formula's.
+Finding a model's RMS norms, and running them through the one that saves only its input. Each modelling file has its own
+class for this. One is recognised by what it computes: a trial compares its output and gradients with the formula's.
 
 Rotary embeddings
     Running an attention layer's rotary embedding through the fused one. transformers gives each attention layer its own

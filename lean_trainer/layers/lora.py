@@ -1,9 +1,8 @@
 """A frozen linear layer and its LoRA adapter as one autograd node, which saves its input once, in the compute dtype.
 
-The linear layer
-    A linear layer, dense or quantised, with at most one LoRA adapter, computed by hand for the fused nodes. PEFT casts
-    the input to the adapter's fp32, keeps that copy, and makes three more tensors of the output's size. Here the two
-    products are summed in place, and a quantised weight is dequantised again in backward rather than kept.
+A linear layer, dense or quantised, with at most one LoRA adapter, computed by hand for the fused nodes. PEFT casts the
+input to the adapter's fp32, keeps that copy, and makes three more tensors of the output's size. Here the two products
+are summed in place, and a quantised weight is dequantised again in backward rather than kept.
 """
 
 from collections import Counter

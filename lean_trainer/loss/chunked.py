@@ -10,10 +10,9 @@ Scale last
     Until then every sum over rows is kept in fp32, as no loss scale could save one that has overflowed. A head that
     is replayed in fp16 makes such sums itself, so it waits for backward and gets the true gradient of its logits.
 
-The head
-    The head as the chunked loss sees it: hidden states to logits, and a chunk's gradient back again. `LinearPass` does
-    the three matmuls by hand in one reused buffer. `ReplayPass` runs any other head's own forward on each chunk and
-    asks autograd. Both sum the head's gradients in fp32.
+The head as the chunked loss sees it: hidden states to logits, and a chunk's gradient back again. `LinearPass` does the
+three matmuls by hand in one reused buffer. `ReplayPass` runs any other head's own forward on each chunk and asks
+autograd. Both sum the head's gradients in fp32.
 """
 
 from collections.abc import Callable, Sequence

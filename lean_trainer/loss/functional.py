@@ -1,9 +1,8 @@
 """The losses as functions of tensors: the chunked loss for hand-written loops, and the routers' balancing loss.
 
-The balancing loss
-    The routers' load-balancing loss for each of the micro-batches in one pack. That loss is a product of two means over
-    one micro-batch's tokens, so it cannot be taken over the pack. The runner therefore takes the router logits from the
-    backbone before the model sees them, and each micro-batch's means come from those.
+The routers' load-balancing loss for each of the micro-batches in one pack. That loss is a product of two means over one
+micro-batch's tokens, so it cannot be taken over the pack. The runner therefore takes the router logits from the
+backbone before the model sees them, and each micro-batch's means come from those.
 """
 
 import math

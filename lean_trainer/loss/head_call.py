@@ -325,7 +325,7 @@ class Recipe(NamedTuple):
         return values[id(self)]
 
     def gradients(self, gradient: Tensor, needs: Sequence[bool]) -> list[Tensor | None]:
-        """Those of the operands, given that of the result."""
+        """The operands' gradients, given that of the result."""
         values = [each.dense() if isinstance(each, Recipe) else each for each in self.operands]
         values = [each.requires_grad_() if need else each.detach() for each, need in zip(values, needs, strict=True)]
         return differentiated(self.function, values, gradient)

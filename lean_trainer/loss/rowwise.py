@@ -204,7 +204,7 @@ class Apply(Node):
 
 
 def inputs_of(node: Node) -> list[Tensor]:
-    """Those that take no gradient are detached, as their own graph may be that of an earlier step."""
+    """The node's real tensors. Any that takes no gradient is detached, as its graph may be an earlier step's."""
     return [tensor if key in node.tracked else tensor.detach() for key, tensor in node.inputs.items()]
 
 

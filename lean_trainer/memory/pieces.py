@@ -76,7 +76,7 @@ def _is_frozen_matrix(module: nn.Module, weight: Any) -> bool:
 
 
 def attributes_of(module: nn.Module, name: str, device: torch.device) -> list[tuple[object, str]]:
-    """Those that hold this weight's data. Its small parts go to the device for good."""
+    """The attributes that hold this weight's data. Its small parts go to the device for good."""
     weight = compat.own_parameters(module)[name]
     if isinstance(weight, NF4Stack):
         if weight.device != device:

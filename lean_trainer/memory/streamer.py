@@ -154,7 +154,7 @@ class Streamer:
             layer.drop()
 
     def drop_pages(self) -> None:
-        """Those that someone has read outside the layers' calls."""
+        """Drop the pages that someone has read outside the layers' calls."""
         for layer in self.layers:
             layer.drop_pages()
         for end in self.ends.all:
@@ -198,7 +198,7 @@ class Streamer:
 
     @property
     def own_bytes(self) -> int:
-        """Of all the weights that it has charge of."""
+        """The bytes of all the weights that it has charge of."""
         return sum(layer.size for layer in self.layers) + self.bytes_of_the_ends
 
     @property

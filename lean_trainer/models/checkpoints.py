@@ -159,7 +159,7 @@ class _Secret(str):
 
 
 def hide_tokens(args: object) -> None:
-    """In the arguments' attributes, and in any dict among them, such as TRL's `model_init_kwargs`."""
+    """Hide each token in the arguments' attributes, and in any dict among them, such as TRL's `model_init_kwargs`."""
     settings: Any = args if isinstance(args, dict) else vars(args)
     for name, value in settings.items():
         if type(value) is str and _SECRET_NAME.fullmatch(str(name)):
@@ -169,7 +169,7 @@ def hide_tokens(args: object) -> None:
 
 
 def save_model(trainer: Trainer, folder: Path, stock: Callable[[str], None], proof: Note) -> None:
-    """On the rank that writes. `stock` is Trainer's own way to save the model to a folder."""
+    """Save the model, on the rank that writes. `stock` is Trainer's own way to save the model to a folder."""
     model, base = trainer.model, without_peft(trainer.model)
     with replacing(folder, is_a_weight_file) as new:
         if (folder / "README.md").is_file():  # which PEFT adds to

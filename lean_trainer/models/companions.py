@@ -5,8 +5,7 @@ Older fields
     that knows only the older name would take its default in silence, and compute another model. So an export keeps
     them. Which settings an older field stands for is found by reading the config with it and without it.
 
-The configs
-    The config files of a merged model, set for serving and readable wherever the source checkpoint's were.
+The config files of a merged model, set for serving and readable wherever the source checkpoint's were.
 """
 
 import copy
@@ -231,7 +230,7 @@ def _model_config(model: PreTrainedModel, dtype: torch.dtype, tied: bool) -> Pre
 
 
 def _generation_config(model: PreTrainedModel, tokenizer: Tokenizer) -> GenerationConfig:
-    """With the cache on, and stopping wherever the chat template ends an answer."""
+    """The generation config, with the cache on, and stopping wherever the chat template ends an answer."""
     config = copy.deepcopy(model.generation_config)
     if config.use_cache is False:
         config.use_cache = True

@@ -3,11 +3,10 @@
 transformers does the converting: it stacks experts, renames, casts and dequantises. Each weight is caught as it is put
 into its module. There it is quantised, and if it is to stay on the host it is exchanged for a mapped copy.
 
-The cache
-    The cache of weights that loading has converted or quantised, from which they are mapped as a checkpoint's are. An
-    entry is a folder with a safetensors file for each weight. It is written under another name and renamed when it is
-    complete, so two processes can write the same one. Its name holds the source's sizes and times, so a changed source
-    is never served from it. A file that is mapped stays readable after it is deleted, so any entry may be pruned.
+The cache of weights that loading has converted or quantised, from which they are mapped as a checkpoint's are. An entry
+is a folder with a safetensors file for each weight. It is written under another name and renamed when it is complete,
+so two processes can write the same one. Its name holds the source's sizes and times, so a changed source is never
+served from it. A file that is mapped stays readable after it is deleted, so any entry may be pruned.
 """
 
 import hashlib

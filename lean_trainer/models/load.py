@@ -108,7 +108,7 @@ def _asks_to_keep_the_format(config: PreTrainedConfig, options: dict[str, Any]) 
 
 
 def _config(name: str, given: dict[str, Any]) -> tuple[PreTrainedConfig, dict[str, Any]]:
-    """With the options that set its fields applied, and the options that are left."""
+    """The config with the options that set its fields applied, and the options that are left."""
     options = dict(given)
     config = options.pop("config", None)
     if isinstance(config, PreTrainedConfig):

@@ -3,13 +3,11 @@
 PEFT's config names the base, and nothing more. The note stands under `auto_mapping`, which is PEFT's field for finding
 the base, and whose other keys PEFT and vLLM ignore.
 
-The fingerprint
-    A fingerprint of a model's frozen weights that survives another device's rounding, and says which weights differ.
-    Each weight is reduced to its norm and to one product `u @ weight @ v` with fixed vectors. Those are summed over the
-    layers, so there are two numbers for each kind of weight.
+A fingerprint of a model's frozen weights that survives another device's rounding, and says which weights differ. Each
+weight is reduced to its norm and to one product `u @ weight @ v` with fixed vectors. Those are summed over the layers,
+so there are two numbers for each kind of weight.
 
-The outputs
-    A model's outputs on a few made-up tokens, by which a rebuilt or an exported model is shown to be the trained one.
+A model's outputs on a few made-up tokens, by which a rebuilt or an exported model is shown to be the trained one.
 """
 
 import json
@@ -63,7 +61,7 @@ Note = dict[str, Any]
 
 @torch.no_grad()
 def fingerprint(base: nn.Module, dtype: torch.dtype) -> Fingerprint:
-    """Of the values in `dtype`. It leaves out the kinds of which any trains. Sharded ranks call this together."""
+    """The fingerprint of the frozen kinds of weight, as they are in `dtype`. Sharded ranks call this together."""
     sums: dict[str, list[Tensor]] = defaultdict(list)
     trained, streamer = set(), streamer_of(base)
     for name, weight, trains in _weights(base, ""):
@@ -200,7 +198,7 @@ def _outputs_error(got: Tensor, expected: Tensor) -> float:
 
 
 def note_base(model: nn.Module, proof: Note | None = None) -> None:
-    """In the adapters' configs, from where `save_pretrained` writes it."""
+    """Put the note into the adapters' configs, from where `save_pretrained` writes it."""
     base = without_peft(model)
     if isinstance(base, PreTrainedModel):
         for name, config in adapters_of(model).items():
@@ -210,7 +208,7 @@ def note_base(model: nn.Module, proof: Note | None = None) -> None:
 
 
 def note_base_in(folder: Path, model: nn.Module, proof: Note) -> None:
-    """In the configs that have just been saved there."""
+    """Put the note into the configs that have just been saved there."""
     if isinstance(without_peft(model), PreTrainedModel):
         for name in adapters_of(model):
             file = folder_of_adapter(folder, name) / CONFIG
@@ -254,14 +252,14 @@ def active_adapters(model: Any) -> list[str]:
 
 
 def _dtype_of(base: PreTrainedModel) -> torch.dtype:
-    """In which the base has to be loaded. A quantised one's dense weights may have been widened since."""
+    """The dtype in which the base has to be loaded. A quantised one's dense weights may have been widened since."""
     if getattr(base.config, "quantization_config", None) and base.config.dtype:
         return base.config.dtype
     return frozen_dtype(base)
 
 
 def frozen_dtype(base: PreTrainedModel) -> torch.dtype:
-    """That of the first frozen matrix, since weights that train may be master weights in fp32."""
+    """The dtype of the first frozen matrix, since weights that train may be master weights in fp32."""
     matrices = (each for each in base.parameters() if not is_quantised(each) and each.ndim > 1)
     return next((each.dtype for each in matrices if not each.requires_grad), base.dtype)
 
@@ -291,7 +289,7 @@ def _mapping(model: nn.Module, name: str, proof: Note) -> Note:
 
 
 def own_class(model: nn.Module) -> Any:
-    """Without the subclass that FSDP makes."""
+    """The model's class, without the subclass that FSDP makes."""
     return next(each for each in type(model).__mro__ if not each.__name__.startswith("FSDP"))
 
 

@@ -61,7 +61,7 @@ def note_training(model: PreTrainedModel, tokenizer: object, chat_template: str 
 
 
 def source_config(folder: Path | None) -> dict[str, Any] | None:
-    """As it is stored."""
+    """The checkpoint's config, as it is stored."""
     if folder and (folder / "config.json").is_file():
         return PreTrainedConfig.get_config_dict(folder)[0]
     return None
@@ -113,7 +113,7 @@ def files_by_tensor(folder: Path) -> dict[str, Path]:
 
 
 def _snapshot_of(model: PreTrainedModel, tokenizer: object) -> Path | None:
-    """Of the cached revisions, the one that is most like the model."""
+    """The cached revision that is most like the model."""
     name, mapped = "models--" + model.name_or_path.replace("/", "--"), mapped_files(model)
     hints = [*mapped, *files_of(tokenizer)]
     repositories = {parent for file in hints for parent in file.parents if parent.name == name}
@@ -127,7 +127,7 @@ def _snapshot_of(model: PreTrainedModel, tokenizer: object) -> Path | None:
 
 
 def files_of(tokenizer: object) -> Iterator[Path]:
-    """Those that a tokenizer was loaded from, as far as it remembers them."""
+    """The files that a tokenizer was loaded from, as far as it remembers them."""
     options = getattr(getattr(tokenizer, "tokenizer", tokenizer), "init_kwargs", {})
     paths = [value for key, value in options.items() if key.endswith("file")]
     return (Path(path) for path in (*paths, getattr(tokenizer, "vocab_file", None)) if isinstance(path, str))
@@ -150,7 +150,7 @@ def _likeness(model: PreTrainedModel, folder: Path, mapped: set[Path]) -> tuple[
 
 
 def weight_files(folder: Path) -> list[str]:
-    """Those of a whole model. The list is empty if the folder holds none."""
+    """The files of a whole model's weights. The list is empty if the folder holds none."""
     for name in ("model.safetensors", "pytorch_model.bin"):
         if (folder / name).is_file():
             return [str(folder / name)]
@@ -183,7 +183,7 @@ class Checkpoint:
         return {name: _Stored(self, name) for name in names}
 
     def name_of(self, tensor: Tensor) -> str | None:
-        """Of the stored tensor that this one is, unconverted."""
+        """The name of the stored tensor that this one is, unconverted."""
         if type(tensor.data) is not Tensor or not tensor.is_cpu or not tensor.is_contiguous():
             return None
         form = tensor.data_ptr(), tensor.shape, tensor.dtype

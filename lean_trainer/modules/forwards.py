@@ -1,9 +1,8 @@
 """Swapping a module's forward, and telling whose code that forward is.
 
-Hub kernels
-    Telling the hub kernels that transformers installs from those that a user registers. On a GPU, `from_pretrained`
-    replaces the forward of norms, activations and a few functions with kernels from the hub. Such a kernel computes
-    what the class's own forward does, so it is trusted as that code is, and may be fused over.
+Telling the hub kernels that transformers installs from those that a user registers. On a GPU, `from_pretrained`
+replaces the forward of norms, activations and a few functions with kernels from the hub. Such a kernel computes what
+the class's own forward does, so it is trusted as that code is, and may be fused over.
 """
 
 from collections.abc import Callable, Iterator, Mapping

@@ -310,7 +310,7 @@ class _Experts(torch.autograd.Function):
 
 
 def _dot(left: Tensor, right: Tensor) -> Tensor:
-    """Of each pair of rows. In fp16 the products themselves could overflow."""
+    """The dot product of each pair of rows. In fp16 the products themselves could overflow."""
     if left.dtype == torch.float16:
         left = left.float()
     return (left * right).sum(1, dtype=wide_dtype(left.dtype))

@@ -1,17 +1,14 @@
 """The kernels in plain torch: the loss's row step, the RMS norm, the gated activation and the rotary embedding.
 
-The RMS norm
-    An RMS norm that saves only its input, where the models' own save two fp32 copies and one more.
+An RMS norm that saves only its input, where the models' own save two fp32 copies and one more.
 
-The rotary embedding
-    The rotary embedding of queries and keys as one autograd node, which saves only the angles' cosines and sines. A
-    head's first `half` values are rotated with its next `half`, and any others pass through. Outputs lie in memory with
-    the tokens before the heads, as attention over a layout reads them.
+The rotary embedding of queries and keys as one autograd node, which saves only the angles' cosines and sines. A head's
+first `half` values are rotated with its next `half`, and any others pass through. Outputs lie in memory with the tokens
+before the heads, as attention over a layout reads them.
 
-The row step
-    The row step: a chunk of logits becomes its losses and, in the same memory, its gradient. This is the version in
-    plain torch. It works in fp32 on a few rows at a time, which on a CPU stay in cache, so the chunk is read once and
-    written once.
+The row step: a chunk of logits becomes its losses and, in the same memory, its gradient. This is the version in plain
+torch. It works in fp32 on a few rows at a time, which on a CPU stay in cache, so the chunk is read once and written
+once.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -229,7 +226,7 @@ class Gate:
         return self.active * self.up
 
     def gradients(self, upstream: Tensor, joined: bool) -> list[Tensor]:
-        """Those of gate and up, as two tensors or `joined` side by side. This overwrites `upstream`."""
+        """The gradients of gate and up, as two tensors or `joined` side by side. This overwrites `upstream`."""
         active = self.activation.forward(self.gate) if self.active is None else self.active
         self.active = None
         d_up = active.mul_(upstream)

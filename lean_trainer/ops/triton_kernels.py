@@ -1,16 +1,13 @@
 """The Triton kernels, all of which compute in fp32. Importing this file needs Triton.
 
-The row step
-    The row step as one Triton kernel: one program a row, two passes over it, arithmetic in fp32. The first pass keeps a
-    running maximum and sums, the second writes the gradient over the logits. Imported only when a chunk is on a GPU.
+The row step as one Triton kernel: one program a row, two passes over it, arithmetic in fp32. The first pass keeps a
+running maximum and sums, the second writes the gradient over the logits. Imported only when a chunk is on a GPU.
 
-The gated activation
-    The gated activation as one Triton kernel in each direction, with arithmetic in fp32. Forward and backward together
-    move 11 tensors of the wide size, where torch's operators move 19. Imported only when the tensors are on a GPU.
+The gated activation as one Triton kernel in each direction, with arithmetic in fp32. Forward and backward together move
+11 tensors of the wide size, where torch's operators move 19. Imported only when the tensors are on a GPU.
 
-The rotary embedding
-    The rotary embedding of queries and keys as one Triton kernel, with arithmetic in fp32. One program reads a token's
-    angles once and rotates several of its heads. Imported only when the tensors are on a GPU.
+The rotary embedding of queries and keys as one Triton kernel, with arithmetic in fp32. One program reads a token's
+angles once and rotates several of its heads. Imported only when the tensors are on a GPU.
 """
 
 from collections.abc import Sequence

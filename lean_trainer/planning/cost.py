@@ -1,7 +1,6 @@
 """What a pack costs in memory, scaled from what `probes/cost.py` has measured. Nothing here runs the model.
 
-Stacked experts
-    What stacked experts add to a layer's cost beside the tensors that they save.
+What stacked experts add to a layer's cost beside the tensors that they save.
 
 Copies of a weight
     The tensors of a weight's size that a linear layer holds for a moment, which no count of saved tensors shows. A

@@ -1,10 +1,9 @@
 """The probes of what a model carries along a sequence: a mixer's state, and a generation's cache.
 
-Mixers
-    The probe of one mixer by itself: can it pass its state down a tree, and does it take sequence boundaries? Some
-    mixers ignore the state or the boundaries that they are given, in silence, and in half precision rounding could hide
-    that. So the probe also looks for gradients that must exist, and for ones that must be exactly zero. It runs in
-    train mode, where a GPU takes other kernels.
+The probe of one mixer by itself: can it pass its state down a tree, and does it take sequence boundaries? Some mixers
+ignore the state or the boundaries that they are given, in silence, and in half precision rounding could hide that. So
+the probe also looks for gradients that must exist, and for ones that must be exactly zero. It runs in train mode, where
+a GPU takes other kernels.
 """
 
 import inspect

@@ -69,7 +69,7 @@ def _sliding_window(layer: nn.Module, tokens: int) -> float:
 
 
 def _factor_shapes(layer: Any) -> list[tuple[int, ...]]:
-    """Those in which PEFT casts an adapter on stacked experts."""
+    """The shapes in which PEFT casts an adapter on stacked experts."""
     count = getattr(layer, "num_experts", 1)
     sides = (layer.in_features, layer.out_features) if count > 1 else ()
     return [tuple(sorted((count, rank, side))) for side in sides for rank in layer.r.values()]

@@ -1,9 +1,8 @@
 """The probe of a whole causal LM, which also finds out how its loss counts the targets.
 
-The router loss
-    The probe of a router loss: is the model's loss its cross-entropy plus a coefficient times the usual balancing loss?
-    The model is handed router logits that are far from balanced. Each number that may be the coefficient gets a large
-    value of its own, so the loss shows exactly which of them is read.
+The probe of a router loss: is the model's loss its cross-entropy plus a coefficient times the usual balancing loss? The
+model is handed router logits that are far from balanced. Each number that may be the coefficient gets a large value of
+its own, so the loss shows exactly which of them is read.
 """
 
 from collections.abc import Callable, Iterator, Sequence

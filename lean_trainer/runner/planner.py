@@ -127,7 +127,7 @@ class Planner:
 
     @property
     def stock_layers(self) -> tuple[int, ...]:
-        """Those that are checkpointed when `verify` runs the stock way."""
+        """The layers that are checkpointed when `verify` runs the stock way."""
         if self.tiers.streamer is None:
             return self.asked
         return tuple(range(len(self.checkpointing.layers.all)))

@@ -102,7 +102,7 @@ class ModelSavings:
         return [saving for saving in self.all if saving.is_on]
 
     def for_inference(self) -> list[Saving]:
-        """Those for a model whose backward, if it has one, is not the planner's to arrange."""
+        """The savings for a model whose backward, if it has one, is not the planner's to arrange."""
         return [saving for saving in self.for_training() if saving not in self.remedies]
 
     @contextmanager

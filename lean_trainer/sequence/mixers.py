@@ -10,11 +10,10 @@ Whole attention
     right, while the rest of the model stays on the tree. Its memory is then quadratic, as it is under the stock
     trainer.
 
-Fused kernels
-    Keeping a mixer's fused kernel from going around the mixer's own layers. In train mode on a GPU, some mixers hand
-    `out_proj.weight` to one kernel for the whole block. That skips an adapter on the layer, and fails on quantised
-    bytes. Such a mixer is run as in evaluation, where it calls the layer. Its layers stay in train mode, and its
-    convolution and its scan keep their own kernels.
+Keeping a mixer's fused kernel from going around the mixer's own layers. In train mode on a GPU, some mixers hand
+`out_proj.weight` to one kernel for the whole block. That skips an adapter on the layer, and fails on quantised bytes.
+Such a mixer is run as in evaluation, where it calls the layer. Its layers stay in train mode, and its convolution and
+its scan keep their own kernels.
 """
 
 import inspect
@@ -207,7 +206,7 @@ class Mixers:
         )
 
     def priced(self, shape: Shape, layout: Layout, device: torch.device) -> Shape:
-        """With the most tokens that go through any one mixer, and the pairs of attention on whole sequences."""
+        """The shape with the most tokens that go through any one mixer, and the pairs of attention on whole sequences."""
         plans = [_plan(layout, device, carries) for carries in {self.way_of(each).carries_state for each in self.all}]
         sizes = [[call.tokens.shape for call in plan.calls] for plan in plans]
         shape = shape._replace(

@@ -121,7 +121,7 @@ def lazy_smoothing(trainer: Trainer, fused_loss: Saving) -> AbstractContextManag
 
 
 class Contract:
-    """That of `Trainer` itself. Of the contracts that cover a trainer, the one defined last holds."""
+    """What a step may assume of a plain `Trainer`. Of the subclasses that cover a trainer, the last defined holds."""
 
     all: ClassVar[list[type["Contract"]]] = []
     name = "Trainer"

@@ -41,7 +41,7 @@ _MOST_HALF_SUMS = 32
 
 
 class Tally(NamedTuple):
-    """Of a whole global batch, on all ranks."""
+    """The targets of a whole global batch, on all ranks."""
 
     targets: int = 0
     has_gap: bool = False  # some micro-batch has no labels

@@ -1,7 +1,6 @@
 """The datasets of TRL's trainers. TRL tokenizes them whole; then what it lost is put back, and long rows are cut.
 
-The length
-    TRL's `max_length`. Its default cuts nothing that the model can hold, and a chosen one is obeyed and counted.
+TRL's `max_length`. Its default cuts nothing that the model can hold, and a chosen one is obeyed and counted.
 
 Untidy rows
     Conversations that `SFTTrainer` would misread: ShareGPT's roles, and a string `prompt` beside `messages`.

@@ -46,7 +46,7 @@ def test_gradients_match_peft_before_and_after_an_evaluation(name, head):
         trainer.train()
         assert_same(trainer.kept.gradients, expected)
         assert all(trainer.plan[saving].enabled for saving in ("fused_loss", "regroup", "fused_lora", "offload"))
-        assert "packed" in trainer.plan["regroup"].reason
+        assert trainer.plan.counts.packed
         assert trainer.evaluate(make_rows())["eval_loss"] > 0
 
 

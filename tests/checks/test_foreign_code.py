@@ -323,7 +323,7 @@ def test_two_trainers_in_two_threads():
         list(map(action, threads))
     for trainer, own in zip(trainers, expected, strict=True):
         assert_same(trainer.kept.gradients, own)
-        assert "packed" in trainer.plan["regroup"].reason
+        assert trainer.plan.counts.packed
     assert set(ALL_ATTENTION_FUNCTIONS) == before
 
 

@@ -48,7 +48,7 @@ def adapted(model, **options):
 
 def all_fused(trainer):
     count = len(expert_modules(trainer.model))
-    return trainer.plan["fused_experts"].reason == f"the experts of {count} of {count} layers fused"
+    return len(trainer.plan.counts.experts) == count
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)

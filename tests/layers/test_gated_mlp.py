@@ -30,7 +30,7 @@ def test_on_quantised_bases_with_shared_prefixes(name):
     plan = assert_step_matches(
         with_lora(quantised(name), target_modules=["q_proj", "up_proj"]), shared_rows(), tolerance=1e-4
     ).plan
-    assert "2 of 2 gated MLPs" in plan["fused_layers"].reason and plan["share_prefixes"].enabled
+    assert len(plan.counts.mlps) == 2 and plan["share_prefixes"].enabled
 
 
 class Block(torch.nn.Module):

@@ -58,7 +58,7 @@ def test_frozen_embeddings_with_checkpointing_enabled_at_any_time(when):
 def test_every_n_layers_is_obeyed():
     args = arguments(checkpointing={"every_n_layers": 2})
     trainer = assert_step_matches(llama(num_hidden_layers=4), args=args, lean={"offload": "disk"})
-    assert "2 of 4 layers" in trainer.plan["offload"].reason
+    assert len(trainer.plan.counts.checkpointed_layers) == 2
     assert moved(trainer) == 2 * trainer.plan.counts.computed_positions * 32 * 4
 
 

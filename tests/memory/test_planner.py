@@ -151,8 +151,8 @@ def test_measuring_the_cost_returns_freed_pages_after_each_layer_that_runs(monke
 
 def test_packs_shrink_before_any_layer_is_checkpointed(tensors_only):
     trainer = train(deep(), make_rows([100] * 8), args=arguments(8, 1), lean={"memory_budget": "12 MiB"})
-    assert 100 <= int(trainer.plan["max_tokens_per_forward"].reason.split(";")[0]) < 400
-    assert trainer.plan["offload"].reason == "no layer is checkpointed"
+    assert 100 <= max(trainer.plan.counts.pack_limits) < 400
+    assert not trainer.plan.counts.checkpointed_layers
 
 
 def test_without_a_budget_checkpointing_comes_on_only_for_what_would_not_fit(tensors_only, monkeypatch):

@@ -111,7 +111,7 @@ def test_the_plan_counts_each_tier_and_more_room_keeps_more_layers():
         trainer = streamed(with_lora(AutoModelForCausalLM.from_pretrained(folder), r=1), share, args={"max_steps": 2})
         trainer.train()
         kept.append(sum(layer.stays for layer in streamer_of(trainer.model).layers))
-        assert "in 2 packs" in trainer.plan["regroup"].reason  # one for each step
+        assert trainer.plan.counts.packs == 2  # one for each step
     layer = streamer_of(trainer.model).layers[0].size / 2**20
     text = trainer.plan["stream_weights"].reason
     assert kept[0] < kept[1] < 8 and text.startswith(

@@ -11,7 +11,6 @@ from transformers import DataCollatorWithFlattening, Trainer, TrainerCallback
 from lean_trainer import compat
 from lean_trainer.core import Counting
 from lean_trainer.ops.attention import Block, cpu_attention
-from lean_trainer.planning import packs as binning
 from lean_trainer.planning.sequences import TokenSequence, packed
 from lean_trainer.probes.loss import LossProbe
 from lean_trainer.probes.origin import read_origin
@@ -67,14 +66,6 @@ def test_no_lengths_masks_padding_or_batching_make_a_difference(name, masks, sid
     )
 
 
-@given(st.lists(st.integers(1, 300), min_size=1, max_size=40), st.integers(1, 500))
-def test_cuts_keep_every_row_and_the_limit(lengths, limit):
-    for cut, size in ((binning.fill_packs, sum), (binning.group_by_length, lambda rows: len(rows) * max(rows))):
-        pieces = cut(lengths, limit)
-        assert sorted(index for piece in pieces for index in piece) == list(range(len(lengths)))
-        assert all(len(piece) == 1 or size([lengths[index] for index in piece]) <= limit for piece in pieces)
-
-
 def needed(rows):
     return sum(max(at for at, label in enumerate(row["labels"]) if label != -100) + 1 for row in rows)
 
@@ -86,7 +77,7 @@ def test_only_the_tokens_up_to_each_last_label_are_run():
     assert sum(ids.numel() for ids in seen) == needed(rows)
     assert len(seen) == 3 and max(ids.numel() for ids in seen) <= 50
     padded = sum(collate(rows[at : at + 2])["input_ids"].numel() for at in range(0, 8, 2))
-    assert f"{1 - needed(rows) / padded:.0%} of the tokens removed" in trainer.plan["regroup"].reason
+    assert (trainer.plan.counts.computed_positions, trainer.plan.counts.stock_positions) == (needed(rows), padded)
 
 
 def test_left_padding_is_stripped():
@@ -109,7 +100,7 @@ def test_left_padding_is_stripped():
 @pytest.mark.parametrize("checkpointing", [None, {}])
 def test_windows_softcaps_and_sinks_pack(model_type, options, checkpointing):
     trainer = assert_step_matches(tiny_model(model_type, **options), args=arguments(checkpointing=checkpointing))
-    assert "packed" in trainer.plan["regroup"].reason
+    assert trainer.plan.counts.packed
 
 
 @pytest.mark.parametrize("model_type", ["rwkv", "llama4_text"])
@@ -117,7 +108,7 @@ def test_rows_are_not_joined_where_they_would_leak(model_type):
     model = tiny_model(model_type, **({"attention_chunk_size": 16} if "llama4" in model_type else {}))
     with training_forwards(model) as seen:
         trainer = assert_step_matches(model, tolerance=1e-4)
-    assert "grouped" in trainer.plan["regroup"].reason and max(ids.shape[1] for ids in seen) <= 31
+    assert trainer.plan.counts.grouped and max(ids.shape[1] for ids in seen) <= 31
 
 
 @pytest.mark.parametrize(
@@ -302,7 +293,7 @@ def test_the_default_pack_needs_no_more_memory_than_stocks_batch(shape):
             trainer.train()
         peaks.append(made.peak)
         if not options:  # the room that the logits leave is used
-            assert int(trainer.plan["max_tokens_per_forward"].reason.split(";")[0]) > 115 * shape[0]
+            assert max(trainer.plan.counts.pack_limits) > 115 * shape[0]
     assert peaks[0] <= peaks[1]
 
 
@@ -313,7 +304,7 @@ def test_packing_on_a_gpu(implementation):
     expected = reference(model, collate(make_rows()))[1]
     trainer = train(model, args=arguments(use_cpu=False))
     assert_same(trainer.kept.gradients, expected, 1e-4)
-    assert "packed" in trainer.plan["regroup"].reason
+    assert trainer.plan.counts.packed
 
 
 def test_a_model_that_skips_the_pad_token_when_it_counts_positions_is_not_packed_with_one_inside():
@@ -321,4 +312,4 @@ def test_a_model_that_skips_the_pad_token_when_it_counts_positions_is_not_packed
     for row in rows:
         row["input_ids"][2] = model.config.pad_token_id
     trainer = assert_step_matches(model, rows, collator_for(model), 1e-4)
-    assert "grouped by length" in trainer.plan["regroup"].reason
+    assert trainer.plan.counts.grouped

@@ -95,7 +95,7 @@ def test_a_users_loss_with_checkpointing_and_offload(model_type, every_level):
 def test_a_mixer_that_ignores_its_state_is_found_and_runs_whole_sequences(dtype, every_level):
     trainer = train(tiny_model("jamba").to(dtype), shared_rows(), lean={"max_tokens_per_forward": 128})
     assert "the mixers run each sequence whole" in trainer.plan["regroup"].reason
-    assert trainer.plan["share_prefixes"].reason.endswith(f"; {distinct(shared_rows())} were computed")
+    assert trainer.plan.counts.computed_positions == distinct(shared_rows())
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_attention_that_goes_by_the_index_runs_whole_while_the_rest_shares(model
     model, rows = pretrained(tiny_model(model_type, **options)), behind_one_prompt(4, 40)
     trainer = assert_step_matches(model, rows, tolerance=1e-4, args=arguments(4, 1, checkpointing={}))
     assert "attention is run on whole sequences" in trainer.plan["regroup"].reason
-    assert trainer.plan["share_prefixes"].reason.endswith(f"; {distinct(rows)} were computed")
+    assert trainer.plan.counts.computed_positions == distinct(rows)
 
 
 def test_qlora(every_level):

@@ -38,7 +38,7 @@ def test_text_alone_is_shared_as_on_llama(name):
     trainer = compare(lambda: with_lora(built(name)[0]), one_pass, rows, options=options)
     assert trainer.seen == distinct(rows[:4]) + distinct(rows[4:])
     plan = assert_step_matches(built(name)[0], rows, tolerance=1e-4).plan
-    assert plan["share_prefixes"].reason.endswith(f"; {distinct(rows)} were computed")
+    assert plan.counts.computed_positions == distinct(rows)
 
 
 def with_images(extras, pairs, collate_rows):

@@ -106,7 +106,7 @@ def test_only_the_distinct_tokens_run_however_the_sequences_were_shuffled():
 
 def test_a_labelled_prefix_goes_through_the_head_once():
     rows = [dict.fromkeys(["input_ids", "labels"], [*range(10, 50), 60 + index]) for index in range(8)]
-    assert "made 47 rows" in assert_step_matches(llama(), rows).plan["fused_loss"].reason
+    assert assert_step_matches(llama(), rows).plan.counts.logit_rows == 47
 
 
 @pytest.mark.parametrize("lean", [{"fused_loss": False}, {"share_prefixes": False}])

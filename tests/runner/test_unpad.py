@@ -89,7 +89,7 @@ FIRST_REAL = sum(len(row["input_ids"]) for row in make_rows()[:4])  # in the cal
 @pytest.mark.parametrize("checkpointing", [None, {}])
 def test_a_custom_loss_computes_no_padding(model_type, checkpointing):
     trainer = compare(lambda: tiny_model(model_type), one_pass, options={"checkpointing": checkpointing})
-    assert trainer.seen == REAL and f"computed {2 * REAL - FIRST_REAL}" in trainer.plan["unpad"].reason
+    assert trainer.seen == REAL and trainer.plan.counts.computed_positions == 2 * REAL - FIRST_REAL
     assert trainer.plan["fused_loss"].enabled and not trainer.plan["regroup"].enabled
 
 

@@ -110,4 +110,4 @@ def test_one_long_sequence_among_short_ones_keeps_the_workspace_small_and_priced
 def test_rows_with_next_to_no_padding_run_as_a_padded_batch_where_attention_would_pad_them():
     rows = [{"input_ids": row["input_ids"], "labels": row["input_ids"]} for row in make_rows([30, 31, 32, 31] * 2)]
     trainer = assert_matches(tiny_model("gemma2", num_hidden_layers=2), rows, loading=EAGER)
-    assert trainer.plan["regroup"].reason.startswith("sequences grouped by length")
+    assert trainer.plan.counts.grouped and not trainer.plan.counts.packed

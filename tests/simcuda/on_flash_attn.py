@@ -28,7 +28,7 @@ def test_each_shared_token_is_computed_once(model_type, shape, kernel, checkpoin
     model = tiny_model(model_type, num_hidden_layers=2, **GROUPED, **shape)
     trainer = assert_matches(model, shared_rows(), torch.bfloat16, loading=FLASH, checkpointing=checkpointing)
     assert f"one {kernel} call a layer" in trainer.plan["regroup"].reason
-    assert trainer.plan["share_prefixes"].reason.endswith(f"; {2 * distinct(shared_rows())} were computed")
+    assert trainer.plan.counts.computed_positions == 2 * distinct(shared_rows())
     assert trainer.model.config._attn_implementation == "flash_attention_2"
 
 

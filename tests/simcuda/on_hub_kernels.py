@@ -26,7 +26,7 @@ def test_the_default_kernels_are_checked_once_and_fused_over(model_type):
     with our_warnings() as warned:
         trainer = run(model, make_rows(), HALF)
     assert before.layers and before.funcs and not warned and trainer.counts.forwards == 1
-    assert "4 of 4 gated MLPs fused" in trainer.plan["fused_layers"].reason
+    assert len(trainer.plan.counts.mlps) == 4
     assert "others" not in trainer.plan["fused_layers"].reason and "foreign" not in trainer.plan["audit"].reason
     assert kernels.get_kernelized_layers(model) == before
 

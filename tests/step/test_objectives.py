@@ -424,7 +424,7 @@ def test_queries_that_are_scaled_by_their_index_in_the_batch():
         no_rope_layer_interval=2,
         layer_types=["full_attention"] * 4,
     )
-    assert "packed" in assert_step_matches(model, tolerance=1e-4).plan["regroup"].reason
+    assert assert_step_matches(model, tolerance=1e-4).plan.counts.packed
 
 
 # Any mixture

@@ -6,9 +6,21 @@ from peft import AdaLoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, Trainer
 
 from lean_trainer import LeanMixin
-from lean_trainer.saving import Decision, switched_off
+from lean_trainer.saving import Counts, Decision, switched_off
 
-from ..helpers import ROOT, arguments, assert_same, collate, llama, make_rows, train, with_lora
+from ..helpers import (
+    ROOT,
+    arguments,
+    assert_same,
+    collate,
+    distinct,
+    llama,
+    make_rows,
+    positions,
+    shared_rows,
+    train,
+    with_lora,
+)
 from ..runner.test_unpad import compare, one_pass, trainer_for
 from ..zoo import tiny_model
 
@@ -57,7 +69,7 @@ def test_norms_stay_fused_when_a_custom_loss_switches_the_mode_of_a_loaded_model
 
     llama().save_pretrained("base")
     trainer = compare(lambda: AutoModelForCausalLM.from_pretrained("base"), loss, options={"checkpointing": {}})
-    assert trainer.plan["fused_layers"].reason.startswith("5 of 5 RMS norms")
+    assert len(trainer.plan.counts.norms) == 5
 
 
 def refusing_the_count():
@@ -88,3 +100,33 @@ def test_a_new_saving_is_one_file():
     exec((ROOT / "docs/contributing.md").read_text().split("```python\n")[1].split("```")[0], {})
     plan = train(llama(), make_rows([9])).plan
     assert plan["count_packs"] == Decision(True, "it ran on 1 pack") and "count_packs" in str(plan)
+
+
+def test_the_table_leads_with_what_was_saved_and_folds_what_does_not_apply():
+    plan = train(llama(), shared_rows(), lean={"fused_layers": False}).plan
+    heading, first, *_, off, last = str(plan).splitlines()
+    assert f"{distinct(shared_rows())} positions computed" in heading and first.split()[:2] == ["share_prefixes", "on"]
+    assert off.split()[:2] == ["fused_layers", "off"] and last.strip().startswith("not needed") and "fused_lora" in last
+
+
+@pytest.mark.parametrize("kind", [Trainer, trainer_for(one_pass)])
+def test_no_decision_depends_on_a_counter(kind, monkeypatch):
+    def run():
+        model = with_lora(llama())
+        with positions(model) as seen:
+            trainer = train(model, shared_rows(), type("Ours", (LeanMixin, kind), {}), arguments(max_steps=3))
+        return seen, trainer.kept.gradients
+
+    expected = run()
+    for name in Counts.__slots__:
+        monkeypatch.setattr(
+            Counts, name, property(lambda _, empty=getattr(Counts(), name): type(empty)(), lambda *_: 0)
+        )
+    got = run()
+    assert got[0] == expected[0]
+    assert_same(got[1], expected[1], 0)
+
+
+def test_the_savings_are_put_into_effect_once_for_all_the_packs_of_a_step():
+    counts = train(with_lora(llama()), args=arguments(max_steps=2), lean={"max_tokens_per_forward": 50}).plan.counts
+    assert (counts.runs, counts.packs) == (2, 6)

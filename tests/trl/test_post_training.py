@@ -168,7 +168,7 @@ def test_a_fresh_adapter_in_bf16_gives_ln_2_and_rewards_of_zero(tokenizer, monke
     trainer.train()
     log = trainer.state.log_history[0]
     assert log["loss"] == pytest.approx(math.log(2)) and log["rewards/chosen"] == log["rewards/rejected"] == 0
-    assert trainer.plan["fused_lora"].reason.startswith("14 of 14 LoRA layers fused")
+    assert len(trainer.plan.counts.lora_layers) == 14
     assert re.match(r"\d+ calls of the fused loss scored", trainer.plan["fused_loss"].reason)
 
 
@@ -196,7 +196,7 @@ def test_a_budget_on_grpo_keeps_the_checkpointing_and_says_what_it_cannot_promis
         "GRPO", True, tokenizer, model, rows=rows, shape=(4, 1), max_steps=1, lean={"memory_budget": "20GB"}
     )
     trainer.train()
-    assert trainer.plan["checkpointing"].reason == "2 of 2 layers checkpointed"
+    assert len(trainer.plan.counts.checkpointed_layers) == 2
     assert "not guaranteed" in trainer.plan["memory_budget"].reason
     assert trainer._lean_run.planner.attempt.shape.longest > 800
 
@@ -248,7 +248,7 @@ def test_grpo_prefills_each_prompt_once_and_shares_prompts_of_mixed_lengths(mode
     ours = assert_like_stock("GRPO", tokenizer, model, rows=rows, shape=(16, 1), max_steps=1)
     prefill = [120, 4 * 4] if model_type == "llama" else [4 * 124]  # a mixer would read padding in the middle
     assert ours.seen[: len(prefill)] == prefill and ours.seen[-1] <= 120 + 10 + 16 * 6
-    assert f"generation left out {16 * 124 - sum(prefill):,} positions" in ours.plan["share_prefixes"].reason
+    assert ours.plan.counts.prefills_saved == 16 * 124 - sum(prefill)
 
 
 @pytest.mark.parametrize("lora", [True, False])
