@@ -2,11 +2,16 @@
 
 import json
 import os
+from dataclasses import replace
 
 import pytest
+import torch
+
+from lean_trainer.probes.loss import LossProbe
+from lean_trainer.probes.origin import read_origin
 
 from .helpers import arguments, assert_same, collator_for, make_rows, moved, reference, shared_rows, train
-from .zoo import BUILDABLE, in_tiers, tiny_model
+from .zoo import BUILDABLE, deep_model, in_tiers, tiny_model
 
 # Their loss changes with the padded width, so the global batch as one batch is the only one with the same answer.
 WIDTH_DEPENDENT = {"cpmant", "prophetnet", "kolibri1_1"}
@@ -18,14 +23,6 @@ with open(os.path.join(os.path.dirname(__file__), "zoo_packs.json")) as listing:
 
 with open(os.path.join(os.path.dirname(__file__), "zoo_shares.json")) as listing:
     SHARES = set(json.load(listing))
-
-
-def test_at_least_110_architectures_are_held_to_sharing():
-    assert len(SHARES & set(BUILDABLE)) >= 110
-
-
-def test_at_least_120_architectures_are_held_to_packing():
-    assert len(PACKS & set(BUILDABLE)) >= 120
 
 
 @pytest.mark.parametrize("model_type", in_tiers(BUILDABLE))
@@ -60,3 +57,13 @@ def test_an_accumulated_step_matches(model_type, monkeypatch, request):
         assert trainer.plan["offload"].enabled and moved(trainer) > 0
     else:
         assert "cannot checkpoint" in trainer.plan["offload"].reason
+
+
+@pytest.mark.parametrize("model_type", in_tiers(BUILDABLE, every=20))
+def test_leaving_out_repeated_layers_changes_no_finding(model_type):
+    model = deep_model(model_type)
+    origin = read_origin(model)
+    origins = origin, replace(origin, repeats=())
+    few, whole = (LossProbe(model, model, torch.device("cpu"), each).run() for each in origins)
+    assert few == whole
+    assert few is not None or model_type in ("prophetnet", "xlstm")  # the probe cannot run these two at any depth

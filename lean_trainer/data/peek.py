@@ -77,7 +77,7 @@ def longest_sequence(loader: Any) -> Any:
 
 
 def lengths_of_rows(dataset: Any) -> list[int]:
-    """The length of each row's longest sequence, in `input_ids` or TRL's columns. Empty if that would run the user's code."""
+    """The length of each row's longest sequence, in any column. Empty if that would run the user's code."""
     if isinstance(dataset, list):
         if not all(type(x) is dict for x in dataset):
             return []

@@ -206,7 +206,7 @@ class Mixers:
         )
 
     def priced(self, shape: Shape, layout: Layout, device: torch.device) -> Shape:
-        """The shape with the most tokens that go through any one mixer, and the pairs of attention on whole sequences."""
+        """The shape with the most tokens that any one mixer gets, and the pairs of attention on whole sequences."""
         plans = [_plan(layout, device, carries) for carries in {self.way_of(each).carries_state for each in self.all}]
         sizes = [[call.tokens.shape for call in plan.calls] for plan in plans]
         shape = shape._replace(

@@ -87,7 +87,7 @@ def test_a_step_makes_fewer_launches_than_trainers_and_waits_once_more():
     assert ours.kernels == counts(LeanTrainer, 8).kernels
     assert ours.kernels["to device"] == 1
     assert [(name.split(":")[0], n) for name, n in ours.syncs.items() if "lean_trainer" in name] == [
-        ("to host lean_trainer.utils.transfer", 1)
+        ("to host lean_trainer.ops.tensors", 1)
     ]
     assert ours.syncs.total() <= stock.syncs.total() + 1
     assert counts(LeanTrainer, 16, (1, 16)).attention.total() == 4  # sixteen micro-batches run as one pack

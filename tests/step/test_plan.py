@@ -1,5 +1,7 @@
 """The plan says what ran."""
 
+import dataclasses
+
 import pytest
 import torch
 from peft import AdaLoraConfig, get_peft_model
@@ -118,10 +120,8 @@ def test_no_decision_depends_on_a_counter(kind, monkeypatch):
         return seen, trainer.kept.gradients
 
     expected = run()
-    for name in Counts.__slots__:
-        monkeypatch.setattr(
-            Counts, name, property(lambda _, empty=getattr(Counts(), name): type(empty)(), lambda *_: 0)
-        )
+    for name, empty in dataclasses.asdict(Counts()).items():  # every counter now reads as empty
+        monkeypatch.setattr(Counts, name, property(lambda _, kind=empty.__class__: kind(), lambda *_: None))
     got = run()
     assert got[0] == expected[0]
     assert_same(got[1], expected[1], 0)
