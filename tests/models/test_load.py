@@ -236,9 +236,9 @@ def test_a_failure_while_the_cache_is_written_leaves_nothing(failure, monkeypatc
 def test_two_processes_fill_the_cache_at_once():
     expected = dense_twin(saved(moe(**WIDE)))
     script = (
-        "import sys; from lean_trainer.models.load import cache, model; finish = cache.Entry.finish;"
-        "cache.Entry.finish = lambda *args: (print('written', flush=True), input(), finish(*args));"
-        "import torch; loaded = model.load_model('base', load_in_4bit=True);"
+        "import sys; from lean_trainer import load_model; from lean_trainer.models.filling import Entry;"
+        "finish = Entry.finish; Entry.finish = lambda *args: (print('written', flush=True), input(), finish(*args));"
+        "import torch; loaded = load_model('base', load_in_4bit=True);"
         "torch.save(loaded(torch.arange(10, 22)[None]).logits, 'other')"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": os.environ | {"PYTHONPATH": str(ROOT)}}
