@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ..core import IGNORE
-from .formats import Message, has_parts, read_messages
+from .messages import Message, has_parts, read_messages
 from .template import (
     TAG,
     Located,

@@ -16,7 +16,9 @@ from typing import Any
 
 import fsspec
 
-from .formats import KNOWN_COLUMNS, WANTED, WrittenNumber, column_name, has_format, is_conversation
+from .cells import WrittenNumber
+from .formats import KNOWN_COLUMNS, WANTED, column_name, has_format
+from .messages import is_conversation
 
 _KINDS = {
     ".json": "json",

@@ -17,7 +17,8 @@ from typing import Any, TypeAlias
 
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
-from .formats import REASONING_KEYS, Call, Message, UnusableRowError
+from .cells import UnusableRowError
+from .messages import REASONING_KEYS, Call, Message
 
 TAG = r"<[^<>\s]{1,60}>|\[/?[A-Z_]{2,40}\]"
 ATOM = re.compile(rf"{TAG}|\w+|.", re.DOTALL)  # texts are compared by these, so that a match never ends inside a tag

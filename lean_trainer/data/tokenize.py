@@ -19,12 +19,14 @@ from transformers.utils.logging import tqdm
 
 from ..core import IGNORE
 from ..plan import counted
+from .cells import UnusableRowError
 from .collators import DESCRIPTION, description_of, flatten, is_ours
 from .files import Row, read_rows
-from .formats import Chat, Columns, UnusableRowError, read_row
+from .formats import Chat, Columns, read_row
 from .preview import printable
 from .template import Processor, Template, last_atom, remembered, think_block
-from .turns import Tokens, encode, encode_pair, join_turns, read_turns
+from .tokens import Tokens, encode, encode_pair, join_turns
+from .turns import read_turns
 
 if TYPE_CHECKING:
     from datasets import Dataset

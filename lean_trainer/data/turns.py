@@ -3,20 +3,16 @@
 The prompt is the template's own, for the messages before the turn. The answer is what the template renders for the turn
 when it is the last one, with the reasoning and the stop token put back where the template leaves them out. Marks around
 every text show that nothing else is lost. A conversation costs three renderings for each turn.
-
-Turns as token sequences. A turn continues the sequence before it wherever its prompt begins with that sequence.
 """
 
 import json
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
-
-from .formats import Message
-from .template import TAG, Located, Template, common_length, locate, marked, marked_inside_tags, shared_start
+from .messages import Message
+from .template import TAG, Located, Template, locate, marked, marked_inside_tags, shared_start
 
 _EMPTY_THINKING = re.compile(r"\s*(<think>)?\s*</think>\s*")
 _OTHER_TEMPLATE = "Use the template of a model that was made for tools, or remove them from the data"
@@ -212,44 +208,3 @@ def _without_reasoning(header: str, answer: str) -> str:
     if not _is_thinking(header) or _EMPTY_THINKING.match(answer):
         return answer
     return ("\n</think>\n\n" if header.endswith("\n") else "</think>") + answer
-
-
-@dataclass
-class Tokens:
-    ids: list[int] = field(default_factory=list)
-    is_learnt: list[bool] = field(default_factory=list)
-
-    def extend(self, ids: list[int], is_learnt: bool) -> None:
-        self.ids += ids
-        self.is_learnt += [is_learnt] * len(ids)
-
-
-def encode(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
-    return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
-
-
-def encode_pair(tokenizer: PreTrainedTokenizerBase, prompt: str, answer: str) -> tuple[list[int], list[int]]:
-    """The prompt's own tokens, which inference gives, and then the answer's, even if a token would span both."""
-    given, together = encode(tokenizer, prompt), encode(tokenizer, prompt + answer)
-    if together[: len(given)] == given:
-        return given, together[len(given) :]
-    text = tokenizer.decode(together)
-    for lead in ("", "\n"):  # SentencePiece puts a space before a text, unless something else comes first
-        rest = encode(tokenizer, lead + answer)[len(encode(tokenizer, lead)) :]
-        if tokenizer.decode(given + rest) == text:
-            return given, rest
-    shared = common_length(given, together)
-    return together[:shared], together[shared:]
-
-
-def join_turns(tokenizer: PreTrainedTokenizerBase, turns: Iterable[Turn]) -> list[Tokens]:
-    sequences = [Tokens()]
-    for turn in turns:
-        prompt, answer = encode_pair(tokenizer, turn.prompt, turn.answer)
-        if prompt[: len(sequences[-1].ids)] != sequences[-1].ids:
-            sequences.append(Tokens())
-        sequences[-1].extend(prompt[len(sequences[-1].ids) :], False)
-        sequences[-1].extend(answer, True)
-    if turn.trailing:
-        sequences[-1].extend(encode_pair(tokenizer, turn.answer[-64:], turn.trailing)[1], False)
-    return sequences

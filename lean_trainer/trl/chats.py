@@ -13,12 +13,14 @@ from typing import Any
 import torch
 
 from ..core import IGNORE
+from ..data.cells import UnusableRowError
 from ..data.collators import CollatorWrapper
 from ..data.files import without_filler
-from ..data.formats import Chat, UnusableRowError, has_parts, is_conversation, read_messages, read_tools
+from ..data.formats import Chat
+from ..data.messages import has_parts, is_conversation, read_messages, read_tools
 from ..data.template import Processor, Template, common_length, remembered
 from ..data.tokenize import chat_sequences
-from ..data.turns import Tokens
+from ..data.tokens import Tokens
 
 Row = Mapping[str, Any]
 ANSWERS = "completion", "chosen", "rejected"

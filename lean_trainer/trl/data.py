@@ -27,8 +27,8 @@ from transformers import (
 from .. import compat
 from ..core import IGNORE
 from ..data.collators import flat_dataset, flatten, has_nested_features, is_nested
-from ..data.formats import ROLES, is_conversation
 from ..data.label_check import NoSupervisedTokensError
+from ..data.messages import ROLES, is_conversation
 from ..data.peek import lengths_of_rows
 from ..utils.distributed import is_first_rank
 from ..utils.patch import swap

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from lean_trainer import tokenize_dataset
 from lean_trainer.data.collators import flatten
-from lean_trainer.data.formats import read_messages
+from lean_trainer.data.messages import read_messages
 from lean_trainer.data.template import Template, remembered
 
 from .test_chat import CALL, PLAIN, TEMPLATES, TOOLS, bytewise, says  # noqa: F401
