@@ -1,20 +1,22 @@
-"""Labelling the assistant's turns in one rendering of a conversation, on any chat template.
+"""`tokenize_chat`: the learnt turns of a conversation, placed in one rendering of it.
 
-The template is the only source. The other messages get unique marks, which show where each lies in the rendered text
-whatever it quotes. A turn begins where the generation prompt for it ends, and it ends after its stop token, which is
-found by rendering the conversation up to that turn.
+`turns.py` says what each turn is. Where the rendering begins with a turn's prompt and answer, that is its place.
+Otherwise the template renders the turn differently once others follow, and marks around the other messages show the
+region in which it lies.
 """
 
 import re
 import warnings
+from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 from ..core import IGNORE
-from .messages import Message, has_parts, read_messages
+from .messages import Message, has_parts, is_in_transformers_form, read_messages
 from .template import (
     TAG,
-    Located,
     Processor,
     RenderingError,
     Template,
@@ -27,10 +29,12 @@ from .template import (
     shared_start,
 )
 from .tokenize import note_use
-from .turns import holds, require_calls
+from .tokens import encode
+from .turns import Turn, holds, read_turns
 
 Written = Mapping[str, Any]  # a message as a template reads it
 Stretch = tuple[int, int]
+_REMEDY = "Use tokenize_dataset, which learns each turn as it was written."
 
 
 def tokenize_chat(
@@ -69,38 +73,41 @@ def tokenize_chat(
             "other names for the roles."
         )
     read = read_messages(list(messages))
-    require_calls(template, read)
-    written = [_plain(template, given, message) for given, message in zip(messages, read, strict=True)]
-    if not _reads_parts(template, written, tools):
-        written = [_without_parts(template, given, message) for given, message in zip(written, read, strict=True)]
-    rendering = _Rendering(template, written, read, tools, ends_open)
-    spans = rendering.spans()
-    remedy = "Use tokenize_dataset, which learns each turn as it was written."
+    rendering = _Rendering(template, _written(template, messages, read, tools), read, tools, ends_open)
+    for turn in read_turns(template, read, tools):
+        rendering.place(turn)
     if fault := next(rendering.faults(), None):
-        raise ValueError(f"Under {template.name}, {fault}. {remedy}")
+        raise ValueError(f"Under {template.name}, {fault}. {_REMEDY}")
     if flaw := next(rendering.flaws(), None):
-        warnings.warn(f"Under {template.name}, {flaw}. {remedy}", stacklevel=2)
+        warnings.warn(f"Under {template.name}, {flaw}. {_REMEDY}", stacklevel=2)
     note_use(template)
-    return _label(template, rendering.text, spans)
+    return _label(template, rendering.text, rendering.spans)
 
 
 def _label(template: Template, text: str, spans: Sequence[Stretch]) -> dict[str, list[int]]:
     tokenizer = template.tokenizer
-    encoded = tokenizer(
-        text, add_special_tokens=False, **({"return_offsets_mapping": True} if tokenizer.is_fast else {})
-    )
+    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=tokenizer.is_fast)
     ids, labels = list(encoded["input_ids"]), [IGNORE] * len(encoded["input_ids"])
     for begin, end in spans:
         if tokenizer.is_fast:
-            inside = [
-                at for at, (a, b) in enumerate(encoded["offset_mapping"]) if a < end and (b > begin or a == begin)
-            ]
+            offsets = encoded["offset_mapping"]
+            first = bisect_left(offsets, True, key=lambda token: token[1] > begin or token[0] == begin)
+            stop = bisect_left(offsets, end, key=itemgetter(0))
         else:
-            before, through = (tokenizer(text[:stop], add_special_tokens=False)["input_ids"] for stop in (begin, end))
-            inside = list(range(common_length(before, ids), min(len(through), len(ids))))
-        for at in inside:
-            labels[at] = ids[at]
+            first = common_length(encode(tokenizer, text[:begin]), ids)
+            stop = len(encode(tokenizer, text[:end]))
+        labels[first:stop] = ids[first:stop]
     return {"input_ids": ids, "labels": labels}
+
+
+def _written(template: Template, given: Sequence[Written], read: Sequence[Message], tools: object) -> list[Written]:
+    """The messages for the template. Those in another provider's form are rewritten, and the others stay as given."""
+    if not all(map(is_in_transformers_form, given)):
+        return list(template.form.write(read))
+    written = [_plain(template, own, message) for own, message in zip(given, read, strict=True)]
+    if _reads_parts(template, written, tools):
+        return written
+    return [_without_parts(template, own, message) for own, message in zip(written, read, strict=True)]
 
 
 def _plain(template: Template, given: Written, message: Message) -> Written:
@@ -161,97 +168,86 @@ class _Rendering:
     def __init__(
         self, template: Template, written: Sequence[Written], read: Sequence[Message], tools: object, ends_open: bool
     ) -> None:
-        self.template, self.written, self.read, self.tools, self.ends_open = template, written, read, tools, ends_open
+        self.template, self.read = template, read
         self.text = template.render_written(written, tools, ends_open)
         for marks_empty in (True, False):  # a template may leave out an empty message, but not its marks
-            self.messages = [
+            messages = [
                 each if each["role"] == "assistant" else _marked(each, at, marks_empty)
                 for at, each in enumerate(written)
             ]
-            self.located = self._render(self.messages, ends_open)
+            self.located = locate(template.render_written(messages, tools, ends_open))
             if self.located.text == self.text:
                 break
         else:
             raise _refuse("it rewrites the other messages in a way that depends on their text")
         if not template.shows_every_answer:
             raise _refuse("it does not show the assistant's text in every turn")
+        self.shown = sorted(self.located.ends)
+        self.starts = sorted(self.located.starts.values())
+        self.spans: list[Stretch] = []
         self.learnt: dict[int, str] = {}
         self.has_other_prompt = False
 
-    def _render(self, messages: Sequence[Written], prompts: bool = False) -> Located:
-        return locate(self.template.render_written(messages, self.tools, prompts))
+    def place(self, turn: Turn) -> None:
+        message, last_end = self.read[turn.index], self.spans[-1][1] if self.spans else 0
+        if self.text.startswith(turn.prompt) and self.text.startswith(turn.answer, len(turn.prompt)):
+            own = [(len(turn.prompt), len(turn.prompt) + len(turn.answer))]
+        else:
+            own = [self._span_in_history(turn)]
+        begin, end = own[0]
+        if message.calls and not holds(self.text[begin:end], message.text):
+            own += self._text_after_results(turn.index)
+        if begin < last_end or end <= begin:
+            raise _refuse(f"it renders the turns up to message {turn.index} differently once others follow")
+        self.learnt[turn.index] = "".join(self.text[begin:end] for begin, end in own)
+        self.spans += own
 
-    def spans(self) -> list[Stretch]:
-        spans: list[Stretch] = []
-        last_end = 0
-        for index in (index for index, each in enumerate(self.written) if each["role"] == "assistant"):
-            own = self._spans_of(index)
-            begin, end = own[0]
-            if begin < last_end:
-                raise _refuse(f"it renders the turns before message {index} differently once that message follows")
-            if end <= begin:
-                raise _refuse(f"message {index} leaves nothing in the rendered text")
-            last_end = end
-            if self.read[index].is_learnt:
-                self.learnt[index] = "".join(self.text[begin:end] for begin, end in own)
-                spans += own
-        return spans
+    def _text_after_results(self, index: int) -> list[Stretch]:
+        """Some templates show the text beside a call after the call's result, with the closer."""
+        start = self.located.ends[max((at for at in self.shown if at < index), default=self.shown[0])]
+        found = self._with_closer(self.read[index]).search(self.text, start)
+        return [found.span()] if found else []
 
-    def _spans_of(self, index: int) -> list[Stretch]:
-        try:
-            begin, end = self._span(index)
-        except RenderingError:  # it has no prompt for a greeting, which comes before any question
-            if (text := self._text_span(index)) is None:
-                raise
-            return [text]
-        message = self.read[index]
-        if message.calls and not holds(self.text[begin:end], message.text) and (text := self._text_span(index)):
-            return [(begin, end), text]  # some show it after the results of the calls
-        return [(begin, end)]
-
-    def _text_span(self, index: int) -> Stretch | None:
-        """A turn's own text, and the closer if that follows it."""
-        messages = [_marked(each, at, False) if at == index else each for at, each in enumerate(self.written)]
-        located = self._render(messages, self.ends_open)
-        if located.text != self.text or not located.shows(index):
-            return None
-        closer = re.match(rf"\s*{re.escape(self.template.closer.strip())}", self.text[located.ends[index] :])
-        return located.starts[index], located.ends[index] + (closer.end() if closer else 0)
-
-    def _tail(self, count: int, anchor: int, prompts: bool = False) -> str:
-        """What the first `count` messages render after the end of message `anchor`."""
-        located = self._render(self.messages[:count], prompts)
-        return located.text[located.ends.get(anchor, 0) :]
-
-    def _span(self, index: int) -> Stretch:
+    def _span_in_history(self, turn: Turn) -> Stretch:
         """A turn lies in the region between the text of an earlier message, its anchor, and that of a later one."""
-        trailer = self.template.trailer
-        anchor = max((own for own in self.located.ends if own < index), default=-1)
-        start = self.located.ends.get(anchor, 0)
-        later = (at for own, at in self.located.starts.items() if at >= start and own != anchor)
-        region = self.text[start : min(later, default=len(self.text))]
-        prompt = self._tail(index, anchor, prompts=True)
-        begin = len(shared_start(prompt, region))
-        self.has_other_prompt |= self.read[index].is_learnt and bool(prompt[begin:].strip())
-        if index == len(self.messages) - 1:
-            return start + begin, start + len(region.removesuffix(trailer).rstrip())
-        own = self._tail(index + 1, anchor).removesuffix(trailer).rstrip()
-        end = len(own) if region.startswith(own) and len(own) > begin else self._last_closer(index, own, region, begin)
-        if not self.template.closer and (header := re.match(rf"\s*(?:{TAG})", region[end:])):
-            end += header.end()
+        anchor = max((at for at in turn.ends if at in self.located.ends), default=-1)
+        start, place = self.located.ends.get(anchor, 0), bisect_left(self.shown, turn.index)
+        previous = self.located.ends[self.shown[place - 1]] if place else 0
+        later = bisect_right(self.starts, previous)
+        region = self.text[start : min(self.starts[later : later + 1], default=len(self.text))]
+        header = turn.prompt[turn.ends.get(anchor, 0) :]
+        begin = len(shared_start(header, region))
+        self.has_other_prompt |= bool(header[begin:].strip())
+        if start + begin < previous:  # an empty message before it, which the prompt lacks
+            begin = region.find(turn.answer, previous - start)
+        if begin < 0:
+            raise _refuse(f"nothing shows where message {turn.index} begins")
+        if turn.index == len(self.read) - 1:
+            return start + begin, start + len(region.removesuffix(self.template.trailer).rstrip())
+        following = self.read[turn.index + 1 : min(self.shown[place : place + 1], default=None)]
+        end = self._end(turn, region, begin, is_alone=all(each.role != "assistant" for each in following))
+        if not self.template.closer and (next_header := re.match(rf"\s*(?:{TAG})", region[end:])):
+            end += next_header.end()
         return start + begin, start + end
 
-    def _last_closer(self, index: int, own: str, region: str, begin: int) -> int:
-        """Where a turn ends that renders differently once another follows, as when its reasoning is dropped."""
-        following = min((each for each in self.located.starts if each > index), default=len(self.messages))
-        if any(each["role"] == "assistant" for each in self.messages[index + 1 : following]):
-            raise _refuse(f"it renders message {index} differently when another follows, and no text marks its end")
-        last, closer = last_atom(own), last_atom(self.template.closer)
+    def _end(self, turn: Turn, region: str, begin: int, is_alone: bool) -> int:
+        """Where a turn ends in a region, which may hold later turns too. One that has no closer ends with its text."""
+        template, message = self.template, self.read[turn.index]
+        answer = turn.answer.removesuffix(template.added_to_calls if message.calls else template.added_to_answer)
+        if region.startswith(answer, begin):
+            return begin + len(answer)
+        last, closer = last_atom(answer), last_atom(template.closer)
         closers = [closer, last if not closer or re.fullmatch(TAG, last) else ""]
         ends = [region.rfind(each, begin) + len(each) for each in closers if each and each in region[begin:]]
-        if not ends:
-            raise _refuse(f"nothing shows where message {index} ends")
-        return max(ends)
+        if ends and is_alone:
+            return max(ends)
+        if not message.calls and (found := self._with_closer(message).search(region, begin)):
+            return found.end()
+        raise _refuse(f"nothing shows where message {turn.index} ends")
+
+    def _with_closer(self, message: Message) -> re.Pattern[str]:
+        text, closer = re.escape(message.text.strip()), re.escape(self.template.closer.strip())
+        return re.compile(rf"{text}(\s*{closer})?" if closer else text)
 
     def faults(self) -> Iterator[str]:
         """What the labelled text loses of the conversation."""
@@ -264,6 +260,8 @@ class _Rendering:
                 yield "the reasoning of a turn is left out"
             if not holds(text, message.text):
                 yield "some of the text of a turn is left out"
+            if any(text.count(name) < count for name, count in Counter(call.name for call in message.calls).items()):
+                yield f"a tool call of message {index} is left out"
             if any(_has_null(call.arguments) for call in message.calls):
                 yield "a tool call learns a null argument, which a Dataset adds for each key of its other rows"
         if list(self.learnt) == [len(self.read) - 1] and self.template.added_to_answer:

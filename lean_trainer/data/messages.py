@@ -25,6 +25,8 @@ ROLES = {
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought")
 
 
+_CALLING_ROLES = ("function_call", "tool_call")  # of a message whose content is a call
+GIVEN_TO_TEMPLATES = {"name", "tool_call_id"}  # which a template may show or not
 _READ_KEYS = {"role", "from", "content", "value", "tool_calls", "function_call", "weight", *REASONING_KEYS}
 
 
@@ -60,6 +62,13 @@ class Message:
     calls: tuple[Call, ...] = ()
     is_learnt: bool = False
     other: Mapping[str, object] = field(default_factory=dict)  # such as `name`, for the template
+
+
+def unknown_key(key: object, owner: str) -> UnusableRowError:
+    return UnusableRowError(
+        f"{owner} has the key {key!r}, which is not understood; move its text into `content`, remove it, or list it "
+        'under "ignore" in columns'
+    )
 
 
 def is_conversation(value: object) -> bool:
@@ -144,3 +153,12 @@ def read_tools(given: object) -> list[Any] | None:
     tools = [decoded(each, "a tool") for each in (tools if isinstance(tools, list | tuple) else [tools])]
     is_bare = [isinstance(each, Mapping) and "name" in each and "function" not in each for each in tools]
     return [{"type": "function", "function": each} if bare else each for each, bare in zip(tools, is_bare, strict=True)]
+
+
+def is_in_transformers_form(message: Mapping[str, Any]) -> bool:
+    """Whether a chat template can take the message as it is."""
+    fields = {key: value for key, value in message.items() if value is not None}
+    if fields.keys() & {"from", "value", "text", "parts", "function_call"} or fields.get("role") in _CALLING_ROLES:
+        return False
+    content: Any = fields.get("content")
+    return not has_parts(content) or all(str(part.get("type")).endswith(("text", *REASONING_KEYS)) for part in content)

@@ -6,10 +6,10 @@ an error. So each choice of form is made by trying the usual ones.
 Unique marks around a text, which show where a template puts it, whatever the text quotes.
 """
 
-import itertools
 import json
 import re
 import uuid
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -70,7 +70,8 @@ def locate(rendering: str) -> Located:
 
 
 def common_length(one: Sequence[object], other: Sequence[object]) -> int:
-    return next((at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
+    """A search by halves, so that long sequences are compared by slices and not item by item."""
+    return bisect_left(range(1, min(len(one), len(other)) + 1), True, key=lambda size: one[:size] != other[:size])
 
 
 def shared_start(one: str, other: str) -> str:
@@ -108,11 +109,11 @@ class Form:
     reasoning_key: str | None = None  # None puts it in a <think> block, and "part" in a content part
 
     def write(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
-        written, unanswered, numbers = [], [], itertools.count()
+        written, unanswered = [], []
         for message in messages:
             fields: dict[str, Any] = {"role": message.role, **self._content(message), **message.other}
             if message.calls:
-                unanswered = [self._call(each, next(numbers)) for each in message.calls]
+                unanswered = list(map(self._call, message.calls))
                 fields["tool_calls"] = list(unanswered)
             elif message.role == "tool" and unanswered:  # some templates need the call's id, and some its name
                 call = next((each for each in unanswered if each["id"] == fields.get("tool_call_id")), unanswered[0])
@@ -132,10 +133,10 @@ class Form:
             return {"content": [{"type": "thinking", "thinking": message.reasoning}, {"type": "text", "text": text}]}
         return {"content": content, self.reasoning_key: message.reasoning}
 
-    def _call(self, call: Call, number: int) -> dict[str, Any]:
+    def _call(self, call: Call) -> dict[str, Any]:
         arguments = json.dumps(call.arguments, ensure_ascii=False) if self.has_json_arguments else call.arguments
         function = {"name": call.name, "arguments": arguments}
-        return {"type": "function", "id": call.id or f"call{number:05}", "function": function}
+        return {"type": "function", "id": call.id or "call00000", "function": function}
 
 
 def think_block(message: Message) -> str:
@@ -175,6 +176,9 @@ class Template:
             return self.processor.apply_chat_template(list(messages), **options)
         except Exception as error:  # a template is the user's code, and can raise anything
             raise RenderingError(f"{self.name} refuses it: {error}") from error
+
+    def names(self, role: str) -> bool:
+        return f"'{role}'" in self.source or f'"{role}"' in self.source
 
     def loses(self, what: str, remedy: str = "Use a template that shows it, or remove it from the data") -> ValueError:
         return TemplateLossError(f"{self.name[0].upper()}{self.name[1:]} would leave out {what}. {remedy}.")

@@ -107,8 +107,8 @@ def tokenize_dataset(
     return _as_dataset(job.rows, DESCRIPTION if job.template is None else note_use(job.template))
 
 
-def chat_sequences(chat: Chat, template: Template) -> list[Tokens]:
-    return join_turns(template.tokenizer, read_turns(template, chat.messages, chat.tools))
+def chat_sequences(chat: Chat, template: Template, limit: int | None = None) -> list[Tokens]:
+    return join_turns(template.tokenizer, read_turns(template, chat.messages, chat.tools), limit)
 
 
 class _Job:
@@ -162,7 +162,7 @@ class _Job:
         if chat.is_pair and not self.has_template and not chat.tools:
             return [self._without_template(chat)]
         self.template = remembered(Template(self.processor, self.options | dict(chat.options)))
-        return chat_sequences(Chat(chat.messages, chat.tools or self.tools), self.template)
+        return chat_sequences(Chat(chat.messages, chat.tools or self.tools), self.template, self.max_length)
 
     def _without_template(self, chat: Chat) -> Tokens:
         """A base model's completion follows its prompt directly."""

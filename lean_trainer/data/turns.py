@@ -3,38 +3,68 @@
 The prompt is the template's own, for the messages before the turn. The answer is what the template renders for the turn
 when it is the last one, with the reasoning and the stop token put back where the template leaves them out. Marks around
 every text show that nothing else is lost. A conversation costs three renderings for each turn.
+
+Windows
+    Rendering each turn with all its history takes quadratic time. So a turn of a long conversation is rendered with
+    only the opening and the latest messages, and the result continues the prompt before it. That is accepted if the two
+    agree on an exchange that both hold, and if the last prompt is the one that the whole conversation gives. Any other
+    turn is rendered whole.
 """
 
+import itertools
 import json
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from operator import itemgetter
+from typing import Any, NamedTuple
 
-from .messages import Message
-from .template import TAG, Located, Template, locate, marked, marked_inside_tags, shared_start
+from .cells import UnusableRowError
+from .messages import GIVEN_TO_TEMPLATES, Message, unknown_key
+from .template import TAG, Located, Template, common_length, locate, marked, marked_inside_tags, shared_start
 
 _EMPTY_THINKING = re.compile(r"\s*(<think>)?\s*</think>\s*")
+_SHORT = 24  # messages, up to which windows save nothing
+_OVERLAP = 4  # messages before the previous turn that a window holds
+_MOST_RENDERED = 3_000_000  # messages, over all the renderings of one conversation
 _OTHER_TEMPLATE = "Use the template of a model that was made for tools, or remove them from the data"
 
 
 @dataclass(frozen=True)
 class Turn:
+    index: int  # of its message
     prompt: str
     answer: str  # through the token that stops generation
     trailing: str = ""  # whitespace that the template puts after that token
+    ends: Mapping[int, int] = field(default_factory=dict)  # where the latest messages' texts end in the prompt
 
 
-def read_turns(template: Template, messages: Sequence[Message], tools: Sequence[Any] | None) -> list[Turn]:
-    if "developer" not in template.source:  # OpenAI's newer name for the system role
-        messages = [replace(each, role="system") if each.role == "developer" else each for each in messages]
-    conversation = _Conversation(template, messages, tools)
-    return [conversation.turn(index) for index in conversation.learnt]
-
-
-def require_calls(template: Template, messages: Sequence[Message]) -> None:
+def read_turns(template: Template, messages: Sequence[Message], tools: Sequence[Any] | None) -> Iterator[Turn]:
+    """The turns come one at a time, since their prompts together take quadratic memory."""
     if any(message.calls for message in messages) and not template.shows_calls:
         raise template.loses("the tool calls, as it knows no tools", _OTHER_TEMPLATE)
+    if not template.names("developer"):  # OpenAI's newer name for the system role
+        messages = [replace(each, role="system") if each.role == "developer" else each for each in messages]
+    conversation = _Conversation(template, _with_ids(messages), tools)
+    conversation.check_other_keys()
+    edits = _Windows(conversation).edits() if len(messages) > _SHORT else None
+    if edits is None:
+        return map(conversation.turn, conversation.learnt)
+    return _with_whole_prompts(edits)
+
+
+def _with_ids(messages: Sequence[Message]) -> list[Message]:
+    """Some templates need an id for each tool call, and it must be the same in every rendering."""
+    numbers, numbered = itertools.count(), []
+    for message in messages:
+        if message.calls:
+            ids = [f"call{next(numbers):05}" for _ in message.calls]
+            calls = [replace(call, id=call.id or own) for call, own in zip(message.calls, ids, strict=True)]
+            message = replace(message, calls=tuple(calls))
+        numbered.append(message)
+    return numbered
 
 
 def _text_mark(index: int) -> int:
@@ -79,46 +109,72 @@ def _tool_name(tool: Any) -> str:
 
 class _Conversation:
     def __init__(self, template: Template, messages: Sequence[Message], tools: Sequence[Any] | None) -> None:
-        require_calls(template, messages)
         self.template, self.messages, self.tools = template, messages, tools
         self.marked = [_with_marks(message, index) for index, message in enumerate(messages)]
         self.learnt = [index for index, message in enumerate(messages) if message.is_learnt]
+        self.questions = [index for index, message in enumerate(messages) if message.role == "user"]
+        self.prompted = [index for index in self.learnt if self.questions and index > self.questions[0]]
+        self.rendered = 0
 
-    def _located(self, count: int, prompts: bool) -> Located:
-        return locate(self.template.render(self.marked[:count], self.tools, prompts))
+    def _render(self, messages: Sequence[Message], count: int, skipped: range, prompts: bool = False) -> str:
+        """The first `count` messages, without the `skipped` ones."""
+        chosen = [*messages[: skipped.start], *messages[skipped.stop : count]]
+        self.rendered += len(chosen)
+        if self.rendered > _MOST_RENDERED:
+            raise UnusableRowError(
+                f"{self.template.name} has to render each turn with all its history, and this conversation is too long "
+                "for that; split it into conversations of at most 1,000 messages"
+            )
+        return self.template.render(chosen, self.tools, prompts)
 
-    def turn(self, index: int) -> Turn:
-        if not any(message.role == "user" for message in self.messages[:index]):
+    def _located(self, count: int, prompts: bool, skipped: range = range(0)) -> Located:
+        return locate(self._render(self.marked, count, skipped, prompts))
+
+    def check_other_keys(self) -> None:
+        """A key that this package does not know is the template's if it changes what the template renders."""
+        first = {
+            (key, message.role): index
+            for index, message in reversed(list(enumerate(self.messages)))
+            for key in message.other.keys() - GIVEN_TO_TEMPLATES
+        }
+        for (key, _), index in sorted(first.items(), key=itemgetter(1)):
+            *before, message = self.messages[: index + 1]
+            without = replace(message, other={name: each for name, each in message.other.items() if name != key})
+            renderings = {self._render([*before, each], index + 1, range(0)) for each in (message, without)}
+            if len(renderings) == 1:
+                raise unknown_key(key, f"message {index}")
+
+    def turn(self, index: int, skipped: range = range(0)) -> Turn:
+        if not self.questions or index < self.questions[0]:
             return self._opening_turn(index)
-        return self._prompted_turn(index)
+        return self._prompted_turn(index, skipped)
 
-    def _prompted_turn(self, index: int) -> Turn:
-        prompt = self.template.render(self.messages[:index], self.tools, prompts=True)
-        before = self._located(index, prompts=True)
+    def _prompted_turn(self, index: int, skipped: range = range(0)) -> Turn:
+        prompt = self._render(self.messages, index, skipped, prompts=True)
+        before = self._located(index, True, skipped)
         self._check_prompt(index, before)
-        whole = self._located(index + 1, prompts=False)
+        whole = self._located(index + 1, False, skipped)
         answer = self._answer(index, before, whole).removesuffix(self.template.trailer)
         self._check_answer(index, answer, whole)
-        return self._stopped(index, prompt, answer)
+        ends = {mark // 2: end for mark, end in before.ends.items() if mark == _text_mark(mark // 2)}
+        return Turn(index, prompt, *self._stopped(index, answer), ends if before.text == prompt else {})
 
     def _opening_turn(self, index: int) -> Turn:
         """A greeting is never generated, and many templates render it only once a question follows."""
-        question = next((at for at, each in enumerate(self.messages) if each.role == "user"), None)
-        if question is None or self.messages[index].calls or self.messages[index].reasoning:
+        if not self.questions or self.messages[index].calls or self.messages[index].reasoning:
             return self._prompted_turn(index)
-        later = self._located(question + 1, prompts=True)
+        later = self._located(self.questions[0] + 1, prompts=True)
         if not later.shows(_text_mark(index)):
             raise self.template.loses(f"the assistant's text in message {index}, which comes before any question")
         start, end = later.starts[_text_mark(index)], later.ends[_text_mark(index)]
         rest = later.text[end:]
         closer = self.template.closer or self.template.added_to_answer
         stop = re.match(rf"\s*{re.escape(closer.strip())}", rest)
-        return Turn(later.text[:start], later.text[start:end] + (stop[0] if stop else ""))
+        return Turn(index, later.text[:start], later.text[start:end] + (stop[0] if stop else ""))
 
     def _check_prompt(self, index: int, prompt: Located) -> None:
         """The prompt must show the tools, and all that has been said since the last learnt turn."""
-        prompted = [at for at in self.learnt if at < index and any(each.role == "user" for each in self.messages[:at])]
-        for at in range(max(prompted, default=-1) + 1, index):
+        for at in range(_last_before(self.prompted, index) + 1, index):
             message = self.messages[at]
             if message.text.strip() and not prompt.shows(_text_mark(at)):
                 raise self.template.loses(f"message {at}, whose role is {message.role!r}")
@@ -173,20 +229,93 @@ class _Conversation:
             raise self.template.loses(f"the text of message {index}{beside}")
         if not holds(answer, message.reasoning):
             raise self.template.loses(f"the reasoning of message {index}")
-        names = [call.name for call in message.calls]
-        if any(answer.count(name) < names.count(name) for name in names):
+        if any(answer.count(name) < count for name, count in Counter(call.name for call in message.calls).items()):
             raise self.template.loses(f"a tool call of message {index}", "Give each call a turn of its own")
 
-    def _stopped(self, index: int, prompt: str, answer: str) -> Turn:
+    def _stopped(self, index: int, answer: str) -> tuple[str, str]:
+        """The answer through its stop token, and the whitespace after that."""
         template = self.template
         trailing = answer[len(answer.rstrip()) :]
         answer = answer.rstrip()
         added = template.added_to_calls if self.messages[index].calls else template.added_to_answer
         if added:
-            return Turn(prompt, answer + added)
+            return answer + added, ""
         if index != self.learnt[-1]:
             answer = answer.removesuffix(template.final_eos)
-        return Turn(prompt, answer, trailing)
+        return answer, trailing
+
+
+def _last_before(indices: Sequence[int], index: int) -> int:
+    """The greatest of the sorted `indices` below `index`, or -1."""
+    place = bisect_left(indices, index)
+    if not place:
+        return -1
+    return indices[place - 1]
+
+
+class _Edit(NamedTuple):
+    """A turn whose prompt lacks its first `kept` characters, which are those of the prompt before it."""
+
+    kept: int
+    turn: Turn
+
+
+def _with_whole_prompts(edits: Sequence[_Edit]) -> Iterator[Turn]:
+    prompt = ""
+    for kept, turn in edits:
+        prompt = prompt[:kept] + turn.prompt
+        yield replace(turn, prompt=prompt)
+
+
+class _Windows:
+    """See "Windows". `prompt` is that of the last turn, and `ends` says where each message's text ends in it."""
+
+    def __init__(self, conversation: _Conversation) -> None:
+        self.conversation, self.prompt = conversation, ""
+        self.ends: dict[int, int] = {}
+        roles = [message.role for message in conversation.messages]
+        first = min(conversation.questions, default=len(roles))
+        self.starts = [at for at in range(first + 1, len(roles)) if roles[at] == "assistant" != roles[at - 1]]
+
+    def edits(self) -> list[_Edit] | None:
+        """None if the windows do not add up to the whole conversation."""
+        conversation, edits = self.conversation, []
+        for previous, index in itertools.pairwise([0, *conversation.learnt]):
+            edit = self._continuation(previous, index) or self._whole(index)
+            self.prompt = self.prompt[: edit.kept] + edit.turn.prompt
+            self.ends |= edit.turn.ends
+            edits.append(edit)
+        if edits and self.prompt != conversation.turn(conversation.learnt[-1]).prompt:
+            return None
+        return edits
+
+    def _whole(self, index: int) -> _Edit:
+        turn = self.conversation.turn(index)
+        self.ends = dict(turn.ends)
+        kept = common_length(self.prompt, turn.prompt)
+        latest = dict(sorted(turn.ends.items())[-_SHORT:])
+        return _Edit(kept, replace(turn, prompt=turn.prompt[kept:], ends=latest))
+
+    def _continuation(self, previous: int, index: int) -> _Edit | None:
+        reach, questions = previous - _OVERLAP, self.conversation.questions
+        if _last_before(questions, index) > previous:  # a question may change how all since the last one is rendered
+            reach = min(reach, _last_before(questions, previous))
+        start = _last_before(self.starts, reach + 1)
+        if start < 0:
+            return None
+        try:
+            turn = self.conversation.turn(index, range(self.starts[0], start))
+        except ValueError:  # the template may miss a message that the window lacks
+            return None
+        shared = sorted(at for at in turn.ends if at >= start and at in self.ends)
+        if len(shared) < 3:
+            return None
+        first, last = shared[0], shared[2]
+        if turn.prompt[turn.ends[first] : turn.ends[last]] != self.prompt[self.ends[first] : self.ends[last]]:
+            return None
+        shift = self.ends[first] - turn.ends[first]
+        ends = {at: end + shift for at, end in turn.ends.items() if at >= first}
+        return _Edit(self.ends[first], replace(turn, prompt=turn.prompt[turn.ends[first] :], ends=ends))
 
 
 def _given_length(ending: str, lead: str, header: str) -> int:

@@ -61,12 +61,12 @@ class Labeller:
     def supervised(self, row: Row, learns_prompt: bool, learns_all: bool) -> dict[str, list[list[int]]]:
         """`SFTTrainer`'s columns, with a list for each sequence."""
         sequences = self.sequences(row, "completion", learns_prompt)
-        learnt = _with_every_role(sequences) if learns_all else [each.is_learnt for each in sequences]
+        learnt = _with_every_role(sequences) if learns_all else [list(map(bool, each.is_learnt)) for each in sequences]
         labels = [
             [token if is_learnt else IGNORE for token, is_learnt in zip(each.ids, flags, strict=True)]
             for each, flags in zip(sequences, learnt, strict=True)
         ]
-        return {"input_ids": [each.ids for each in sequences], "labels": labels}
+        return {"input_ids": [each.ids.tolist() for each in sequences], "labels": labels}
 
     def preferred(self, row: Row) -> dict[str, list[int]]:
         """The columns of `DPOTrainer` or `KTOTrainer`."""
@@ -78,11 +78,11 @@ class Labeller:
                 if len(sequences) != 1:
                     raise UnusableRowError(
                         f"The chat template cannot show all the turns of a `{name}` answer in one sequence. "
-                        "Move all but "
-                        "its last turn into `prompt`."
+                        "Move all but its last turn into `prompt`."
                     )
                 start = sequences[0].is_learnt.index(True)
-                columns |= {"prompt_ids": sequences[0].ids[:start], f"{name}_ids": sequences[0].ids[start:]}
+                ids = sequences[0].ids.tolist()
+                columns |= {"prompt_ids": ids[:start], f"{name}_ids": ids[start:]}
         return columns
 
 
@@ -97,7 +97,7 @@ def _with_every_role(sequences: Sequence[Tokens]) -> list[list[bool]]:
     return learnt
 
 
-def _find(part: list[int], whole: list[int], start: int) -> int | None:
+def _find(part: Sequence[int], whole: Sequence[int], start: int) -> int | None:
     places = (at for at in range(start, len(whole)) if whole[at] == part[0])
     return next((at for at in places if whole[at : at + len(part)] == part), None)
 

@@ -1,4 +1,5 @@
 import copy
+import re
 from pathlib import Path
 
 import datasets
@@ -116,7 +117,15 @@ def test_every_template_that_trl_ships(bytewise, name):
                         messages[:2], chat_template=template, tokenize=False
                     )
                     continue
-                if "is left out. Use tokenize_dataset" in str(error):
+                if "the description of the tool" in str(error):
+                    options = {"tools": tools, "chat_template": template, "tokenize": False}
+                    assert "multiply" not in bytewise.apply_chat_template(messages[:1], **options)
+                    continue
+                if "tells the model not to think" in str(error):
+                    options = {"add_generation_prompt": True, "chat_template": template, "tokenize": False}
+                    assert bytewise.apply_chat_template(messages[:2], **options).rstrip().endswith(("think>", "l|>"))
+                    continue
+                if re.search("is left out. Use tokenize_dataset|would leave out", str(error)):
                     text = bytewise.apply_chat_template(messages, tools=tools, chat_template=template, tokenize=False)
                     given = sum(str(each["content"]).count("SECRET") for each in messages)
                     assert name == "reasoning" and ("Hmm" not in text or text.count("SECRET") < given), key
@@ -199,7 +208,7 @@ def test_with_a_real_tokenizer_the_stop_token_is_learnt_and_the_header_is_not():
         (
             PLAIN,
             {"chat_template": "{% for m in messages | reverse %}{{ m.content }}|{% endfor %}"},
-            "cannot be told apart",
+            "would leave out the text of message 1",
         ),
         (PLAIN, {"chat_template": "{{ messages[-1].content }}"}, "cannot be told apart"),
     ],
