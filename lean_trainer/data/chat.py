@@ -14,12 +14,14 @@ from operator import itemgetter
 from typing import Any
 
 from ..core import IGNORE
+from .cells import Cleaner
 from .messages import Message, has_parts, is_in_transformers_form, read_messages
 from .template import (
     TAG,
     Processor,
     RenderingError,
     Template,
+    check_options,
     common_length,
     last_atom,
     locate,
@@ -62,6 +64,7 @@ def tokenize_chat(
     """
     ends_open = template_kwargs.pop("add_generation_prompt", False)
     template = remembered(Template(tokenizer, template_kwargs))
+    check_options(tokenizer, template_kwargs)
     if isinstance(messages, str | Mapping) or not all(
         isinstance(each, Mapping) and "role" in each for each in messages
     ):
@@ -72,7 +75,8 @@ def tokenize_chat(
             f"The conversation has no message whose role is 'assistant'; its roles are {roles}. tokenize_dataset reads "
             "other names for the roles."
         )
-    read = read_messages(list(messages))
+    messages = Cleaner().copy(messages)
+    read = read_messages(messages)
     rendering = _Rendering(template, _written(template, messages, read, tools), read, tools, ends_open)
     for turn in read_turns(template, read, tools):
         rendering.place(turn)
@@ -86,7 +90,7 @@ def tokenize_chat(
 
 def _label(template: Template, text: str, spans: Sequence[Stretch]) -> dict[str, list[int]]:
     tokenizer = template.tokenizer
-    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=tokenizer.is_fast)
+    encoded = tokenizer(text, add_special_tokens=False, verbose=False, return_offsets_mapping=tokenizer.is_fast)
     ids, labels = list(encoded["input_ids"]), [IGNORE] * len(encoded["input_ids"])
     for begin, end in spans:
         if tokenizer.is_fast:

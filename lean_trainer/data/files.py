@@ -1,38 +1,46 @@
-"""The rows of a dataset, a list or a file, each with its place, and with its text as it was written.
+"""The rows of a JSON, CSV or text file, read as a stream and with their text as it was written.
 
-JSON and CSV files are parsed by `json` and `csv`, and not by `datasets`, whose typed tables would turn "2024-05-03"
-into a timestamp and give each tool call the keys of all the others.
+They are parsed by `json` and `csv`, and not by `datasets`, whose typed tables would turn "2024-05-03" into a timestamp
+and give each tool call the keys of all the others.
 """
 
 import csv
+import io
+import itertools
 import json
-import os
-import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+import lzma
+import re
+import zipfile
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, TextIO
 
-import fsspec
+from fsspec.compression import compr
+from fsspec.utils import infer_compression
 
-from .cells import WrittenNumber
-from .formats import KNOWN_COLUMNS, WANTED, column_name, has_format
-from .messages import is_conversation
+from .cells import MOST_CHARACTERS, TOO_DEEP, TOO_LARGE, TOO_MANY_DIGITS, WrittenNumber, usual_name
+from .formats import KNOWN_COLUMNS, WANTED, Choice
+from .messages import is_conversation, is_message
+from .tokens import text_parts
 
-_KINDS = {
-    ".json": "json",
-    ".jsonl": "json",
-    ".ndjson": "json",
-    ".csv": "csv",
-    ".tsv": "csv",
+KINDS = {
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
     ".parquet": "parquet",
-    ".txt": "text",
-    ".md": "text",
+    **dict.fromkeys((".txt", ".md"), "text"),
 }
+LARGEST_DOCUMENT = 128_000_000  # characters of a JSON object that holds all the rows, which is parsed whole
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 20
 _JSON = json.JSONDecoder(parse_float=WrittenNumber, strict=False)
+_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
+_BLOCK = 1 << 20  # characters
+Reopen = Callable[[], TextIO]  # gives the file from its start
 
 
 @dataclass(frozen=True)
@@ -40,119 +48,157 @@ class Row:
     value: object
     line: int | None = None  # where it starts in its file, counted from 1
     fault: str = ""  # why it could not be parsed
+    file: str = ""  # where there are several
 
 
-def read_rows(source: Any) -> Iterable[Row]:
-    if isinstance(source, str | os.PathLike):
-        return _read_file(Path(source).expanduser())
-    if isinstance(source, Mapping):
-        raise TypeError(
-            f"The source is a {type(source).__name__} with the keys {list(source)}. Pass one split of a dataset, a "
-            "list of rows or a file's path."
-        )
-    if hasattr(source, "to_records"):  # a pandas DataFrame
-        source = source.astype(object).where(source.notna(), None).to_dict("records")
-    features = getattr(source, "features", None)
-    if features and source.__class__.__module__.startswith("datasets.") and not _has_transform(source):
-        source = source.with_format(None)
-    return (Row(without_filler(value, features)) for value in source)
+def kind_of(path: Path) -> str | None:
+    """A compressed file is of the kind that its name has without the last ending."""
+    name = path.name.lower()
+    return KINDS.get(Path(Path(name).stem if infer_compression(name) else name).suffix)
 
 
-def _has_transform(dataset: Any) -> bool:
-    return getattr(dataset, "format", {}).get("type") == "custom"
+def read_file(path: Path, raw: BinaryIO, choice: Choice) -> Iterator[Row]:
+    def reopen() -> TextIO:
+        own = io.BufferedReader(io.FileIO(raw.fileno(), closefd=False))  # it moves `raw`, which shows the progress
+        own.seek(0)
+        unpacked = compr[infer_compression(path.name.lower())](own, mode="rb")
+        return stack.enter_context(io.TextIOWrapper(unpacked, encoding="utf-8-sig"))
 
-
-def without_filler(value: Any, feature: Any) -> Any:
-    """Arrow gives every dict in a column the keys of all of them, with None for those that it never had."""
-    if isinstance(feature, Mapping) and isinstance(value, Mapping):
-        return {key: without_filler(each, feature.get(key)) for key, each in value.items() if each is not None}
-    if hasattr(feature, "feature") and isinstance(value, list):
-        return [without_filler(each, feature.feature) for each in value]
-    return value
-
-
-def _read_file(path: Path) -> Iterable[Row]:
-    kind = next((_KINDS[each] for each in map(str.lower, reversed(path.suffixes)) if each in _KINDS), None)
-    if not path.is_file():
-        raise FileNotFoundError(
-            f"{path} is not a file. Pass a file's path, or load a folder or a hub dataset with datasets.load_dataset."
-        )
-    if kind is None:
-        raise ValueError(f"{path} is of an unknown kind. Use a file whose name ends in {', '.join(_KINDS)}.")
     if not path.stat().st_size:
-        return []
+        return
     try:
-        if kind == "parquet":
-            return _parquet_rows(path)
-        with fsspec.filesystem("file").open(str(path), "rt", compression="infer", encoding="utf-8-sig") as file:
-            lines = list(file)
+        with ExitStack() as stack:
+            if kind_of(path) == "text":
+                yield from map(Row, text_parts(reopen()))
+            elif kind_of(path) == "json":
+                yield from _json_rows(path, reopen, choice)
+            else:
+                stack.callback(csv.field_size_limit, csv.field_size_limit(MOST_CHARACTERS))
+                yield from _Table(path, reopen, choice).rows()
     except UnicodeError as error:
         raise ValueError(f"{path} cannot be read: {error}. Save it as UTF-8.") from None
-    except (OSError, EOFError, ValueError) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         raise ValueError(f"{path} cannot be read: {error}. Check that it is whole and has rows.") from None
-    if kind == "text":
-        return [Row({"text": "".join(lines)})]
-    if kind == "json":
-        return _json_rows(path, lines)
-    return _csv_rows(path, lines)
 
 
-def _parquet_rows(path: Path) -> Iterable[Row]:
-    from datasets import Dataset
-    from pyarrow import parquet
-
-    return read_rows(Dataset(parquet.read_table(path)))
-
-
-def _json_rows(path: Path, lines: Sequence[str]) -> list[Row]:
-    """One document, several in a row, or one on each line, of which some may be broken."""
-    try:
-        documents = list(_documents("".join(lines)))
-    except json.JSONDecodeError as error:
-        rows = [_json_line(line, number) for number, line in enumerate(lines, 1) if line.strip()]
-        whole = [row for row in rows if isinstance(row.value, dict) and lines[(row.line or 1) - 1].startswith("{")]
-        if not whole or "".join(lines[:_MOST_TITLE_LINES]).lstrip().startswith("["):
-            raise ValueError(
-                f"{path} is not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}. It should hold "
-                "a list of rows, or one row on each line."
-            ) from None
-        return rows
-    if len(documents) != 1:
-        return documents
-    return _rows_within(path, documents[0])
+def _lines(file: TextIO) -> Iterator[str]:
+    """A line over the limit is cut just after it, so that it is never held whole."""
+    for line in iter(partial(file.readline, MOST_CHARACTERS + 1), ""):
+        yield line
+        while line and not line.endswith("\n"):
+            line = file.readline(_BLOCK)
 
 
-def _documents(text: str) -> Iterator[Row]:
-    line, counted, start = 1, 0, _skip_space(text, 0)
-    while start < len(text):
-        line += text.count("\n", counted, start)
-        counted = start
-        value, end = _JSON.raw_decode(text, start)
-        yield Row(value, line)
-        start = _skip_space(text, end)
+def _json_rows(path: Path, reopen: Reopen, choice: Choice) -> Iterator[Row]:
+    """A row on each line, of which some may be broken; a list of rows; several documents in a row; or only one."""
+    if _has_a_row_on_each_line(reopen()):
+        yield from (_json_line(line, number) for number, line in enumerate(_lines(reopen()), 1) if line.strip())
+        return
+    stream = _JsonStream(path, reopen())
+    if stream.next_character() == "[":
+        rows = stream.items()
+        first = list(itertools.islice(rows, 1))
+        if first and is_message(first[0].value):
+            yield Row([row.value for row in itertools.chain(first, rows)])
+        else:
+            yield from itertools.chain(first, rows)
+        return
+    documents = stream.documents()
+    first = list(itertools.islice(documents, 2))
+    if len(first) == 1:
+        yield from _rows_within(path, first[0], choice)
+    else:
+        yield from itertools.chain(first, documents)
 
 
-def _skip_space(text: str, at: int) -> int:
-    while at < len(text) and (text[at].isspace() or text[at] in ",\ufeff"):
-        at += 1
-    return at
+def _has_a_row_on_each_line(file: TextIO) -> bool:
+    lines = filter(str.strip, _lines(file))
+    first = next(lines, "")
+    is_whole = not _json_line(first, 1).fault
+    if first.strip() == "{" or (first.lstrip().startswith("[") and not is_whole):
+        return False
+    later = itertools.islice(lines, _MOST_TITLE_LINES)
+    return any(is_whole or (line.startswith("{") and not _json_line(line, 1).fault) for line in later)
 
 
 def _json_line(line: str, number: int) -> Row:
+    if len(line) > MOST_CHARACTERS:
+        return Row(None, number, TOO_LARGE)
     try:
-        return Row(_JSON.decode(line.strip().removesuffix(",")), number)
+        return Row(_JSON.decode(line.strip().strip("\ufeff,")), number)
     except json.JSONDecodeError as error:
-        return Row(None, number, f"it is not valid JSON ({error.msg} at column {error.colno})")
+        return Row(None, number, f"it is not valid JSON ({error.msg}: column {error.colno})")
+    except RecursionError:
+        return Row(None, number, TOO_DEEP)
+    except ValueError:
+        return Row(None, number, TOO_MANY_DIGITS)
 
 
-def _rows_within(path: Path, document: Row) -> list[Row]:
-    """A list of rows, also under a key such as "data"; a table by columns, as pandas writes it; or one row."""
+class _JsonStream:
+    """Successive JSON values, of which `text` holds the next few from `at` on."""
+
+    def __init__(self, path: Path, file: TextIO) -> None:
+        self.path, self.file = path, file
+        self.text, self.at, self.line = "", 0, 1
+
+    def _read_more(self) -> bool:
+        more = self.file.read(max(_BLOCK, len(self.text) - self.at))
+        self.text, self.at = self.text[self.at :] + more, 0
+        return bool(more)
+
+    def _move_to(self, at: int) -> None:
+        self.line += self.text.count("\n", self.at, at)
+        self.at = at
+
+    def next_character(self) -> str:
+        """The one that begins the next value, or nothing at the end of the file."""
+        while True:
+            self._move_to(next(_BETWEEN_VALUES.finditer(self.text, self.at)).end())
+            if self.at < len(self.text) or not self._read_more():
+                return self.text[self.at : self.at + 1]
+
+    def documents(self) -> Iterator[Row]:
+        while self.next_character():
+            yield self._value(LARGEST_DOCUMENT)
+
+    def items(self) -> Iterator[Row]:
+        """Of one list, or of several in a row."""
+        while self.next_character() == "[":
+            self.at += 1
+            while self.next_character() != "]":
+                yield self._value(MOST_CHARACTERS)
+            self.at += 1
+        yield from self.documents()
+
+    def _value(self, limit: int) -> Row:
+        while True:
+            try:
+                value, end = _JSON.raw_decode(self.text, self.at)
+            except json.JSONDecodeError as error:
+                line = self.line + self.text.count("\n", self.at, error.pos)
+                may_be_cut = error.pos > len(self.text) - 16 or error.msg.startswith("Unterminated")
+                if may_be_cut and len(self.text) - self.at > limit:
+                    raise self._error(f"has a value of over {limit:,} characters at line {self.line}") from None
+                if not (may_be_cut and self._read_more()):
+                    raise self._error(f"is not valid JSON at line {line}: {error.msg}") from None
+            except (RecursionError, ValueError) as error:
+                cause = TOO_DEEP if isinstance(error, RecursionError) else TOO_MANY_DIGITS
+                raise self._error(f"cannot be read from line {self.line} on: {cause}") from None
+            else:
+                row = Row(value, self.line)
+                self._move_to(end)
+                return row
+
+    def _error(self, problem: str) -> ValueError:
+        return ValueError(f"{self.path} {problem}. It should hold a list of rows, or one row on each line.")
+
+
+def _rows_within(path: Path, document: Row, choice: Choice) -> list[Row]:
+    """A list of rows under a key such as "data"; a table by columns, as pandas writes it; or one row."""
     value = document.value
-    if isinstance(value, list) and not is_conversation(value):
-        return [Row(each) for each in value]
     if not isinstance(value, dict):
         return [document]
-    if has_format(value):
+    if choice.is_heading(value):
         return _by_columns(value) or [document]
     lists = [key for key, each in value.items() if isinstance(each, list) and each and isinstance(each[0], dict | list)]
     if len(lists) > 1:
@@ -175,61 +221,83 @@ def _by_columns(table: dict[str, Any]) -> list[Row]:
     return [Row(dict(zip(columns, cells, strict=True))) for cells in zip(*columns.values(), strict=True)]
 
 
-@contextmanager
-def _cells_of_any_length() -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.callback(csv.field_size_limit, csv.field_size_limit(min(sys.maxsize, 2**31 - 1)))
-        yield
+class _Table:
+    """A CSV file, whose heading is on the line after the first `start`."""
 
+    def __init__(self, path: Path, reopen: Reopen, choice: Choice) -> None:
+        self.path, self.reopen = path, reopen
+        self.start, line, self.separator = self._find_heading(choice)
+        self.dialect: dict[str, Any] = {"delimiter": self.separator, "skipinitialspace": f"{self.separator} " in line}
+        if self.separator == "\t":
+            self._choose_quoting(line.count("\t"))
 
-def _csv_rows(path: Path, lines: Sequence[str]) -> list[Row]:
-    with _cells_of_any_length():
-        start, separator = _find_heading(path, lines)
-        dialect: dict[str, Any] = {"delimiter": separator, "skipinitialspace": f"{separator} " in lines[start]}
+    def _find_heading(self, choice: Choice) -> tuple[int, str, str]:
+        """The line that names the columns, below any title, and the separator that splits it into the most of them."""
+        filled = ((index, line[:_BLOCK]) for index, line in enumerate(_lines(self.reopen())) if line.strip())
+        lines, known = list(itertools.islice(filled, _MOST_TITLE_LINES)), KNOWN_COLUMNS | choice.named
+        for index, line in lines:
+            splits = {each: next(csv.reader([line], delimiter=each, skipinitialspace=True)) for each in _SEPARATORS}
+            usable = [each for each, cells in splits.items() if choice.is_heading(cells)]
+            if usable:
+                return index, line, max(usable, key=lambda each: len(known & set(map(usual_name, splits[each]))))
+        first = lines[0][1].strip()[:200] if lines else ""
+        wanted = f"columns names {sorted(choice.named)}" if choice.named else WANTED
+        raise ValueError(f"{self.path} has no line that names its columns; its first line is {first!r}. {wanted}.")
+
+    def _choose_quoting(self, tabs: int) -> None:
+        """Spreadsheets quote the cells of a TSV file, and `cut`, `paste` and most scripts do not."""
+        doubtful = None
         try:
-            records = _records(lines, start, dialect)
-        except csv.Error as error:
-            if separator != "\t":
+            for line, _, texts in self._records():
+                is_several_rows = all(text.count("\t") == tabs for text in texts if text.strip())
+                if tabs and len(texts) > 1 and is_several_rows:
+                    doubtful = doubtful or (line, line + len(texts) - 1)
+        except csv.Error:
+            self.dialect["quoting"] = csv.QUOTE_NONE
+            return
+        if doubtful:
+            raise ValueError(
+                f"Lines {doubtful[0]} to {doubtful[1]} of {self.path} may be one row with a quoted cell, or a row each "
+                "with quotation marks in their text. Remove one of the marks, or save the file as CSV or JSON Lines."
+            )
+
+    def _records(self) -> Iterator[tuple[int, list[str], list[str]]]:
+        """Each record's first line, its cells and the text of its lines. `line` is that of the next one."""
+        texts: list[str] = []
+
+        def lines() -> Iterator[str]:
+            for text in itertools.islice(_lines(self.reopen()), self.start, None):
+                if len(text) > MOST_CHARACTERS:
+                    raise ValueError(f"The row at line {self.line} of {self.path} cannot be used: {TOO_LARGE}.")
+                texts.append(text)
+                yield text
+
+        self.line = self.start + 1
+        for cells in csv.reader(lines(), strict=True, **self.dialect):
+            yield self.line, cells, texts
+            self.line += len(texts)
+            texts.clear()
+
+    def rows(self) -> Iterator[Row]:
+        records = self._records()
+        try:
+            heading = next(records)[1]
+            names = [cell.strip() or f"column {at + 1}" for at, cell in enumerate(heading)]
+            counts = Counter(map(usual_name, names))
+            if repeated := [name for name in names if counts[usual_name(name)] > 1]:
                 raise ValueError(
-                    f"{path} has a stray or unclosed quotation mark in the row at line {error}. Put each cell that "
-                    "holds one in quotation marks, and double those inside it."
-                ) from None
-            records = _records(lines, start, dialect | {"quoting": csv.QUOTE_NONE})  # as `cut` and `paste` see them
-    heading = records.pop(start + 1)
-    names = [cell.strip() or f"column {at + 1}" for at, cell in enumerate(heading)]
-    if repeated := [name for name in names if list(map(column_name, names)).count(column_name(name)) > 1]:
-        raise ValueError(f"{path} has several columns named {repeated[0]!r}. Rename or remove all but one.")
-    filled = {line: cells for line, cells in records.items() if "".join(cells).strip() and cells != heading}
-    return [_csv_row(names, cells, line, separator) for line, cells in filled.items()]
+                    f"{self.path} has several columns named {repeated[0]!r}. Rename or remove all but one."
+                )
+            for line, cells, _ in records:
+                if "".join(cells).strip() and cells != heading:
+                    yield self._row(names, cells, line)
+        except csv.Error:
+            raise ValueError(
+                f"{self.path} has a stray or unclosed quotation mark in the row at line {self.line}. Put each cell "
+                "that holds one in quotation marks, and double those inside it."
+            ) from None
 
-
-def _find_heading(path: Path, lines: Sequence[str]) -> tuple[int, str]:
-    """The line that names the columns, below any title, and the separator that splits it into the most of them."""
-    filled = [index for index, line in enumerate(lines) if line.strip()]
-    for index in filled[:_MOST_TITLE_LINES]:
-        splits = {each: next(csv.reader([lines[index]], delimiter=each, skipinitialspace=True)) for each in _SEPARATORS}
-        usable = [each for each, cells in splits.items() if has_format(dict.fromkeys(cells, "named"))]
-        if usable:
-            return index, max(usable, key=lambda each: len(KNOWN_COLUMNS & set(map(column_name, splits[each]))))
-    first = lines[filled[0]].strip()[:200] if filled else ""
-    raise ValueError(f"{path} has no line that names its columns; its first line is {first!r}. {WANTED}")
-
-
-def _records(lines: Sequence[str], start: int, dialect: dict[str, Any]) -> dict[int, list[str]]:
-    """Each record's cells, by the line on which it starts. An error's message is that line."""
-    reader = csv.reader(lines[start:], strict=True, **dialect)
-    records, line = {}, start + 1
-    try:
-        for cells in reader:
-            records[line] = cells
-            line = start + reader.line_num + 1
-    except csv.Error:
-        raise csv.Error(line) from None
-    return records
-
-
-def _csv_row(names: Sequence[str], cells: Sequence[str], line: int, separator: str) -> Row:
-    if "".join(cells[len(names) :]).strip():
-        fault = f"it has {len(cells)} cells under {len(names)} headings; quote each cell that holds {separator!r}"
-        return Row(None, line, fault)
-    return Row(dict(zip(names, cells, strict=False)), line)
+    def _row(self, names: Sequence[str], cells: Sequence[str], line: int) -> Row:
+        if "".join(cells[len(names) :]).strip():
+            return Row(None, line, f"it has more cells than headings; quote each cell that holds {self.separator!r}")
+        return Row(dict(zip(names, cells, strict=False)), line)

@@ -6,11 +6,12 @@ an error. So each choice of form is made by trying the usual ones.
 Unique marks around a text, which show where a template puts it, whatever the text quotes.
 """
 
+import difflib
 import json
 import re
 import uuid
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
@@ -27,6 +28,14 @@ _MARK = re.compile(rf"Q{_NONCE}([SE])(\d+)Q")
 _WRAPPED = re.compile(rf"({TAG})(.*)({TAG})", re.DOTALL)
 Processor: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin
 _RESERVED = {"tokenize", "return_dict", "return_tensors", "padding", "truncation", "max_length"}
+_PARAMETERS = {
+    *_RESERVED,
+    "chat_template",
+    "tools",
+    "add_generation_prompt",
+    "continue_final_message",
+    "tokenizer_kwargs",
+}
 
 
 @dataclass(frozen=True)
@@ -137,6 +146,25 @@ class Form:
         arguments = json.dumps(call.arguments, ensure_ascii=False) if self.has_json_arguments else call.arguments
         function = {"name": call.name, "arguments": arguments}
         return {"type": "function", "id": call.id or "call00000", "function": function}
+
+
+def unknown_option(processor: Processor, options: Mapping[str, Any], names: Iterable[str]) -> str | None:
+    """The first of the `names` that the chat template does not read. Any template may be told whether to think."""
+    words = set(re.findall(r"\w+", f"{options.get('chat_template')} {processor.chat_template} enable_thinking"))
+    return next((name for name in names if name not in words), None)
+
+
+def check_options(processor: Processor, options: Mapping[str, Any]) -> None:
+    if name := unknown_option(processor, options, sorted(options.keys() - _PARAMETERS)):
+        close = difflib.get_close_matches(name, ["max_length", "columns", "skip_bad_rows", "enable_thinking"], 1)
+        remedy = f"Did you mean `{close[0]}`?" if close else "Remove it."
+        raise ValueError(f"`{name}` is not an argument, and the chat template does not read it. {remedy}")
+
+
+def check_options_of_row(options: Mapping[str, Any]) -> None:
+    """A row may set a template's variables. It may not choose the template, as its text would then be run."""
+    if name := min(options.keys() & _PARAMETERS, default=None):
+        raise UnusableRowError(f"its `chat_template_kwargs` holds `{name}`, which only the caller may set; remove it")
 
 
 def think_block(message: Message) -> str:

@@ -46,8 +46,8 @@ class TextPart:
 
 def text_parts(file: TextIO) -> Iterator[TextPart]:
     before, text = "", file.read(_PART)
-    while more := file.read(_PART - len(text) // 2):
-        end = next(filter(None, (cut.match(text) for cut in _CUTS))).end()
+    while more := file.read(_PART):
+        end = next(filter(None, (cut.match(text, len(text) // 2) for cut in _CUTS))).end()
         yield TextPart(before, text[:end], is_last=False)
         before, text = text[max(0, end - _CONTEXT) : end], text[end:] + more
     yield TextPart(before, text, is_last=True)

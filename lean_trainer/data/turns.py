@@ -27,7 +27,7 @@ from .template import TAG, Located, Template, common_length, locate, marked, mar
 
 _EMPTY_THINKING = re.compile(r"\s*(<think>)?\s*</think>\s*")
 _SHORT = 24  # messages, up to which windows save nothing
-_OVERLAP = 4  # messages before the previous turn that a window holds
+_OVERLAP = 6  # messages before the previous turn that a window holds
 _MOST_RENDERED = 3_000_000  # messages, over all the renderings of one conversation
 _OTHER_TEMPLATE = "Use the template of a model that was made for tools, or remove them from the data"
 

@@ -15,11 +15,11 @@ import torch
 from ..core import IGNORE
 from ..data.cells import UnusableRowError
 from ..data.collators import CollatorWrapper
-from ..data.files import without_filler
 from ..data.formats import Chat
+from ..data.labeller import chat_sequences
 from ..data.messages import has_parts, is_conversation, read_messages, read_tools
+from ..data.sources import without_filler
 from ..data.template import Processor, Template, common_length, remembered
-from ..data.tokenize import chat_sequences
 from ..data.tokens import Tokens
 
 Row = Mapping[str, Any]
@@ -150,7 +150,7 @@ def _without_media(value: Any) -> Any:
     if not is_conversation(value):
         return value
     return [
-        {**message, "content": [part for part in message["content"] if part["type"] == "text"] or "."}
+        {**message, "content": [part for part in message["content"] if part.get("type") == "text"] or "."}
         if has_parts(message.get("content"))
         else message
         for message in value

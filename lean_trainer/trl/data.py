@@ -188,6 +188,7 @@ def _refuses_template(config: PreTrainedConfig, args: Sequence[Any], kwargs: dic
 def prepare_supervised(trainer: Trainer, stock: Callable[..., Any], limit: int | None, *args: Any) -> Any:
     """`SFTTrainer._prepare_dataset`, which takes these `args`."""
     raw, processor, config, packing, formatting, name = args
+    raw = _with_checked_options(raw)
     if formatting is None:
         raw = tidy(raw, str(processor.chat_template))
     with ExitStack() as stack:
@@ -207,6 +208,27 @@ def prepare_supervised(trainer: Trainer, stock: Callable[..., Any], limit: int |
     if not config.shuffle_dataset:
         return rows
     return rows.shuffle(seed=config.seed)
+
+
+def _with_checked_options(rows: Any) -> Any:
+    """TRL would run a template that a row brings. A stream's rows are checked as they come."""
+    names = getattr(rows, "column_names", ())
+    if names is not None and "chat_template_kwargs" not in names:
+        return rows
+    if not hasattr(rows, "__len__"):
+        return rows.filter(_has_sound_options)
+    for options in rows["chat_template_kwargs"]:
+        _has_sound_options({"chat_template_kwargs": options})
+    return rows
+
+
+def _has_sound_options(row: Mapping[str, Any]) -> bool:
+    if (row.get("chat_template_kwargs") or {}).get("chat_template"):
+        raise ValueError(
+            "A row's `chat_template_kwargs` holds a `chat_template`, whose text would be run. Remove it, and set the "
+            "tokenizer's chat_template."
+        )
+    return True
 
 
 def _may_need(labeller: Labeller, rows: Any) -> bool:
@@ -311,7 +333,7 @@ def prepare_preferences(trainer: Trainer, stock: Callable[..., Any], limit: int 
     """`_prepare_dataset` of `DPOTrainer`, `KTOTrainer` or `RewardTrainer`, which takes these `args`."""
     raw, processor, config, name = args
     with swap(config, "max_length", limit):
-        rows = stock(*args)
+        rows = stock(_with_checked_options(raw), processor, config, name)
     if trainer.lean.label_check == "off":
         return rows
     labeller = Labeller(processor, rows.features or raw.features)

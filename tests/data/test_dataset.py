@@ -1,6 +1,7 @@
 """`tokenize_dataset`: every usual format gives the plain form's tokens, and all that is left out is named."""
 
 import json
+import re
 import warnings
 
 import datasets
@@ -119,10 +120,13 @@ def test_weights_calls_without_tools_and_images(tokenize, smol):
     ],
 )
 def test_a_row_that_cannot_be_used_is_named_with_the_cause(row, cause, smol):
-    data, warned = warnings_of([{"messages": PLAIN}, row], smol, max_length=90)
+    data, warned = warnings_of([{"messages": PLAIN}, row], smol, max_length=90, skip_bad_rows=True)
     assert len(data) == 1 and cause in warned and "\x1b" not in warned
     with pytest.raises(ValueError, match="No row of the data can be used"):
-        tokenize_dataset([row], smol, max_length=90)
+        tokenize_dataset([row], smol, max_length=90, skip_bad_rows=True)
+    if "label" not in cause:  # that row is left out as the data asks
+        with pytest.raises(ValueError, match=f"(?s){re.escape(cause)}.*skip_bad_rows"):
+            tokenize_dataset([{"messages": PLAIN}, row], smol, max_length=90)
 
 
 def test_unused_columns_and_cut_answers_are_named(smol):
