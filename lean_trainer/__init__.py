@@ -8,6 +8,7 @@ from .adapters.qalora import get_qalora_model
 from .config import LeanConfig
 from .data.chat import tokenize_chat
 from .data.label_check import LabelCheckCallback, NoSupervisedTokensError
+from .data.modelfile import ollama_modelfile
 from .data.tokenize import tokenize_dataset
 from .estimate import estimate_memory
 from .loss.functional import fused_linear_cross_entropy
@@ -40,6 +41,7 @@ __all__ = [
     "get_qalora_model",
     "load_model",
     "offloaded_checkpointing",
+    "ollama_modelfile",
     "prepare_for_training",
     "save_merged",
     "tokenize_chat",
