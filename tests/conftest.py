@@ -49,7 +49,7 @@ def tokenizer_of_few_words():
     from .helpers import ROOT
 
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    return tokenizer.train_new_from_iterator([(ROOT / "examples/finetune.py").read_text()], 512)
+    return tokenizer.train_new_from_iterator([(ROOT / "tests/released/v0_3/manual.py").read_text()], 512)
 
 
 @pytest.fixture

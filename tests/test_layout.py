@@ -10,8 +10,8 @@ from packaging.requirements import Requirement
 from .helpers import ROOT, run_python
 
 ORDER = (
-    "__init__ trl trainer estimate models step data checks runner probes planning memory sequence loss layers adapters "
-    "modules ops plan saving core config utils compat"
+    "__init__ command trl trainer estimate models step data checks runner probes planning memory sequence loss layers "
+    "adapters modules ops plan saving core config utils compat"
 )
 
 

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 from peft import AutoPeftModelForCausalLM
-from transformers import AutoTokenizer
 
 from benchmarks import gpu
 
@@ -30,40 +29,11 @@ def logged_losses(output):
     return [float(loss) for loss in re.findall(r"\{'loss': '?([\d.]+)", output)]
 
 
-@pytest.mark.parametrize(
-    "flags", [[], ["--load_in_4bit", "--qalora", "--checkpointing", "--offload", "disk"]], ids=["lora", "qalora"]
-)
-def test_the_example_learns_from_a_file_and_saves_an_adapter(small_model, rows_file, flags):
-    options = ["--model", small_model, "--dataset", rows_file, "--steps", 6, "--learning_rate", 0.02]
-    output = run_python(ROOT / "examples/finetune.py", *options, *flags)
-    assert logged_losses(output)[-1] < logged_losses(output)[0] and "Before:" in output and "After:" in output
-    assert "Merged:" in output and "⟦" in output and Path("outputs/adapter-merged/config.json").exists()
-    model = AutoPeftModelForCausalLM.from_pretrained("outputs/adapter")
-    assert all(weight.any() for name, weight in model.named_parameters() if "lora_B" in name)
-
-
-@pytest.mark.parametrize(("name", "cause"), [("rows.csv", "Save it as UTF-8"), ("absent.jsonl", "is not a file")])
-def test_the_example_stops_with_the_cause_when_it_cannot_read_a_file(name, cause):
-    Path("rows.csv").write_bytes("prompt,completion\nCafé?,Oui\n".encode("cp1252"))
-    names = runpy.run_path(ROOT / "examples/finetune.py")
-    with pytest.raises(SystemExit, match=cause):
-        names["load_data"](names["Options"](dataset=name), AutoTokenizer.from_pretrained("distilgpt2"))
-
-
-@pytest.mark.parametrize("has_bos", [False, True])
-def test_the_examples_modelfile_gives_ollama_the_prompt_of_training(has_bos):
-    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", add_bos_token=has_bos)
-    tokenizer.chat_template = "{{ bos_token }}" * has_bos + tokenizer.chat_template
-    assert (tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id) == has_bos
-    tokenizer.save_pretrained("merged")
-    assert "add_bos_token" not in Path("merged/tokenizer_config.json").read_text()  # or Ollama would add a second
-    modelfile = runpy.run_path(ROOT / "examples/finetune.py")["ollama_modelfile"](tokenizer)
-    pieces = re.split(r"\{\{.*?\}\}", modelfile.split('"""')[1])
-    before_system, after_system, opening, prompt, after_answer = filter(None, pieces)
-    chat = [{"role": role, "content": role.upper()} for role in ("system", "user", "assistant", "user")]
-    turns = f"USER{prompt}ASSISTANT{after_answer}USER{prompt}"
-    for messages, expected in ((chat, f"{before_system}SYSTEM{after_system}{turns}"), (chat[1:], opening + turns)):
-        assert tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False) == expected
+def test_the_example_learns(small_model, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["swap_one_word.py", small_model])
+    trainer = runpy.run_path(ROOT / "examples/swap_one_word.py")["trainer"]
+    model = AutoPeftModelForCausalLM.from_pretrained("outputs/example")
+    assert trainer.plan.counts.packed and all(weight.any() for name, weight in model.named_parameters() if "_B" in name)
 
 
 @pytest.mark.slow
@@ -106,7 +76,7 @@ except ImportError as error:
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 @pytest.mark.slow
-def test_it_installs_and_runs_outside_the_checkout(source, tmp_path, request):
+def test_it_installs_and_runs_outside_the_checkout(source, tmp_path, small_model):
     copy, target = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "lean_trainer", copy / "lean_trainer", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("setup.cfg", "setup.py", "README.md", "LICENSE"):
@@ -122,8 +92,5 @@ def test_it_installs_and_runs_outside_the_checkout(source, tmp_path, request):
     output = run_python("-c", IMPORT_ALONE, PYTHONPATH=str(target))
     assert f"{target / 'lean_trainer' / '__init__.py'} 1.609 LeanSFTTrainer needs TRL" in output
     assert (target / "lean_trainer/py.typed").exists() and not (target / "tests").exists()
-    if source == "wheel":
-        options = ["--model", request.getfixturevalue("small_model"), "--steps", 1, "--batch_size", 2]
-        assert "Merged:" in run_python(
-            shutil.copy(ROOT / "examples/finetune.py", tmp_path), *options, PYTHONPATH=str(target)
-        )
+    options = ["--model", small_model, "--steps", 1, "--batch_size", 2, "--eval_fraction", 0.01]
+    assert "After:" in run_python(target / "bin/lean-train", *options, PYTHONPATH=str(target))

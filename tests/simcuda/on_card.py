@@ -1,21 +1,18 @@
 """Whole steps through the branches that a GPU takes. Every figure here is a count, and none is a measurement."""
 
-import runpy
-import sys
-
 import pytest
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from transformers import LlamaConfig, Trainer
 
 from lean_trainer import LeanTrainer, estimate_memory
+from lean_trainer.command.__main__ import main
 from lean_trainer.layers.fused import find_norms, fused_norms
 from lean_trainer.ops import varlen
 from lean_trainer.ops.tensors import rounds_like_half
 from lean_trainer.planning import policy as pack_size
 
 from ..helpers import (
-    ROOT,
     arguments,
     assert_same,
     collate,
@@ -192,12 +189,11 @@ def test_packs_grow_only_while_that_buys_time_and_never_cut_a_micro_batch(monkey
 
 @not_on_sm_90
 @pytest.mark.slow
-def test_the_readmes_example_trains_and_verifies(small_model, monkeypatch, capsys, caplog):
+def test_the_command_trains_and_verifies(small_model, monkeypatch, capsys, caplog):
     """QLoRA in fp16 on a T4, and LoRA in bf16 on an A100."""
     flags = ["--model", small_model, "--steps", "3", "--batch_size", "2", "--learning_rate", "0.02", "--verify"]
-    monkeypatch.setattr(sys, "argv", ["finetune.py", *flags, *["--load_in_4bit"] * (simcuda.SM < 80)])
-    runpy.run_path(ROOT / "examples/finetune.py", run_name="__main__")
+    main([*flags, *["--load_in_4bit"] * (simcuda.SM < 80), "--eval_fraction", "0.01"])
     output = capsys.readouterr().out + caplog.text
     losses = logged_losses(output)
-    assert losses[-1] < losses[0] and "Merged:" in output
+    assert losses[-1] < losses[0] and "After:" in output
     assert "14 of 14 LoRA layers fused" in output and "call a layer" in output and "foreign" not in output
