@@ -64,7 +64,7 @@ def tokenize_chat(
     """
     ends_open = template_kwargs.pop("add_generation_prompt", False)
     template = remembered(Template(tokenizer, template_kwargs))
-    check_options(tokenizer, template_kwargs)
+    check_options(tokenizer, template_kwargs, allows_unused=True)
     if isinstance(messages, str | Mapping) or not all(
         isinstance(each, Mapping) and "role" in each for each in messages
     ):

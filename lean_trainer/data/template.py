@@ -154,11 +154,16 @@ def unknown_option(processor: Processor, options: Mapping[str, Any], names: Iter
     return next((name for name in names if name not in words), None)
 
 
-def check_options(processor: Processor, options: Mapping[str, Any]) -> None:
-    if name := unknown_option(processor, options, sorted(options.keys() - _PARAMETERS)):
-        close = difflib.get_close_matches(name, ["max_length", "columns", "skip_bad_rows", "enable_thinking"], 1)
-        remedy = f"Did you mean `{close[0]}`?" if close else "Remove it."
-        raise ValueError(f"`{name}` is not an argument, and the chat template does not read it. {remedy}")
+def check_options(processor: Processor, options: Mapping[str, Any], allows_unused: bool = False) -> None:
+    """With `allows_unused`, only a name that looks mistyped is refused."""
+    for name in sorted(options.keys() - _PARAMETERS):
+        if unknown_option(processor, options, [name]) is None:
+            continue
+        own = () if allows_unused else ("max_length", "columns", "skip_bad_rows")
+        close = difflib.get_close_matches(name, [*own, "enable_thinking", "chat_template", "tools"], 1, cutoff=0.75)
+        if close or not allows_unused:
+            remedy = f"Did you mean `{close[0]}`?" if close else "Remove it."
+            raise ValueError(f"`{name}` is not an argument, and the chat template does not read it. {remedy}")
 
 
 def check_options_of_row(options: Mapping[str, Any]) -> None:

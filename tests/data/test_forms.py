@@ -256,6 +256,12 @@ def test_a_mistyped_argument_is_an_error(options, cause, smol):  # noqa: F811
         tokenize_dataset([EXCHANGE], smol, **options)
 
 
+def test_tokenize_chat_refuses_a_mistyped_variable_and_passes_an_unused_one(smol):  # noqa: F811
+    assert tokenize_chat(PLAIN, smol, reasoning_effort="low") == tokenize_chat(PLAIN, smol)
+    with pytest.raises(ValueError, match="Did you mean `enable_thinking`"):
+        tokenize_chat(PLAIN, smol, enable_thinkng=False)
+
+
 def test_a_row_cannot_bring_a_template(smol):  # noqa: F811
     row = {"messages": PLAIN, "chat_template_kwargs": {"chat_template": "{{ 7 * 7 }}"}}
     with pytest.raises(ValueError, match="row 0: its `chat_template_kwargs` holds `chat_template`"):
