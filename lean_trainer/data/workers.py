@@ -58,7 +58,7 @@ def _start_worker(function: Callable[[Any], Any]) -> None:
 def _end_with_the_parent() -> None:
     if (parent := multiprocessing.parent_process()) is not None:
         parent.join()
-        os._exit(1)
+        signal.raise_signal(signal.SIGKILL)
 
 
 def _work(item: object) -> Any:
