@@ -4,6 +4,7 @@ The workers are forked, so they have the function and its tokenizer already, and
 `if __name__ == "__main__"`. Where forking is not safe, all the work is done here.
 """
 
+import gc
 import itertools
 import multiprocessing
 import os
@@ -36,6 +37,7 @@ def map_in_order(function: Callable[[Item], Result], items: Iterable[Item]) -> G
         return
     pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start_worker, (function,))
     waiting: deque[Future[Result]] = deque()
+    gc.freeze()  # a collection writes to every object, which would give each process its own copy of the shared memory
     try:
         for item in itertools.chain(first, items):
             waiting.append(pool.submit(_work, item))
@@ -45,6 +47,7 @@ def map_in_order(function: Callable[[Item], Result], items: Iterable[Item]) -> G
             yield waiting.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+        gc.unfreeze()
 
 
 def _start_worker(function: Callable[[Any], Any]) -> None:

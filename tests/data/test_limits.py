@@ -1,10 +1,12 @@
 """Data beyond a limit is refused by name, and below the limits the work is linear and the result the same."""
 
+import gc
 import json
 import os
 import random
 from pathlib import Path
 
+import psutil
 import pytest
 
 from lean_trainer import tokenize_chat, tokenize_dataset
@@ -142,3 +144,12 @@ def test_workers_are_other_processes_and_read_only_a_little_ahead(monkeypatch):
     numbers, processes = zip(*(next(results) for _ in range(20)), strict=True)
     results.close()
     assert numbers == tuple(range(20)) and processes[-1] != os.getpid() and next(items) < 30
+
+
+def test_a_worker_does_not_copy_the_memory_that_it_shares(monkeypatch):
+    def own_bytes(_):
+        gc.collect()
+        return psutil.Process().memory_full_info().uss
+
+    monkeypatch.setattr(workers, "count_workers", lambda: 2)
+    assert list(workers.map_in_order(own_bytes, range(5)))[-1] < 32 << 20
