@@ -178,6 +178,7 @@ class _MessageReader:
         if fields.peek("type") == "message":
             fields.take("type")
         filled = [name for name in _CONTENTS if is_filled(fields.peek(name))]
+        lacks_content = all(fields.peek(name) is None for name in _CONTENTS)
         self._read_content(role, named, fields.first(*filled, *_CONTENTS))
         is_learnt = self._is_learnt()
         if role == "assistant":
@@ -187,6 +188,8 @@ class _MessageReader:
             raise UnusableRowError(f"{self.owner} holds reasoning or a tool call, but its role is {named!r}")
         other = {name: value for name in sorted(GIVEN_TO_TEMPLATES) if (value := fields.take(name)) is not None}
         other |= _left_over(fields, self.ignored)
+        if role == "user" and lacks_content:
+            raise UnusableRowError(f"{self.owner} is the user's, but has no `content`; its keys are {fields.names}")
         message = Message(role, "".join(self.texts), other=other)
         if role == "assistant":
             return [self._as_answer(replace(message, is_learnt=is_learnt))]

@@ -262,6 +262,12 @@ def test_tokenize_chat_refuses_a_mistyped_variable_and_passes_an_unused_one(smol
         tokenize_chat(PLAIN, smol, enable_thinkng=False)
 
 
+@pytest.mark.parametrize("question", [{"role": "user"}, {"role": "user", "content": None}])
+def test_an_answer_to_a_missing_question_is_not_learnt(question, smol):  # noqa: F811
+    with pytest.raises(ValueError, match="row 0: message 0 is the user's, but has no `content`"):
+        tokenize_dataset([{"messages": [question, says("assistant", "Lima")]}], smol)
+
+
 def test_a_row_cannot_bring_a_template(smol):  # noqa: F811
     row = {"messages": PLAIN, "chat_template_kwargs": {"chat_template": "{{ 7 * 7 }}"}}
     with pytest.raises(ValueError, match="row 0: its `chat_template_kwargs` holds `chat_template`"):
