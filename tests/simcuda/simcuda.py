@@ -109,8 +109,8 @@ def _pretend():
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *args, answer=answer, **kwargs: answer)
     torch.cuda.is_bf16_supported = lambda including_emulation=True: SM >= 80 or including_emulation
-    torch.cuda.get_rng_state = lambda device=None: torch.get_rng_state()
-    torch.cuda.set_rng_state = lambda state, device=None: torch.set_rng_state(state)
+    torch.cuda.get_rng_state = torch.cuda.random.get_rng_state = lambda device=None: torch.get_rng_state()
+    torch.cuda.set_rng_state = torch.cuda.random.set_rng_state = lambda state, device=None: torch.set_rng_state(state)
     torch.cuda._initialized = True
     torch.accelerator.max_memory_allocated = torch.cuda.max_memory_allocated
     torch.accelerator.empty_cache = torch.cuda.empty_cache
