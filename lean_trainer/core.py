@@ -128,6 +128,18 @@ class Branch(NamedTuple):
     depth: int
 
 
+class Past(NamedTuple):
+    """How a forward meets the tokens that are kept from one call to the next. The first field alone only records.
+
+    The flat indices of the kept tokens follow those of the layout's own.
+    """
+
+    tap: Callable[[Hashable, Tensor], Tensor]  # from a place in the model and its rows, to those and the kept ones
+    whole: "Layout | None" = None  # the same sequences with nothing left out
+    places: Tensor | None = None  # for each of its tokens, the flat index here
+    own: Tensor | None = None  # those of its tokens that are computed
+
+
 @dataclass(frozen=True, eq=False)
 class Layout:
     """How the sequences of one forward lie in its flat tokens: a prefix tree, in depth-first order."""
@@ -136,6 +148,7 @@ class Layout:
     paths: tuple[np.ndarray, ...]  # for each sequence, the flat index of each of its positions
     indices: dict[torch.device, dict[str, Tensor]] = field(default_factory=dict)  # what attention reads, once uploaded
     derived: dict[Hashable, Any] = field(default_factory=dict)
+    past: Past | None = None
 
     def cached(self, key: Hashable, make: Callable[[], Any]) -> Any:
         """What the first layer makes from the layout, the others find here."""
@@ -150,14 +163,24 @@ class Layout:
     @cached_property
     def shares(self) -> bool:
         """Whether attention has to gather keys. Sequences that only repeat another's start add no branch."""
-        return any(branch.depth for branch in self.branches)
+        return self.past is not None or any(branch.depth for branch in self.branches)
+
+    @property
+    def whole(self) -> "Layout":
+        """The same sequences with no token kept from an earlier call."""
+        if self.past is None or self.past.whole is None:
+            return self
+        return self.past.whole
 
     @cached_property
     def subtree_ends(self) -> np.ndarray:
-        """Token k is an ancestor of token q, or q itself, exactly if `k <= q < subtree_ends[k]`."""
-        ends = np.full(self.tokens, self.tokens)
-        for before, branch in pairwise(self.branches):
-            ends[self.paths[before.sequence][branch.depth :]] = branch.start
+        """Token k is an ancestor of token q, or q itself, exactly if `k <= q < subtree_ends[k]`.
+
+        A kept token has only the second bound.
+        """
+        ends = np.full(self.whole.tokens, self.tokens)
+        for (before, branch), whole in zip(pairwise(self.branches), self.whole.branches[1:], strict=True):
+            ends[self.paths[before.sequence][whole.depth :]] = branch.start
         return ends
 
     @property

@@ -2,13 +2,14 @@
 
 import functools
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from ..saving import SECOND_ORDER, Fallback, Switch
 
@@ -130,6 +131,18 @@ def first_order(*savings: Switch) -> Callable[[Callable[..., Any]], Callable[...
         return checked
 
     return decorate
+
+
+def leaves_of(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Those whose `grad` a backward pass from these tensors would add to."""
+    waiting: list[Any] = [get_gradient_edge(each).node for each in tensors if each.requires_grad]
+    seen = {None}
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+            if type(node).__name__ == "AccumulateGrad":
+                yield node.variable
 
 
 class RandomState:

@@ -16,6 +16,7 @@ import torch
 
 from ..core import Capabilities, PackLimits
 from ..sequence.attention import LayoutAttention
+from ..sequence.layout import common_start
 from ..sequence.masks import MOST_QUERIES
 
 _BEARABLE_PADDING = 1.1
@@ -218,16 +219,8 @@ def sharing_order(keys: Sequence[np.ndarray]) -> tuple[list[int], list[int]] | N
     """
     texts = [np.ascontiguousarray(key).tobytes() for key in keys]
     order = sorted(range(len(keys)), key=texts.__getitem__)
-    depths = [0, *(_common(keys[a], keys[b]) for a, b in zip(order, order[1:], strict=False))]
+    depths = [0, *(common_start(keys[a], keys[b]) for a, b in zip(order, order[1:], strict=False))]
     worthwhile = sum(depths) >= max(_FEWEST_SAVED, _SMALLEST_FRACTION_SAVED * sum(map(len, keys)))
     if not worthwhile:
         return None
     return (order, depths)
-
-
-def _common(one: np.ndarray, other: np.ndarray) -> int:
-    length = min(len(one), len(other))
-    differs = (one[:length] != other[:length]).reshape(length, -1).any(1)
-    if not differs.any():
-        return length
-    return int(differs.argmax())

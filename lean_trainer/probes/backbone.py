@@ -9,7 +9,7 @@ Same shape, same bits
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,7 +21,7 @@ from transformers import PreTrainedConfig
 from transformers.utils import ModelOutput
 
 from .. import compat
-from ..core import Capabilities, Counting, MixerWay, Origin
+from ..core import Capabilities, Counting, Layout, MixerWay, Origin
 from ..modules.parts import configs, input_vocab, narrowest_dtype, sharding_of, text_config, without_peft
 from ..modules.trial import Traces, switch_off_dropout, trial, trial_ids, without_repeats
 from ..ops.agree import Bounds, by_position
@@ -31,6 +31,7 @@ from ..saving import Record
 from ..sequence.attention import LayoutAttention, variable_lengths
 from ..sequence.layout import lay_out
 from ..sequence.mixers import attention_classes
+from ..sequence.trunk import Tree, Trunk
 from ..utils.distributed import all_agree
 from ..utils.patch import swap
 from ..utils.system import refusal
@@ -167,6 +168,11 @@ class Probe:
         self.found = replace(self.found, dtype=narrowest_dtype(self.model, self.device, self.reference))
         return True
 
+    def _renew_reference(self) -> None:
+        """For a question that the data raises later, when the weights may have changed."""
+        if not self.together and (reference := self._output(padded(self.sequences, self.filler))) is not None:
+            self.reference = reference
+
     def _agree(self, verdict: bool) -> bool:
         if not self.together:
             return verdict
@@ -295,6 +301,7 @@ class Probe:
     def left_padding(self) -> LeftPadding:
         """Asked when the data first has left padding."""
         if "left" not in self.answers and not self.is_settled:
+            self._renew_reference()
             sequence, padding = self.sequences[1], 3
             mask = np.pad(np.ones((2, len(sequence)), np.int64), ((0, 0), (padding, 0)))
             fills = np.full(padding, self.filler), self.sequences[0].ids[:padding]
@@ -318,6 +325,7 @@ class Probe:
     def separates(self, keys: frozenset[str]) -> bool:
         """Whether the untouched model keeps apart the sequences of a flattened batch that has these keys."""
         if keys not in self.answers and not self.is_settled:
+            self._renew_reference()
             layout = lay_out(_LENGTHS[:3])
             extras = variable_lengths(layout) | {"seq_idx": np.repeat(np.arange(3, dtype=np.int32), _LENGTHS[:3])[None]}
             inputs = packed(self.sequences[:3], layout, Counting()) | {key: extras[key] for key in keys}
@@ -325,6 +333,26 @@ class Probe:
             packs = not self.found.no_packing and not self.found.first_position
             self.answers[keys] = self._agree(packs and self._error(self._output(inputs), range(3)) <= self._bounds()[1])
         return self.answers.get(keys, False)
+
+    def keeps_prefixes(self) -> bool:
+        """Whether sequences give their usual outputs when their first tokens come from an earlier call."""
+        if "kept" not in self.answers and not self.is_settled:
+            order, sequences = [0, 3, 1], [each.ids for each in self.sequences]
+            tree, whole = Tree([sequences[0][: _PREFIX + 1]]), lay_out([_LENGTHS[at] for at in order], [0, _PREFIX, 0])
+            forward = partial(self._on_layout, self.call)
+
+            def in_two_calls() -> ModelOutput:
+                return Trunk(tree, forward, self.device).run(forward, whole, [sequences[at] for at in order])[0]
+
+            with swap(self, "call", in_two_calls):
+                got = self._scored_output({}, torch.from_numpy(np.concatenate(whole.paths)), nullcontext())
+            self._renew_reference()
+            self.answers["kept"] = self._error(got, order) <= self._bounds()[1]
+        return self.answers.get("kept", False)
+
+    def _on_layout(self, call: Callable[..., Any], layout: Layout, ids: dict[str, np.ndarray]) -> Any:
+        with self.attention.running(layout, Record()):
+            return call(**upload(ids | self.attention.inputs(layout), self.device))
 
     def prefills_once(self) -> bool:
         """Whether a prompt's cache, copied to the rows that repeat it, gives the next token the same output."""

@@ -93,7 +93,7 @@ class LayoutAttention:
         shape = shape_of(layout, logits)
         if not self.mixers.all:
             return shape
-        return self.mixers.priced(shape, layout, device)
+        return self.mixers.priced(shape, layout.whole, device)
 
     def inputs(self, layout: Layout) -> dict[str, Any]:
         """What the model needs beside the token ids and their positions."""
@@ -180,6 +180,9 @@ def _attend(
     if not isinstance(mask, LayoutMask):
         return _stock_attention(implementation, module, query, key, value, *args, **kwargs)
     args, kwargs = args[1:], {name: each for name, each in kwargs.items() if name != "attention_mask"}
+    if (past := mask.layout.past) is not None:
+        key = past.tap((module, "key"), key[0].transpose(0, 1)).transpose(0, 1)[None]
+        value = past.tap((module, "value"), value[0].transpose(0, 1)).transpose(0, 1)[None]
     attend = partial(_attend_on_layout, implementation, module, mask, args, kwargs)
     if mask.record.samples is not None and "flash" not in implementation:
         whole = partial(_attend_at_once, implementation, module, mask, args, kwargs)

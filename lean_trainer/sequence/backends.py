@@ -160,7 +160,9 @@ def _loop(call: AttentionCall) -> Tensor:
 
     sizes = [block.queries.stop - block.queries.start for block in blocks]
     # Split in (1, tokens, heads, width) order, the projections' own, so that backward joins them in that layout.
-    parts = zip(*(tensor.transpose(1, 2).split(sizes, dim=1) for tensor in (query, key, value)), strict=True)
+    sizes.append(key.shape[2] - query.shape[2])  # of the kept tokens, which have no queries
+    keys, values = (tensor.transpose(1, 2).split(sizes, dim=1)[:-1] for tensor in (key, value))
+    parts = zip(query.transpose(1, 2).split(sizes[:-1], dim=1), keys, values, strict=True)
     outputs = []
     for block, part in zip(blocks, parts, strict=True):
         rows, own_key, own_value = (tensor.transpose(1, 2) for tensor in part)

@@ -65,6 +65,15 @@ def lay_out(lengths: Sequence[int], depths: Sequence[int] | None = None) -> Layo
     return Layout(tuple(branches), tuple(paths[1:]))
 
 
+def common_start(one: np.ndarray, other: np.ndarray) -> int:
+    """How many tokens two sequences begin with in common. A token may be a row of values."""
+    length = min(len(one), len(other))
+    differs = (one[:length] != other[:length]).reshape(length, -1).any(1)
+    if not differs.any():
+        return length
+    return int(differs.argmax())
+
+
 def flatten(layout: Layout, values: Sequence[np.ndarray]) -> np.ndarray:
     """One value for each flat token, from one for each position of each sequence."""
     return np.concatenate([values[branch.sequence][branch.depth :] for branch in layout.branches])
@@ -113,7 +122,10 @@ def indices_on(layout: Layout, device: torch.device) -> dict[str, Tensor]:
 
 
 def _indices(layout: Layout) -> dict[str, np.ndarray]:
-    depths = flatten(layout, [np.arange(len(path)) for path in layout.paths])
+    depths = np.zeros(layout.whole.tokens, np.int64)
+    for branch, whole in zip(layout.branches, layout.whole.branches, strict=True):
+        path = layout.paths[branch.sequence]
+        depths[path[whole.depth :]] = np.arange(whole.depth, len(path))
     return span_indices(layout, layout.branches) | {"depths": depths}
 
 

@@ -51,8 +51,9 @@ def causal_runs(layout: Layout, size: int, window: int | None, *, joined: int, w
     runs: list[Run] = []
     ancestors = np.zeros(0, np.int64)  # of the last run's first query
     least_depth = 0  # among the last run's queries
-    for branch in layout.branches:
-        if branch.depth and len(ancestors) and branch.stop - runs[-1].start <= joined:
+    for branch, uncut in zip(layout.branches, layout.whole.branches, strict=True):
+        follows_the_last = 0 < branch.depth == uncut.depth  # and so has no kept ancestors of its own
+        if follows_the_last and len(ancestors) and branch.stop - runs[-1].start <= joined:
             least_depth = min(least_depth, branch.depth)
             runs[-1] = _run(runs[-1].start, branch.stop, ancestors, least_depth, window)
             continue
@@ -251,7 +252,9 @@ class _Rule:
         lowest = torch.finfo(dtype).min
         queries, keys = self.queries[:, None, :, None], self.keys[:, None, None]
         hidden = queries >= self.ends[:, None, None]
-        if self.own_mask is None:
+        if self.layout.past is not None and self.own_mask is None:
+            hidden |= (keys > queries) & (keys < self.layout.tokens)
+        elif self.own_mask is None:
             hidden |= keys > queries
         else:
             own = self.own_mask(self.queries, self.keys).to(hidden.device)

@@ -28,7 +28,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import compat
-from ..core import Layout, MixerWay, Shape
+from ..core import Layout, MixerWay, Past, Shape
 from ..modules.forwards import own_forward, swap_forwards
 from ..modules.trial import real_layer
 from ..ops.attention import take_rows
@@ -229,6 +229,8 @@ class _OnLayout:
     def __call__(self, *args: object, **kwargs: object) -> object:
         way, layout, record = self.way, self.layout, self.record
         named = named_arguments(self.mixer, args, kwargs)
+        if layout.past is not None:
+            return self._with_kept_inputs(named, layout.past)
         device = next(each.device for each in named.values() if isinstance(each, Tensor))
         forward = self.stock
         if way.is_attention:
@@ -248,6 +250,19 @@ class _OnLayout:
         plan = _plan(layout, device, way.carries_state)
         on = layout.cached(("mixer rows", device, way.carries_state), partial(DevicePlan.of, plan, device))
         return run_in_rows(self.mixer, forward, named, on)[0]
+
+    def _with_kept_inputs(self, named: Arguments, past: Past) -> object:
+        if self.way.is_attention:
+            raise NotImplementedError("Attention on whole sequences cannot keep a prefix.")
+        for name, value in named.items():
+            if isinstance(value, Tensor) and value.shape[:2] == (1, self.layout.tokens):
+                rows = past.tap((self.mixer, name), value[0])
+                named[name] = value if past.places is None else take_rows(rows, past.places.to(rows.device))[None]
+        whole = replace(self.layout.whole, past=None)  # it shares what the layout has cached
+        output, own = replace(self, layout=whole)(**named), past.own
+        if own is None:
+            return output
+        return compat.tree_map_only(Tensor, lambda each: each.index_select(1, own.to(each.device)), output)
 
 
 def _plan(layout: Layout, device: torch.device, with_states: bool) -> MixerPlan:

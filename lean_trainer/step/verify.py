@@ -27,7 +27,7 @@ from ..memory.layer_scope import Layers
 from ..modules.parts import input_embeddings, precision_of, reshard, sharding_of, streamer_of
 from ..modules.trial import detached_twins, dithered, switch_off_dropout, trial
 from ..ops.agree import NOISE_MARGIN, Bounds, compare
-from ..ops.tensors import borrowed_randomness, rounds_like_half
+from ..ops.tensors import borrowed_randomness, leaves_of, rounds_like_half
 from ..plan import html_table
 from ..planning.sequences import Batch, batch_shape, has_token_labels
 from ..runner.planner import STOCK_LAYERS_FACTOR
@@ -266,7 +266,7 @@ def _step(trainer: Trainer, run: Run, batches: list[Batch]) -> Result:
 
     def backward(loss: Tensor, **options: object) -> None:
         if run.context.sharding != "ZeRO-3":
-            for leaf in _leaves_of(loss):
+            for leaf in leaves_of([loss]):
                 if leaf not in earlier:
                     earlier[leaf], leaf.grad = leaf.grad, None
             (loss * scale).backward()
@@ -294,17 +294,6 @@ def _step(trainer: Trainer, run: Run, batches: list[Batch]) -> Result:
         seconds = time.perf_counter() - began
     losses, counts = gather([loss, sum(positions)], device)
     return Result(Way(sum(losses) / len(losses), int(sum(counts)), seconds, peak.bytes), gradients)
-
-
-def _leaves_of(loss: Tensor) -> Iterator[Tensor]:
-    waiting: list[Any] = [loss.grad_fn]
-    seen = {None}
-    while waiting:
-        if (node := waiting.pop()) not in seen:
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-            if type(node).__name__ == "AccumulateGrad":
-                yield node.variable
 
 
 @contextmanager

@@ -182,7 +182,7 @@ def test_a_prompt_longer_than_the_usual_pack_is_still_computed_once():
 
 
 def test_laying_out_thousands_of_sequences_compares_only_neighbours(monkeypatch):
-    rows, calls, common = long_prompt(4096, 60, 4), [], layout_module._common
-    monkeypatch.setattr(layout_module, "_common", lambda *keys: calls.append(1) or common(*keys))
+    rows, calls, common = long_prompt(4096, 60, 4), [], layout_module.common_start
+    monkeypatch.setattr(layout_module, "common_start", lambda *keys: calls.append(1) or common(*keys))
     order, depths = sharing_order([np.array(row["input_ids"]) for row in rows])
     assert len(calls) == 4095 and lay_out([64] * 4096, depths).tokens == distinct(rows)
