@@ -32,6 +32,8 @@ class Counts:
     computed_positions: int = 0
     shared_positions: int = 0  # not computed, since another sequence begins alike
     prefills_saved: int = 0  # positions of repeated prompts that generation left out
+    finished_positions: int = 0  # and those of rows that had finished
+    kept_positions: int = 0  # of the shared ones, those that an earlier call had computed
 
     packs: int = 0
     packed: int = 0  # of those, how many lay end to end
@@ -65,6 +67,7 @@ class Counts:
     attention: set[str] = field(default_factory=set)
     mixers: set[str] = field(default_factory=set)
     why_not_shared: set[str] = field(default_factory=set)
+    why_not_kept: set[str] = field(default_factory=set)
     why_padded: set[str] = field(default_factory=set)
     why_left_to_peft: set[str] = field(default_factory=set)
 
