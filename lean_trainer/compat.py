@@ -25,7 +25,7 @@ EVERYTHING = "any saving or check"
 CHECKPOINTS = "whole and checked checkpoints"
 LOADING, EXPORTING, ESTIMATING = "load_model's own way of loading", "save_merged", "estimate_memory"
 CPU_ATTENTION, GPU_ATTENTION, CPU_TUNING = "its CPU attention", "variable-length attention", "its tuning for CPUs"
-LAYOUTS = "packing"
+LAYOUTS, KEPT_PREFIXES = "packing", "keeping prefixes between micro-batches"
 _CONVERTING = CHECKPOINTS, LOADING, EXPORTING
 
 # A path `module:a.b` binds that object. One that ends in `~name` stands for an attribute that this class sets or
@@ -42,7 +42,8 @@ NAMES: dict[str, tuple[str, ...]] = {
     "apply_to_tensors": ("torch.nn:Module._apply", "stream_weights"),
     "version": ("torch:Tensor._version.__get__", EVERYTHING),
     "view_base": ("torch:Tensor._base.__get__", EVERYTHING),
-    "tensor_hooks": ("torch:Tensor._backward_hooks.__get__", "fused_loss"),
+    "tensor_hooks": ("torch:Tensor._backward_hooks.__get__", "fused_loss", KEPT_PREFIXES),
+    "gradient_hooks": ("torch:Tensor._post_accumulate_grad_hooks.__get__", KEPT_PREFIXES),
     "storageless": ("torch:Tensor._make_wrapper_subclass", "fused_loss", "stream_weights", LOADING),
     "tree_flatten": ("torch.utils._pytree:tree_flatten", EVERYTHING),
     "tree_leaves": ("torch.utils._pytree:tree_leaves", EVERYTHING),
@@ -420,6 +421,12 @@ TRL_TOKEN_COUNT = "_total_train_tokens"
 # All that a step of one of TRL's trainers changes on it, apart from its metrics.
 TRL_STEP_STATE = "_step", TRL_TOKEN_COUNT, "_entropy_window_stats", "_last_world_entropy", "entropy_coef"
 TRL_SAMPLING = "_generate_single_turn"
+
+
+def trl_batches_ahead(trainer: object) -> list[Any]:
+    """Of the micro-batches that a trainer has generated, the current one and those that follow."""
+    batches = getattr(trainer, "_buffered_inputs", None) or [None]
+    return batches[getattr(trainer, "_step", 0) % len(batches) :]
 
 
 def trl_head_settings(forward: Any) -> dict[str, Any]:

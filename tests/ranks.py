@@ -31,6 +31,7 @@ from .zoo import tiny_model
 
 # Batches of two go to the ranks in turn: in the second window, rank 1 has no labels at all.
 ROWS = masked(make_rows((60, 50, 4, 6, 40, 33, 9, 5) + (23, 7, 14, 31, 5, 18, 9, 12) * 2), {10, 11, 14, 15})
+PREFIX = "Say one. " * 12  # long enough to be kept from one micro-batch to the next
 EVALUATION = make_rows()[:5]
 MODELS = {
     "untied": llama,
@@ -128,7 +129,7 @@ def dpo_trainer(kind, make_arguments, **lean):
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     model = with_lora(llama(vocab_size=len(tokenizer), hidden_size=16, head_dim=8), task_type="CAUSAL_LM")
     rows = [
-        {"prompt": f"Count from {n} up to", "chosen": " one" * (1 + n % 5), "rejected": " no" * (1 + n % 3)}
+        {"prompt": f"{PREFIX} Count from {n} up to", "chosen": " one" * (1 + n % 5), "rejected": " no" * (1 + n % 3)}
         for n in range(24)
     ]
     args = make_arguments(kind=DPOConfig, bf16=False, remove_unused_columns=True, beta=1.0)
@@ -201,7 +202,7 @@ def main(mode, folder):
             LeanDPOTrainer, lambda **options: fresh_arguments(mode, folder, **options), lean={"memory_budget": "20GB"}
         )
         trainer.train()
-        results["dpo"] = outcome(trainer, mode)
+        results["dpo"] = outcome(trainer, mode) | {"kept": trainer.plan.counts.kept_positions}
 
     if mode == "ddp":
         results["averagings"] = averagings(fresh(mode, folder, llama, ROWS[:8], max_steps=1))

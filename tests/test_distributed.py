@@ -109,6 +109,7 @@ def test_two_ranks_reach_the_weights_of_one_stock_process(mode, tmp_path):
             results["dpo"], ranks.dpo_trainer(DPOTrainer, partial(arguments, 8, 1, **ranks.TRAINING))
         )
         assert all(results["dpo"]["plan"][name] for name in ("unpad", "share_prefixes"))
+        assert bool(results["dpo"]["kept"]) == (mode == "ddp")
     assert not results["penalty"]["unpad"] and (mode != "fsdp" or results["switched"]["checkpointing"])
     if mode == "ddp":
         check_what_needs_only_one_mode(results)

@@ -48,6 +48,7 @@ class Watch:
     def __init__(self) -> None:
         self.mode: Any = None  # while it is on
         self.listeners: list[Callable[[UntypedStorage], None]] = []
+        self.gradient_listeners: list[Callable[[], None]] = []  # called before the watched code reads a `grad`
         self.twins: weakref.WeakKeyDictionary[UntypedStorage, _Twin] = weakref.WeakKeyDictionary()
         self.private: weakref.WeakSet[Any] = weakref.WeakSet()  # storages that the watched code may not read at all
         self.off_path: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()  # it may read these, but not hook or write
@@ -128,9 +129,12 @@ class Watch:
         if not (self.is_paused or func.is_view):
             for tensor in filter(_is_plain, compat.tree_leaves(compat.written_arguments(func, args, kwargs))):
                 self.reads_inside |= tensor.untyped_storage() in self.off_path
-                for listener in self.listeners:
-                    listener(tensor.untyped_storage())
+                self.announce_write(tensor)
         return self._run(func, types, args, kwargs)
+
+    def announce_write(self, tensor: Tensor) -> None:
+        for listener in self.listeners:
+            listener(tensor.untyped_storage())
 
     def _run(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if self.is_paused or func.is_view or not (self.twins or self.private):
@@ -189,6 +193,11 @@ class _Exports(TorchFunctionMode):
             return func(*args, **kwargs)
         if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__):
             watch.require_equal(args[0])
+        if func == Tensor.grad.__get__:  # type: ignore[union-attr]
+            for listener in watch.gradient_listeners:
+                listener()
+        if func == Tensor.data.__set__ and _is_plain(args[0]):  # type: ignore[attr-defined]
+            watch.announce_write(args[0])
         if watch.off_path:
             places = filter(_is_plain, compat.tree_leaves(_places_in_graph(func, args, kwargs)))
             watch.reads_inside |= any(each.untyped_storage() in watch.off_path for each in places)

@@ -175,6 +175,10 @@ class Budget:
         fitting = (each for each in self.choices.ladder(shape, self.cost) if self.fits(shape, each, room))
         return next(fitting, None) or self.leanest(shape)
 
+    def beside_a_trunk(self, shape: Shape) -> float:
+        """Its keys and values with their sums, and two copies of the parameters' gradients in the last backward."""
+        return 4 * shape.tokens * sum(layer.boundary for layer in self.cost.layers) + 2 * self.fixed.gradients
+
     def _pack_limit(self, most: int, longest: int, stock: Shape | None) -> int:
         """The largest pack up to `most` tokens that needs no remedy.
 

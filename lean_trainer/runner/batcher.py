@@ -324,7 +324,13 @@ class SharePrefixes(Saving):
         positions = f"Trainer would run {stock:,} positions, {real:,} without padding; {computed:,} were computed"
         if counts.prefills_saved:
             positions += f"; generation left out {counts.prefills_saved:,} positions of repeated prompts"
+        if counts.finished_positions:
+            positions += f"; it decoded none of the {counts.finished_positions:,} positions after a row's end"
+        if counts.kept_positions:
+            positions += f"; {counts.kept_positions:,} were kept from one call to the next"
         if counts.shared_positions or counts.prefills_saved:
+            if counts.why_not_kept:
+                positions += f"; nothing is kept between micro-batches, as {listed(counts.why_not_kept)}"
             return {self.name: Decision(True, positions)}
         why = listed(counts.why_not_shared)
         if not computed:

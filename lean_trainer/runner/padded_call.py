@@ -1,7 +1,7 @@
 """One padded call of a backbone, taken apart into calls that compute no padding."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +30,7 @@ class Part:
     inputs: dict[str, Any]
     shape: tuple[int, int]
     layout: Layout | None
+    sequences: list[np.ndarray] | None = None  # their token ids, if a trunk may have some of them
 
 
 class Allowed(NamedTuple):
@@ -38,6 +39,7 @@ class Allowed(NamedTuple):
     shares: bool
     may_be_several: bool  # not under sharding, where the ranks must gather their weights equally often
     outer: OuterCall | None  # the multimodal wrapper's call, if its embeddings may be taken for its tokens
+    has_trunk_for: Callable[[Sequence[np.ndarray]], bool]
 
 
 class PaddedCall:
@@ -60,6 +62,8 @@ class PaddedCall:
         self.rows = np.zeros(self.shape, np.int64)
         self.parts: list[Part] = []
         self.computed = self.shared = 0
+        self.kept = 0  # of the computed positions, those that a trunk has supplied, less its own if this call made it
+        self.sequences: list[np.ndarray] | None = None
         for planned in self._plan(may):
             if planned.depths is None:
                 self._add_padded(planned.members)
@@ -79,10 +83,11 @@ class PaddedCall:
         counts.unpadded_calls += 1
         counts.stock_positions += self.real.size
         counts.positions_before_unpadding += self.real.size
-        counts.computed_positions += self.computed
-        counts.positions_after_unpadding += self.computed
+        counts.computed_positions += self.computed - self.kept
+        counts.positions_after_unpadding += self.computed - self.kept
         counts.real_positions += int(self.real.sum())
-        counts.shared_positions += self.shared
+        counts.shared_positions += self.shared + self.kept
+        counts.kept_positions += self.kept
 
     def _plan(self, may: Allowed) -> list[Planned]:
         """All the parts are held until backward, so cutting them smaller would save nothing."""
@@ -93,6 +98,9 @@ class PaddedCall:
             why = found.no_packing or "this model cannot be packed with its own positions"
             self.record.counts.why_not_shared.add(why)
         spans = self._spans(rules.may_pack and may.shares)
+        if spans[0].key is not None and (sequences := self._plain_sequences()) and may.has_trunk_for(sequences):
+            self.sequences = sequences
+            rules = replace(rules, pads_attention=False, longest_without_layout=0)  # so each part is on a layout
         plan = plan_packs(spans, PackLimits(2 * size, 2 * size), rules)
         is_padded = all(each.depths is None for each in plan)
         if is_padded and not may.may_be_several:
@@ -108,6 +116,14 @@ class PaddedCall:
         if len(plan) > 1 and (has_rows_of_images or not may.may_be_several):
             raise PassThrough("the batch has more tokens than this model can take in one sequence")
         return plan
+
+    def _plain_sequences(self) -> list[np.ndarray] | None:
+        """The token ids, if they are all that the call has and each sequence's positions count from 0."""
+        if self.per_token != ["input_ids"] or self.masks is not None or self.positions.ndim != 2:
+            return None
+        if (self.positions != np.arange(self.shape[1]) - self.starts[:, None])[self.real].any():
+            return None
+        return [ids[real] for ids, real in zip(self.host["ids"], self.real, strict=True)]
 
     def _per_token_inputs(self) -> list[str]:
         config = getattr(self.probe.model, "config", None)
@@ -224,7 +240,7 @@ class PaddedCall:
         if self.masks is not None:
             built = {kind: each.on(layout, self.record, own["sources"][0]) for kind, each in self.built.items()}
             own["attention_mask"] = dict.fromkeys(self.masks, LayoutMask(layout, self.record)) | built
-        self._add(own, layout)
+        self._add(own, layout, self.sequences and [self.sequences[row] for row in rows])
 
     def _add_padded(self, rows: list[int]) -> None:
         steps = np.arange(self.lengths[rows].max())
@@ -241,11 +257,12 @@ class PaddedCall:
     def _positions(self, sources: np.ndarray) -> np.ndarray:
         return self.positions.reshape(*self.positions.shape[:-2], -1)[..., sources]
 
-    def _add(self, own: dict[str, Any], layout: Layout | None) -> None:
+    def _add(self, own: dict[str, Any], layout: Layout | None, sequences: list[np.ndarray] | None = None) -> None:
         sources = own.pop("sources")
         values = {name: self.inputs[name] for name in self.per_token}
         gathered = {name: value.flatten(0, 1)[sources.to(value.device)] for name, value in values.items()}
-        self.parts.append(Part(self.inputs | gathered | own | {"use_cache": False}, tuple(sources.shape), layout))
+        inputs = self.inputs | gathered | own | {"use_cache": False}
+        self.parts.append(Part(inputs, tuple(sources.shape), layout, sequences))
         self.computed += sources.numel()
 
 

@@ -60,6 +60,7 @@ class Planner:
         self.is_measured = False
         self.attempt: Attempt | None = None
         self.forwards = 1  # the most that an objective has made before one backward
+        self.kept_bytes = 0.0  # that prefixes hold from one micro-batch to the next
         self.steps = 0
         self.builds_logits = False
         self.is_users_objective = False
@@ -251,7 +252,7 @@ class Planner:
         self.require_room([shape], together=False)
         has_cache = any(kwargs.get(name) is not None for name in CACHE_NAMES)
         while True:
-            room = self.budget.room - self.tiers.kept_bytes
+            room = self.budget.room - self.tiers.kept_bytes - self.kept_bytes
             if has_stock_layers:
                 room /= STOCK_LAYERS_FACTOR
             (policy,) = self._agreed([self.budget.choose(shape, min(room - sum(held), room / self.forwards))])
@@ -269,6 +270,22 @@ class Planner:
         held.append(self.budget.cost.parts(shape, policy)[0])
         self.forwards = max(self.forwards, len(held))
         return outputs
+
+    def _room_for_trunk(self, shape: Shape) -> float:
+        """Half of what is free, less the rows and the gradients that a trunk holds beside its activations."""
+        return (self.budget.room - self.tiers.kept_bytes - self.kept_bytes) / 2 - self.budget.beside_a_trunk(shape)
+
+    def may_keep(self, shape: Shape) -> bool:
+        """Whether a trunk of this shape may last from one call of the model to the next."""
+        budget = self.budget
+        is_small = shape.tokens <= budget.sizing.tokens + 8 * shape.longest
+        return is_small and budget.fits(shape, budget.leanest(shape), self._room_for_trunk(shape))
+
+    def keep(self, shape: Shape) -> MemoryPolicy:
+        """Set room aside for a trunk that takes a gradient, and choose how it runs."""
+        policy = self.budget.choose(shape, self._room_for_trunk(shape))
+        self.kept_bytes += self.budget.cost.parts(shape, policy)[0] + self.budget.beside_a_trunk(shape)
+        return policy
 
     def require_room(self, shapes: Sequence[Shape], together: bool = True) -> None:
         """A budget that the user set is an error before the first step. Later, stopping would lose more."""

@@ -10,10 +10,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from .. import compat
-from ..core import Capabilities, MicroBatch, Pack, Routed, RunContext
+from ..core import Capabilities, MicroBatch, Pack, Routed, RunContext, Shape
 from ..layers.experts import FusedExperts
 from ..layers.forwards import installed
 from ..layers.fused import FusedLayers
@@ -29,6 +30,7 @@ from ..sequence.mixers import MixerLayers
 from ..utils.patch import swap
 from .batcher import Regroup, SharePrefixes
 from .planner import Planner, PricedCall
+from .prefixes import KeptPrefixes
 from .unpad import Opening, Unpad, Unpadding
 
 Kind = TypeVar("Kind", bound=type[Saving])
@@ -148,6 +150,7 @@ class Runner:
         self.has_stock_layers = False  # the objective has yet to show whether it needs their second derivative
         self.pack: Pack | None = None
         self.opening: Opening | None = None
+        self.prefixes: KeptPrefixes | None = None
 
     def keep_stock_layers(self) -> None:
         """Call this before entering."""
@@ -204,6 +207,14 @@ class Runner:
             yield
 
     @contextmanager
+    def keeping(self, prefixes: KeptPrefixes | None) -> Iterator[None]:
+        """Unpadded calls of any of the models may use these prefixes."""
+        with ExitStack() as stack:
+            for runner in (self, *self.others):
+                stack.enter_context(swap(runner, "prefixes", prefixes))
+            yield
+
+    @contextmanager
     def opened(self, opening: Opening) -> Iterator[None]:
         """Calls are unpadded only with an opening, which the guard gives to an objective that it checks."""
         fused_loss = self.savings.fused_loss
@@ -213,6 +224,8 @@ class Runner:
                 opening.watch.listeners.append(fused_loss.lazy.before_write)  # sharding gathers weights in place
             if opening.watch is not None and self._unpads():
                 stack.enter_context(self.savings.unpad.checks.noticing_new_code())
+                if self.prefixes is not None:
+                    self.prefixes.listen(opening.watch, self.savings.unpad.backbone)
             for other in self.others:
                 stack.enter_context(other.opened(opening))
             yield
@@ -237,7 +250,23 @@ class Runner:
             return Unwatched(forward)(*args, **kwargs)
         may_share = savings.share_prefixes in self.chosen
         call = Unpadding(savings.unpad, forward, pack, self.opening, self.record, may_share, self.until_backward_ends)
+        if self.prefixes is not None and self.opening.may_change_calls:
+            call.prefixes, call.for_trunk = self.prefixes, self._trunk_forward
         return call(*args, **kwargs)
+
+    def may_drop_rows(self) -> bool:
+        """Whether a generation's rows go on alike when others leave its cache."""
+        unpad = self.savings.unpad
+        if unpad.origin.foreign or unpad.context.sharding or unpad.dropout.is_active():
+            return False
+        probe = unpad.checks.probed(partial(self.__wrapped__, use_cache=False))
+        return not (probe.found.no_splitting or probe.found.widest) and probe.prefills_once()
+
+    def _trunk_forward(self, shape: Shape, /, **inputs: object) -> object:
+        if self.planner is None or self.scope is None or not torch.is_grad_enabled():
+            return self.__wrapped__(**inputs)
+        with self.scope.following(self.planner.keep(shape)):
+            return self.__wrapped__(**inputs)
 
 
 class Savings:

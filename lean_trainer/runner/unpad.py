@@ -5,19 +5,20 @@ caller's shape. A model that cannot be packed runs in groups of like length. Cal
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import ModelOutput
 
 from .. import compat
-from ..core import Capabilities, Counted, MicroBatch, Origin, RunContext
+from ..core import Capabilities, Counted, Layout, MicroBatch, Origin, RunContext
 from ..modules.parts import find_backbone
 from ..modules.trial import DropoutRates
 from ..ops.tensors import RandomState
@@ -41,11 +42,14 @@ from ..saving import (
     switched_off,
 )
 from ..sequence.attention import describe_attention
+from ..sequence.layout import upload_with
 from ..sequence.multimodal import Wrapper
 from ..sequence.prefill import CACHE_NAMES, CommonStart, Prefill, empty_cache_of
+from ..sequence.trunk import Tree, Trunk
 from .batcher import NEFTUNE
 from .outputs import has_a_row_for_each_position, joined, marked
 from .padded_call import Allowed, PaddedCall, Part, PassThrough
+from .prefixes import KeptPrefixes, state_of, weights_of
 
 _SHORTEST_START = 16  # tokens, for which a further call of the model is worth it
 
@@ -124,6 +128,8 @@ class Unpadding:
     record: Record
     may_share: bool
     until_backward_ends: ExitStack
+    prefixes: KeptPrefixes | None = None
+    for_trunk: Callable[..., Any] | None = None  # the forward for a trunk of the shape that it is given first
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         if self.opening.watch is not None and self.opening.watch.is_paused:
@@ -156,7 +162,7 @@ class Unpadding:
             return hidden[~call.is_padding.to(hidden.device)]
 
         def lean() -> Tensor:
-            hidden = torch.cat([self._run(part, call.probe)[0].flatten(0, 1) for part in call.parts])
+            hidden = torch.cat([self._run(part, call)[0].flatten(0, 1) for part in call.parts])
             return hidden[call.places[~call.is_padding].to(hidden.device)]
 
         with unwatched():
@@ -190,7 +196,7 @@ class Unpadding:
         needs_own_draws = call.shared and self.opening.watch is not None and not isinstance(self.pack, Counted)
         randomness = RandomState(call.device) if needs_own_draws else None
         with self._hiding_the_layers():
-            results = [self._run(part, call.probe) for part in call.parts]
+            results = [self._run(part, call) for part in call.parts]
         with unwatched():
             if not all(map(has_a_row_for_each_position, results, (part.shape for part in call.parts))):
                 if saving.context.sharding:
@@ -256,15 +262,51 @@ class Unpadding:
         if probe.attention.mixers.all and torch.is_grad_enabled() and _recomputes_by_itself(saving.backbone):
             raise PassThrough("a recompute that is not ours would run the mixers without their layout")
         outer = None if saving.origin.foreign else saving.wrapper.call
-        return PaddedCall(named, probe, pack, self.record, Allowed(may_share, not saving.context.sharding, outer))
+        may = Allowed(may_share, not saving.context.sharding, outer, partial(self._has_trunk_for, probe))
+        return PaddedCall(named, probe, pack, self.record, may)
 
-    def _run(self, part: Part, probe: Probe) -> ModelOutput:
+    def _has_trunk_for(self, probe: Probe, sequences: Sequence[np.ndarray]) -> bool:
+        if self.prefixes is None or self.saving.origin.foreign or self.saving.context.sharding:
+            return False
+        return self.prefixes.serves(sequences) and probe.keeps_prefixes()
+
+    def _run(self, part: Part, call: PaddedCall) -> ModelOutput:
         if part.layout is None:
             return self.stock(**part.inputs)
+        if part.sequences is None or self.prefixes is None or (trunk := self._trunk(call)) is None:
+            return self._on_layout(self.stock, call.probe, part.layout, part.inputs)
+        outputs, kept = trunk.run(partial(self._from_ids, self.stock, call), part.layout, part.sequences)
+        call.kept += kept
+        self.prefixes.sequences += len(part.sequences) * torch.is_grad_enabled()
+        self.record.most_summed = max(self.record.most_summed, self.prefixes.sequences)
+        return outputs
+
+    def _trunk(self, call: PaddedCall) -> Trunk | None:
+        prefixes, for_trunk = self.prefixes, self.for_trunk
+        assert prefixes is not None and for_trunk is not None
+
+        def build(tree: Tree) -> Trunk:
+            forward = partial(for_trunk, call.probe.attention.shape_of(tree.layout, call.device))
+            trunk = Trunk(tree, partial(self._from_ids, forward, call), call.device)
+            if self.opening.watch is not None:
+                trunk.replaceable = weights_of(self.saving.backbone)
+            call.kept -= tree.layout.tokens
+            return trunk
+
+        options = {name: value for name, value in call.inputs.items() if isinstance(value, bool) and value}
+        return prefixes.trunk_for([options, *state_of(self.saving.backbone, self.opening.watch is None)], build)
+
+    def _from_ids(
+        self, forward: Callable[..., Any], call: PaddedCall, layout: Layout, ids: dict[str, np.ndarray]
+    ) -> ModelOutput:
+        inputs = upload_with(layout, ids | call.probe.attention.inputs(layout), call.device)
+        return self._on_layout(forward, call.probe, layout, call.inputs | inputs | {"use_cache": False})
+
+    def _on_layout(self, forward: Callable[..., Any], probe: Probe, layout: Layout, inputs: dict[str, Any]) -> Any:
         if torch.is_grad_enabled():  # for a recompute that is the model's own
-            self.until_backward_ends.enter_context(probe.attention.redirected(part.layout))
-        with probe.attention.running(part.layout, self.record):
-            return self.stock(**part.inputs)
+            self.until_backward_ends.enter_context(probe.attention.redirected(layout))
+        with probe.attention.running(layout, self.record):
+            return forward(**inputs)
 
 
 def _recomputes_by_itself(backbone: nn.Module) -> bool:

@@ -19,10 +19,13 @@ from .. import compat
 from ..core import IGNORE, Capabilities, Counted, Counting, Objective, Routed, RunContext
 from ..loss.functional import NOT_BALANCED_BY_THE_MODEL, router_loss_of
 from ..modules.parts import logits_of, loss_of
+from ..planning.trunks import Calls
 from ..probes.backbone import ROUTER_LOSS, with_limits
 from ..saving import Saving
 from ..utils.patch import swap
 
+# Entered while a trainer samples. It gets the prompts in the groups in which they will be scored, and the stop tokens.
+AroundSampling = Callable[[Calls, Sequence[int]], AbstractContextManager[object]]
 UNWEIGHTED = "it would not weight this model's micro-batches by their targets"
 
 
@@ -198,6 +201,14 @@ class Contract:
     def prepare(self, batch: object) -> Any:
         """The model's inputs for a micro-batch."""
         return getattr(self.trainer, compat.PREPARE_INPUTS)(batch)
+
+    def generate(self, batch: object, around_sampling: AroundSampling) -> Any:
+        """`prepare`, for a trainer that `generates`."""
+        raise NotImplementedError
+
+    def batches_ahead(self, batches: Sequence[object]) -> Sequence[object]:
+        """The micro-batches whose tokens are known, from the current one on. `batches` are the rest of the step's."""
+        return batches
 
     def around_pack(self) -> AbstractContextManager[object]:
         """What its own `training_step` would do around a forward and backward, where this package stands in for it."""

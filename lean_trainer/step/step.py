@@ -34,6 +34,7 @@ from ..saving import Record
 from ..utils.distributed import world_size
 from ..utils.patch import swap
 from .contract import lazy_smoothing
+from .keeping import Keeping, generating
 from .retry import History, LossScale, Retry
 from .run import Run
 
@@ -109,10 +110,13 @@ class TokenMeanWork:
 
 
 class UsersWork:
-    """`given` are the step's micro-batches so far, of which the first `done` have run."""
+    """`given` are the step's micro-batches so far, of which the first `done` have run. `later` ones are expected."""
 
-    def __init__(self, place: Place, guard: Guard, given: Sequence[Given], done: int) -> None:
+    def __init__(
+        self, place: Place, guard: Guard, given: Sequence[Given], done: int, later: Sequence[Batch], keeping: Keeping
+    ) -> None:
         self.place, self.guard, self.given, self.due = place, guard, given, given[done:]
+        self.later, self.keeping = later, keeping
         self.packs: Sequence[Pack] = [MicroBatch(inputs=batch, shape=batch_shape(batch)) for batch, _ in self.due]
         self.record = Record()
 
@@ -120,22 +124,28 @@ class UsersWork:
         assert isinstance(pack, MicroBatch)
         place, guard = self.place, self.guard
         step = partial(place.stock_step, place.model, copy.copy(pack.inputs), self.due[index].num_items_in_batch)
-        with place.history.recording(), guard.running(pack), self._inside_stock_step():
+        ahead = place.run.contract.batches_ahead([*(each.batch for each in self.due[index:]), *self.later])
+        with (
+            place.history.recording(),
+            guard.running(pack),
+            self.keeping.micro_batch(guard.runner, ahead),
+            self._inside_stock_step(),
+        ):
             return guard.users_objective(step)
 
     @contextmanager
     def _inside_stock_step(self) -> Iterator[None]:
         """Keep the watch out of the preparation and the backward pass, and notice when that begins."""
         trainer, run = self.place.trainer, self.place.run
-        backward = Unwatched(trainer.accelerator.backward)
+        stock = trainer.accelerator.backward
 
-        def noted_backward(*args: object, **kwargs: object) -> object:
+        def backward(loss: Tensor, **options: object) -> object:
             self.place.history.has_gradients = True
-            return backward(*args, **kwargs)
+            return self.keeping.backward(partial(stock, **options), loss)
 
         prepare = Unwatched(getattr(trainer, compat.PREPARE_INPUTS))
         with (
-            swap(trainer.accelerator, "backward", noted_backward),
+            swap(trainer.accelerator, "backward", Unwatched(backward)),
             swap(trainer, compat.PREPARE_INPUTS, (lambda inputs: inputs) if run.contract.generates else prepare),
             lazy_smoothing(trainer, run.savings.policy.fused_loss),
         ):
@@ -214,6 +224,7 @@ class Step:
         self.losses: list[Tensor] = []  # of the packs that have trained
         self.reported = 0  # of those, how many Trainer has received
         self.records: list[Record] = []  # of what the savings did
+        self.keeping = Keeping(place.run, place.model)
         self.tally = Tally()
         self.number = place.trainer.state.global_step + 1
         self.loss_scale = LossScale(place.trainer.accelerator.scaler, place.trainer.model, self.run.context)
@@ -271,7 +282,8 @@ class Step:
         self.guard.may_repeat = self._may_repeat() and self.run.context.may_discard_gradients
         if self._is_token_mean():
             return TokenMeanWork(self.place, self.guard, self.forecast)
-        return UsersWork(self.place, self.guard, self.given, self.done)
+        later = self.forecast[len(self.given) :] if self.is_as_forecast else []
+        return UsersWork(self.place, self.guard, self.given, self.done, later, self.keeping)
 
     def _is_token_mean(self) -> bool:
         return self.is_as_forecast and self.run.known.counts_targets(self.forecast)
@@ -283,6 +295,7 @@ class Step:
 
     def _start_again(self) -> None:
         self.done, self.losses, self.records = 0, [], []
+        self.keeping.release()
         self.run.evidence.update(self.forecast)
         self.guard = Guard(self.run.known)
 
@@ -295,7 +308,7 @@ class Step:
     def _generated(self, batch: Batch) -> Batch:
         """Sample and score the completions. A repeat of the packs keeps them."""
         pack, record = MicroBatch(inputs=batch, shape=batch_shape(batch)), Record()
-        with self.guard.generating(pack, record):
-            generated = self.run.contract.prepare(batch)
+        with self.guard.generating(pack, record), generating(self.run, self.guard.runner) as around_sampling:
+            generated = self.run.contract.generate(batch, around_sampling)
         self.run.savings.policy.record.add(record)
         return generated

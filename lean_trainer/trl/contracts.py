@@ -7,7 +7,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
+import numpy as np
 from transformers import Trainer
+from transformers.generation import GenerationMode
 
 from .. import compat
 from ..core import Objective
@@ -15,14 +17,16 @@ from ..data.collators import collators_in, library_of
 from ..data.label_check import NoSupervisedTokensError
 from ..ops.tensors import RandomState
 from ..saving import Saving
-from ..step.contract import Contract
+from ..step.contract import AroundSampling, Contract
 from ..utils import system
 from ..utils.distributed import is_first_rank
 from ..utils.patch import swap
+from ..utils.system import Mapping
 from . import data
 from .data import is_default, limit_of
 from .losses import SFTLoss, TrlHead, resume_token_count
 
+_ROW_BY_ROW = GenerationMode.SAMPLE, GenerationMode.GREEDY_SEARCH
 _PATIENCE = 4  # steps
 _ALL_MASKED = "_lean_all_masked"  # set for as long as no completion of the run has ended
 _TOLD = "_lean_told_of_masked_completions"
@@ -195,31 +199,52 @@ class Generating(Scoring):
     def begin_training(self) -> None:
         begin_counting(self.trainer)
 
+    def batches_ahead(self, batches: Sequence[object]) -> Sequence[object]:
+        if all(isinstance(each, Mapping) for each in batches):  # they have been generated already
+            return batches
+        return compat.trl_batches_ahead(self.trainer)[: len(batches)]
+
+    def generate(self, batch: object, around_sampling: AroundSampling) -> Any:
+        if self.owners(compat.TRL_SAMPLING) != [self.kind]:
+            return self.prepare(batch)
+        sample = partial(self._sample, getattr(self.trainer, compat.TRL_SAMPLING), around_sampling)
+        with swap(self.trainer, compat.TRL_SAMPLING, sample):
+            return self.prepare(batch)
+
     def prepare(self, batch: object) -> Any:
         began = time.perf_counter()
-        with self._sampling_twice_if_need_be():
-            prepared = super().prepare(batch)
+        prepared = super().prepare(batch)
         if compat.TRL_STEP_SECONDS in vars(self.trainer):  # its log includes generation
             vars(self.trainer)[compat.TRL_STEP_SECONDS] += time.perf_counter() - began
         check_masked_completions(self.trainer)
         return prepared
 
-    def _sampling_twice_if_need_be(self) -> AbstractContextManager[None]:
+    def _sample(
+        self, stock: Callable[..., Any], around: AroundSampling, prompts: Sequence[Sequence[int]], *args: Any, **kw: Any
+    ) -> object:
         """Running out of memory once may come from fragmentation. The user's rewards and tools are never repeated."""
-        trainer = self.trainer
-        if trainer.args.world_size > 1 or self.owners(compat.TRL_SAMPLING) != [self.kind]:
-            return nullcontext()
-        stock = getattr(trainer, compat.TRL_SAMPLING)
+        config, size = self.trainer.args, self.trainer.args.per_device_train_batch_size
+        arrays = [np.array(prompt, np.int64) for prompt in prompts]
+        groups = [arrays[start : start + size] for start in range(0, len(arrays), size)]
+        randomness = RandomState(config.device)
+        try:
+            with around(groups, self._stop_tokens()):
+                return stock(prompts, *args, **kw)
+        except (RuntimeError, MemoryError) as error:
+            if config.world_size > 1 or not system.is_out_of_memory(error):
+                raise
+        randomness.restore()
+        system.release(config.device)
+        with around(groups, self._stop_tokens()):
+            return stock(prompts, *args, **kw)
 
-        def sample(*args: object, **kwargs: object) -> object:
-            randomness = RandomState(trainer.args.device)
-            try:
-                return stock(*args, **kwargs)
-            except (RuntimeError, MemoryError) as error:
-                if not system.is_out_of_memory(error):
-                    raise
-            randomness.restore()
-            system.release(trainer.args.device)
-            return stock(*args, **kwargs)
-
-        return swap(trainer, compat.TRL_SAMPLING, sample)
+    def _stop_tokens(self) -> list[int]:
+        """None are given unless each row is sampled by itself, a token at a time, from one call of the model."""
+        config = getattr(self.trainer, "generation_config", None)
+        if config is None or config.eos_token_id is None:
+            return []
+        for each in (config, self.trainer.model.generation_config):  # the model's fills in what the trainer's lacks
+            is_row_by_row = each.get_generation_mode() in _ROW_BY_ROW and each.guidance_scale in (None, 1)
+            if not is_row_by_row or each.prefill_chunk_size:
+                return []
+        return np.atleast_1d(config.eos_token_id).tolist()

@@ -23,11 +23,12 @@ from ..helpers import (
     shared_rows,
     with_lora,
 )
+from ..runner.test_mixers import behind_one_prompt
 from ..runner.test_unpad import PerSequence
 from ..test_scripts import logged_losses
 from ..zoo import tiny_model
 from . import simcuda
-from .steps import GROUPED, HALF, KERNEL, assert_matches, loaded, not_on_sm_90, only_on, run
+from .steps import GROUPED, HALF, KERNEL, TOLERANCE, assert_matches, loaded, not_on_sm_90, only_on, run
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, HALF])
@@ -51,6 +52,19 @@ def test_a_sliding_window_goes_only_to_the_kernel_whose_backward_honours_it(rows
 def test_one_sequence_and_equal_lengths_get_the_kernel_too(lengths, dtype):
     trainer = run(with_lora(loaded(llama(**GROUPED))), make_rows(lengths), dtype, (len(lengths), 1))
     assert set(trainer.counts.attention) == {KERNEL[dtype]}
+
+
+@not_on_sm_90
+@pytest.mark.parametrize(("dtype", "window"), [(torch.float32, None), (HALF, None), (HALF, 50)])
+def test_a_prefix_is_kept_from_one_micro_batch_to_the_next(dtype, window):
+    rows = behind_one_prompt(8, 150)
+    built = tiny_model("mistral", sliding_window=window, num_hidden_layers=2, max_position_embeddings=512, **GROUPED)
+    ours, stock = (
+        run(with_lora(loaded(built)), rows, dtype, (1, 8), kind)
+        for kind in (type("Ours", (PerSequence, LeanTrainer), {}), PerSequence)
+    )
+    assert_same(ours.kept.gradients, stock.kept.gradients, TOLERANCE[dtype])
+    assert ours.plan.counts.kept_positions >= 7 * 150
 
 
 @not_on_sm_90
@@ -192,7 +206,7 @@ def test_packs_grow_only_while_that_buys_time_and_never_cut_a_micro_batch(monkey
 def test_the_command_trains_and_verifies(small_model, monkeypatch, capsys, caplog):
     """QLoRA in fp16 on a T4, and LoRA in bf16 on an A100."""
     flags = ["--model", small_model, "--steps", "3", "--batch_size", "2", "--learning_rate", "0.02", "--verify"]
-    main([*flags, *["--load_in_4bit"] * (simcuda.SM < 80), "--eval_fraction", "0.01"])
+    main([*flags, *["--load_in_4bit"] * (simcuda.SM < 80), "--eval_fraction", "0.01", "--traceback"])
     output = capsys.readouterr().out + caplog.text
     losses = logged_losses(output)
     assert losses[-1] < losses[0] and "After:" in output

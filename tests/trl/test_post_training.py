@@ -262,3 +262,28 @@ def test_verify_passes_under_rloo_in_bf16(tokenizer):  # noqa: F811
     trainer = build("RLOO", True, tokenizer, llama(vocab_size=VOCAB).bfloat16(), bf16=True)
     wake_adapters(trainer.model)
     assert trainer.verify().ok
+
+
+LONG = PROMPT * 12
+
+
+@pytest.mark.parametrize(
+    ("name", "lora"), [("DPO", True), ("DPO", False), ("KTO", True), ("GRPO", True), ("RLOO", True)]
+)
+def test_a_prompt_is_computed_once_for_each_pass_of_a_step(name, lora, tokenizer):  # noqa: F811
+    rows, length = [{**row, "prompt": LONG + row["prompt"]} for row in DATA[name]], len(tokenizer(LONG).input_ids)
+    shape = (2, 4) if name == "KTO" else (1, 8)
+    ours = assert_like_stock(name, tokenizer, rows=rows, shape=shape, lora=lora, beta=0.1, checkpointing={})
+    passes = 1 + lora + (name in OPTIONS) + (name in ("KTO", "RLOO"))  # with the reference, prefill and scoring
+    assert sum(count >= length for count in ours.seen) <= 2 * passes and ours.verify().ok
+
+
+@pytest.mark.parametrize("model_type", ["llama", "lfm2"])
+def test_generation_computes_no_row_that_has_finished(model_type, tokenizer):  # noqa: F811
+    def model():
+        return tiny_model(model_type, vocab_size=VOCAB)
+
+    stops = [tokenizer.eos_token_id, *range(0, VOCAB, 6)]
+    options = {"max_completion_length": 12, "generation_kwargs": {"eos_token_id": stops}}
+    ours = assert_like_stock("GRPO", tokenizer, model, **options)
+    assert ours.plan.counts.finished_positions > 0.3 * 2 * 8 * 12
