@@ -420,7 +420,7 @@ TRL_STEP_SECONDS = "_current_train_step_time"
 TRL_TOKEN_COUNT = "_total_train_tokens"
 # All that a step of one of TRL's trainers changes on it, apart from its metrics.
 TRL_STEP_STATE = "_step", TRL_TOKEN_COUNT, "_entropy_window_stats", "_last_world_entropy", "entropy_coef"
-TRL_SAMPLING = "_generate_single_turn"
+TRL_SAMPLING, TRL_ENTROPY_BONUS = "_generate_single_turn", "_entropy_bonus_enabled"
 
 
 def trl_batches_ahead(trainer: object) -> list[Any]:

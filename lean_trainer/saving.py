@@ -33,6 +33,7 @@ class Counts:
     shared_positions: int = 0  # not computed, since another sequence begins alike
     prefills_saved: int = 0  # positions of repeated prompts that generation left out
     finished_positions: int = 0  # and those of rows that had finished
+    positions_without_backward: int = 0  # whose gradient was known to be zero
     kept_positions: int = 0  # of the shared ones, those that an earlier call had computed
 
     packs: int = 0

@@ -32,7 +32,7 @@ HOMES = {
     "accelerate.hooks": "_hf_hook _old_forward",
     "trl.trainer.sft_trainer": "_metrics _total_train_tokens _prepare_dataset",
     "trl.trainer.grpo_trainer": "_current_train_step_time _step _entropy_window_stats _last_world_entropy "
-    "_generate_single_turn _buffered_inputs",
+    "_generate_single_turn _buffered_inputs _entropy_bonus_enabled",
     "trl.trainer.utils": "_fused_forward",
     "trl.trainer.dpo_trainer": "_precompute_ref_logps",
     "peft.tuners.lora.config": "_register_custom_module",

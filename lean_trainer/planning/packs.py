@@ -89,6 +89,35 @@ def plan_packs(spans: Sequence[Span], limits: PackLimits, rules: Rules) -> list[
     return min(packs, _grouped(spans, limits, rules), key=price)  # a short table of positions needs many small packs
 
 
+def with_idle_apart(
+    spans: Sequence[Span], plan: list[Planned], idle: set[int], kept: Sequence[int], rules: Rules
+) -> tuple[set[int], list[Planned]]:
+    """The sequences that need no backward and a plan with packs of their own for them, if that is cheaper than `plan`.
+
+    The first `kept[i]` tokens of a sequence cost nothing. A backward costs about as much as a forward.
+    """
+
+    def price(packs: list[Planned]) -> int:
+        free = [
+            max(kept[member] - depth, 0)
+            for each in packs
+            for member, depth in zip(each.members, each.depths or (), strict=False)
+        ]
+        return sum(each.tokens + rules.tokens_for_a_call for each in packs) - sum(free)
+
+    def planned(members: list[int]) -> list[Planned]:
+        limit = 2 * sum(each.length for each in spans)
+        packs = plan_packs([spans[each] for each in members], PackLimits(limit, limit), rules) if members else []
+        return [each._replace(members=[members[at] for at in each.members]) for each in packs]
+
+    if not idle:
+        return idle, plan
+    live, apart = planned(sorted(set(range(len(spans))) - idle)), planned(sorted(idle))
+    if 2 * price(live) + price(apart) >= 2 * price(plan):
+        return set(), plan
+    return idle, live + apart
+
+
 def arranged(spans: Sequence[Span], members: list[int], depths: list[int], rules: Rules) -> Planned:
     """These sequences end to end, unless padding them is as good."""
     lengths = [spans[index].length for index in members]

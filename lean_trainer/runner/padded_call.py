@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..core import IGNORE, Layout, MicroBatch, PackLimits
 from ..ops.tensors import download, upload
-from ..planning.packs import Planned, Rules, Span, padded_together, plan_packs
+from ..planning.packs import Planned, Rules, Span, padded_together, plan_packs, with_idle_apart
 from ..probes.backbone import Probe
 from ..saving import Record, first_reason
 from ..sequence.layout import flatten, lay_out, most_sharing, upload_with
@@ -31,6 +31,7 @@ class Part:
     shape: tuple[int, int]
     layout: Layout | None
     sequences: list[np.ndarray] | None = None  # their token ids, if a trunk may have some of them
+    is_idle: bool = False  # its gradient is known to be zero
 
 
 class Allowed(NamedTuple):
@@ -39,7 +40,7 @@ class Allowed(NamedTuple):
     shares: bool
     may_be_several: bool  # not under sharding, where the ranks must gather their weights equally often
     outer: OuterCall | None  # the multimodal wrapper's call, if its embeddings may be taken for its tokens
-    has_trunk_for: Callable[[Sequence[np.ndarray]], bool]
+    kept_lengths: Callable[[Sequence[np.ndarray]], list[int]]  # how many tokens of each sequence a trunk has
 
 
 class PaddedCall:
@@ -56,6 +57,7 @@ class PaddedCall:
             raise PassThrough("the call has no batch of tokens")
         self.shape, self.device = (tokens.shape[0], tokens.shape[1]), tokens.device
         self.per_token = self._per_token_inputs()
+        self.pack = pack
         self._read_spans({id(tensor): array for tensor, array in pack.on_host})
         if self.starts.any() and _labels_a_first_token(pack.inputs, self.real):
             raise PassThrough("a label follows the left padding, so the loss may read the padded position before it")
@@ -64,6 +66,7 @@ class PaddedCall:
         self.computed = self.shared = 0
         self.kept = 0  # of the computed positions, those that a trunk has supplied, less its own if this call made it
         self.sequences: list[np.ndarray] | None = None
+        self.idle: set[int] = set()  # rows
         for planned in self._plan(may):
             if planned.depths is None:
                 self._add_padded(planned.members)
@@ -98,10 +101,17 @@ class PaddedCall:
             why = found.no_packing or "this model cannot be packed with its own positions"
             self.record.counts.why_not_shared.add(why)
         spans = self._spans(rules.may_pack and may.shares)
-        if spans[0].key is not None and (sequences := self._plain_sequences()) and may.has_trunk_for(sequences):
-            self.sequences = sequences
+        kept = [0] * len(spans)
+        if spans[0].key is not None and (sequences := self._plain_sequences()):
+            kept = may.kept_lengths(sequences)
+            self.sequences = sequences if any(kept) else None
+        if self.sequences:
             rules = replace(rules, pads_attention=False, longest_without_layout=0)  # so each part is on a layout
         plan = plan_packs(spans, PackLimits(2 * size, 2 * size), rules)
+        if may.may_be_several and "idle" in self.host and self.per_token == ["input_ids"] and self.masks is None:
+            self.idle, plan = with_idle_apart(spans, plan, self._idle_rows(), kept, rules)
+        if self.idle:
+            return plan
         is_padded = all(each.depths is None for each in plan)
         if is_padded and not may.may_be_several:
             plan = [padded_together(spans, list(range(len(spans))))]
@@ -116,6 +126,12 @@ class PaddedCall:
         if len(plan) > 1 and (has_rows_of_images or not may.may_be_several):
             raise PassThrough("the batch has more tokens than this model can take in one sequence")
         return plan
+
+    def _idle_rows(self) -> set[int]:
+        rows = set(np.flatnonzero(self.host["idle"]).tolist())
+        if len(rows) == self.shape[0] and self.pack.must_reach_weights:
+            rows.remove(int(self.lengths.argmin()))
+        return rows
 
     def _plain_sequences(self) -> list[np.ndarray] | None:
         """The token ids, if they are all that the call has and each sequence's positions count from 0."""
@@ -149,6 +165,8 @@ class PaddedCall:
         self.masks = mask if isinstance(mask, dict) else None  # a multimodal wrapper has built them already
         wanted = {"mask": _real_tokens(mask, self.shape), "ids": self.inputs.get("input_ids")}
         wanted |= self._multimodal_values()
+        if torch.is_grad_enabled() and (idle := self.pack.idle_rows) is not None and len(idle) == self.shape[0]:
+            wanted["idle"] = idle
         if positions is not None:
             if positions.shape[-1] != self.shape[1] or positions.is_floating_point():
                 raise PassThrough("the position ids have an unknown form")
@@ -240,7 +258,7 @@ class PaddedCall:
         if self.masks is not None:
             built = {kind: each.on(layout, self.record, own["sources"][0]) for kind, each in self.built.items()}
             own["attention_mask"] = dict.fromkeys(self.masks, LayoutMask(layout, self.record)) | built
-        self._add(own, layout, self.sequences and [self.sequences[row] for row in rows])
+        self._add(own, layout, rows)
 
     def _add_padded(self, rows: list[int]) -> None:
         steps = np.arange(self.lengths[rows].max())
@@ -252,17 +270,18 @@ class PaddedCall:
             own["attention_mask"] = self.host["mask"].ravel()[sources] * inside
         if "positions" in self.host or self.starts.any():
             own["position_ids"] = self._positions(sources)
-        self._add(upload(own, self.device), None)
+        self._add(upload(own, self.device), None, rows)
 
     def _positions(self, sources: np.ndarray) -> np.ndarray:
         return self.positions.reshape(*self.positions.shape[:-2], -1)[..., sources]
 
-    def _add(self, own: dict[str, Any], layout: Layout | None, sequences: list[np.ndarray] | None = None) -> None:
+    def _add(self, own: dict[str, Any], layout: Layout | None, rows: list[int]) -> None:
         sources = own.pop("sources")
         values = {name: self.inputs[name] for name in self.per_token}
         gathered = {name: value.flatten(0, 1)[sources.to(value.device)] for name, value in values.items()}
         inputs = self.inputs | gathered | own | {"use_cache": False}
-        self.parts.append(Part(inputs, tuple(sources.shape), layout, sequences))
+        sequences = self.sequences and [self.sequences[row] for row in rows]
+        self.parts.append(Part(inputs, tuple(sources.shape), layout, sequences, rows[0] in self.idle))
         self.computed += sources.numel()
 
 

@@ -47,9 +47,10 @@ class KeptPrefixes:
     def trunks(self) -> list[Trunk]:
         return [trunk for _, trunk in self.states if trunk is not None]
 
-    def serves(self, sequences: Sequence[np.ndarray]) -> bool:
-        tree = None if self.is_stale else self.tree
-        return tree is not None and any(len(tree.match(ids)) for ids in sequences)
+    def kept_lengths(self, sequences: Sequence[np.ndarray]) -> list[int]:
+        if self.is_stale or self.tree is None:
+            return [0] * len(sequences)
+        return [len(self.tree.match(ids)) for ids in sequences]
 
     def trunk_for(self, state: object, build: Callable[[Tree], Trunk]) -> Trunk | None:
         for known, trunk in self.states:

@@ -5,6 +5,7 @@ caller's shape. A model that cannot be packed runs in groups of like length. Cal
 """
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
@@ -262,18 +263,31 @@ class Unpadding:
         if probe.attention.mixers.all and torch.is_grad_enabled() and _recomputes_by_itself(saving.backbone):
             raise PassThrough("a recompute that is not ours would run the mixers without their layout")
         outer = None if saving.origin.foreign else saving.wrapper.call
-        may = Allowed(may_share, not saving.context.sharding, outer, partial(self._has_trunk_for, probe))
+        may = Allowed(may_share, not saving.context.sharding, outer, partial(self._kept_lengths, probe))
         return PaddedCall(named, probe, pack, self.record, may)
 
-    def _has_trunk_for(self, probe: Probe, sequences: Sequence[np.ndarray]) -> bool:
-        if self.prefixes is None or self.saving.origin.foreign or self.saving.context.sharding:
-            return False
-        return self.prefixes.serves(sequences) and probe.keeps_prefixes()
+    def _kept_lengths(self, probe: Probe, sequences: Sequence[np.ndarray]) -> list[int]:
+        if self.prefixes is not None and not (self.saving.origin.foreign or self.saving.context.sharding):
+            lengths = self.prefixes.kept_lengths(sequences)
+            if any(lengths) and probe.keeps_prefixes():
+                return lengths
+        return [0] * len(sequences)
 
     def _run(self, part: Part, call: PaddedCall) -> ModelOutput:
+        trunk = self._trunk(call) if part.sequences else None
+        if not part.is_idle:
+            return self._run_with(trunk, part, call)
+        kept = call.kept
+        with torch.no_grad():
+            outputs = self._run_with(trunk, part, call)
+        self.record.counts.positions_without_backward += math.prod(part.shape) - (call.kept - kept)
+        outputs[0].requires_grad_()  # so that a loss of such rows alone still has a backward
+        return outputs
+
+    def _run_with(self, trunk: Trunk | None, part: Part, call: PaddedCall) -> ModelOutput:
         if part.layout is None:
             return self.stock(**part.inputs)
-        if part.sequences is None or self.prefixes is None or (trunk := self._trunk(call)) is None:
+        if trunk is None or part.sequences is None or self.prefixes is None:
             return self._on_layout(self.stock, call.probe, part.layout, part.inputs)
         outputs, kept = trunk.run(partial(self._from_ids, self.stock, call), part.layout, part.sequences)
         call.kept += kept

@@ -206,6 +206,10 @@ class Contract:
         """`prepare`, for a trainer that `generates`."""
         raise NotImplementedError
 
+    def idle_rows(self, batch: Any) -> Tensor | None:
+        """True for each sequence of a micro-batch whose gradient is zero, whatever the model gives for it."""
+        return None
+
     def batches_ahead(self, batches: Sequence[object]) -> Sequence[object]:
         """The micro-batches whose tokens are known, from the current one on. `batches` are the rest of the step's."""
         return batches

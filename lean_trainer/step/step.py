@@ -125,6 +125,8 @@ class UsersWork:
         place, guard = self.place, self.guard
         step = partial(place.stock_step, place.model, copy.copy(pack.inputs), self.due[index].num_items_in_batch)
         ahead = place.run.contract.batches_ahead([*(each.batch for each in self.due[index:]), *self.later])
+        is_last = world_size() > 1 or (index == len(self.due) - 1 and not self.later)
+        pack = replace(pack, idle_rows=place.run.contract.idle_rows(pack.inputs), must_reach_weights=is_last)
         with (
             place.history.recording(),
             guard.running(pack),

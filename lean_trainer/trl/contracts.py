@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 from transformers import Trainer
 from transformers.generation import GenerationMode
 
@@ -203,6 +204,17 @@ class Generating(Scoring):
         if all(isinstance(each, Mapping) for each in batches):  # they have been generated already
             return batches
         return compat.trl_batches_ahead(self.trainer)[: len(batches)]
+
+    def idle_rows(self, batch: Any) -> Tensor | None:
+        """The loss is the advantage times a function of the logits, unless it has a term for the KL or the entropy."""
+        if not self.masks_padding():
+            return None
+        trainer, advantages = self.trainer, batch.get("advantages")
+        if advantages is None or advantages.ndim != 1 or trainer.aux_loss_enabled:
+            return None
+        if self.name == "GRPOTrainer" and (trainer.beta or getattr(trainer, compat.TRL_ENTROPY_BONUS, True)):
+            return None
+        return advantages == 0
 
     def generate(self, batch: object, around_sampling: AroundSampling) -> Any:
         if self.owners(compat.TRL_SAMPLING) != [self.kind]:

@@ -287,3 +287,33 @@ def test_generation_computes_no_row_that_has_finished(model_type, tokenizer):  #
     options = {"max_completion_length": 12, "generation_kwargs": {"eos_token_id": stops}}
     ours = assert_like_stock("GRPO", tokenizer, model, **options)
     assert ours.plan.counts.finished_positions > 0.3 * 2 * 8 * 12
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "options", "skips"),
+    [
+        ("GRPO", (1, 8), {}, True),
+        ("GRPO", (8, 1), {"max_completion_length": 30}, True),
+        ("RLOO", (2, 4), {"beta": 0.0}, True),
+        ("GRPO", (1, 8), {"beta": 0.1}, False),
+        ("GRPO", (1, 8), {"entropy_coef": 0.1}, False),
+    ],
+)
+def test_a_completion_without_advantage_has_no_backward(name, shape, options, skips, tokenizer, monkeypatch):  # noqa: F811
+    def every_other_prompt(completion_ids, **kwargs):
+        return [0.0] * 4 + variety_of(completion_ids[4:])
+
+    variety_of = variety
+    monkeypatch.setitem(globals(), "variety", every_other_prompt)
+    rows = [{"prompt": LONG + row["prompt"]} for row in PROMPTS] if shape[0] < 8 else None
+    ours = assert_like_stock(name, tokenizer, shape=shape, rows=rows, **options)
+    assert bool(ours.plan.counts.positions_without_backward) == skips
+
+
+def test_a_step_without_any_advantage_still_gives_the_optimizer_its_zeros(tokenizer, monkeypatch):  # noqa: F811
+    def only_at_first(completion_ids, trainer_state, **kwargs):
+        return [each * (not trainer_state.global_step) for each in variety_of(completion_ids)]
+
+    variety_of = variety
+    monkeypatch.setitem(globals(), "variety", only_at_first)
+    assert_like_stock("GRPO", tokenizer, shape=(1, 8), optim="sgd", optim_args="momentum=0.9")
