@@ -72,6 +72,9 @@ class KeptPrefixes:
         is_last = is_last or self.is_stale
         with ExitStack() as stack:
             for trunk in self.trunks:
+                if trunk.is_frozen:  # the earlier passes count for those weights, and this one does not
+                    trunk.catch_up()
+                    continue
                 stack.enter_context(swap(trunk, "backward", Backward.LAST if is_last else Backward.EARLIER))
                 if is_last and trunk.root is not None:
                     loss = loss + trunk.root.to(loss)

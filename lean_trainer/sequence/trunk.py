@@ -135,6 +135,11 @@ class Trunk:
             joined[id(tensor)] = all_rows if rows is tensor else all_rows[None]
         return compat.tree_map_only(Tensor, lambda each: joined[id(each)], outputs), len(kept)
 
+    @property
+    def is_frozen(self) -> bool:
+        """Whether some weight has stopped taking a gradient since the forward, as when adapters are switched."""
+        return not all(leaf.requires_grad for leaf in self.leaves)
+
     def gradients(self, sums: Rows) -> Sequence[Tensor | None]:
         """Those of the leaves, from the sums, which are emptied."""
         outputs = [self.rows[place] for place in sums]
@@ -145,6 +150,9 @@ class Trunk:
             for table, name, weight in self.replaceable:
                 if table.get(name) is not weight:
                     stack.enter_context(swap_item(table, name, weight))
+            for leaf in self.leaves:
+                if not leaf.requires_grad:
+                    stack.callback(leaf.requires_grad_().requires_grad_, False)
             return torch.autograd.grad(outputs, self.leaves, upstream, retain_graph=True, allow_unused=True)
 
     def catch_up(self) -> None:

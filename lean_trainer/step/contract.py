@@ -210,6 +210,9 @@ class Contract:
         """True for each sequence of a micro-batch whose gradient is zero, whatever the model gives for it."""
         return None
 
+    def has_precomputed_reference(self) -> bool:
+        return False
+
     def batches_ahead(self, batches: Sequence[object]) -> Sequence[object]:
         """The micro-batches whose tokens are known, from the current one on. `batches` are the rest of the step's."""
         return batches

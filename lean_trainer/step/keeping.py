@@ -36,9 +36,11 @@ def why_not_kept(run: Run, model: nn.Module) -> str | None:
     ]
     hooks = [getattr(each.on_substep_end, "__func__", None) for each in trainer.callback_handler.callbacks]
     trained = [weight for weight in trainer.model.parameters() if weight.requires_grad]
+    is_rough = run.evidence.dtype.itemsize == 2
     return first_reason(
         (context.sharding or not context.may_discard_gradients, "the engine takes each micro-batch's gradient"),
         (getattr(model, "static_graph", False), "DDP's graph is static"),
+        (is_rough and run.contract.has_precomputed_reference(), "the precomputed reference would round differently"),
         (any(is_users), "your own code runs between the micro-batches"),
         (
             any(each is not TrainerCallback.on_substep_end for each in hooks),

@@ -175,6 +175,9 @@ class Scoring(AnyTrlTrainer):
             return stock(*args, **kwargs)
         return data.prepare_preferences(self.trainer, stock, self.limit(args[2]), *args)
 
+    def has_precomputed_reference(self) -> bool:
+        return bool(getattr(self.trainer.args, "precompute_ref_log_probs", False))
+
     def is_declared(self) -> bool:
         return self.masks_padding()
 

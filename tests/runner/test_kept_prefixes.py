@@ -194,6 +194,7 @@ class SkippingTheLast:
         (weighted_by_its_own_gradient, 1),
         (weighted_by_the_gradient_so_far, 1),
         (SkippingTheLast(), 1),
+        (ChangingWeights(lambda layer: layer.requires_grad_(False)), 3),
         (ChangingWeights(lambda layer: layer.lora_B.default.weight.data.mul_(3)), 3),
         (ChangingWeights(lambda layer: setattr(layer.weight, "data", layer.weight * 3)), 3),
         (ChangingWeights(lambda layer: setattr(layer.base_layer, "weight", Parameter(layer.weight * 3, False))), 3),

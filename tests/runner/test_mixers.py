@@ -31,7 +31,7 @@ from ..helpers import (
     with_lora,
 )
 from ..zoo import tiny_model
-from .test_unpad import compare, one_pass
+from .test_unpad import NEVER_KEPT, compare, one_pass
 
 POPULAR = ["qwen3_5_text", "lfm2", "nemotron_h", "granitemoehybrid"]
 
@@ -88,7 +88,7 @@ def test_a_long_prompt_goes_through_the_mixers_once(model_type):
 def test_a_users_loss_with_checkpointing_and_offload(model_type, every_level):
     rows, options = shared_rows(), {"checkpointing": {}}
     trainer = compare(lambda: tiny_model(model_type), one_pass, rows, options=options, lean={"offload": "disk"})
-    assert trainer.seen == distinct(rows[:4]) + distinct(rows[4:]) and trainer.plan["offload"].enabled
+    assert trainer.seen == distinct(rows) + NEVER_KEPT and trainer.plan["offload"].enabled
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -8,7 +8,7 @@ import transformers
 
 from ..helpers import arguments, assert_step_matches, collate, distinct, llama, shared_rows, with_lora
 from ..zoo import tiny_config, tiny_model
-from .test_unpad import IMAGE, TOWER, VLMS, compare, one_pass
+from .test_unpad import IMAGE, NEVER_KEPT, TOWER, VLMS, compare, one_pass
 
 
 def gemma4():
@@ -83,11 +83,13 @@ def test_images_behind_a_projection_of_zeros_are_told_apart():
     compare(build, image_loss, image_rows(), collator=with_images(built("gemma3")[1], False, collate))
 
 
-@pytest.mark.parametrize("build", [llama, lambda: built("gemma3")[0], lambda: tiny_model("lfm2")])
-def test_left_padding_does_not_keep_prefixes_apart(build):
+@pytest.mark.parametrize(
+    ("build", "keeps"), [(llama, True), (lambda: built("gemma3")[0], False), (lambda: tiny_model("lfm2"), True)]
+)
+def test_left_padding_does_not_keep_prefixes_apart(build, keeps):
     rows = [row | {"labels": [-100, *row["labels"][1:]]} for row in shared_rows()]
     trainer = compare(build, one_pass, rows, collator=partial(collate, side="left"))
-    assert trainer.seen == distinct(rows[:4]) + distinct(rows[4:])
+    assert trainer.seen == (distinct(rows) + NEVER_KEPT if keeps else distinct(rows[:4]) + distinct(rows[4:]))
 
 
 @pytest.mark.parametrize("pairs", [True, False])

@@ -54,6 +54,7 @@ def one_pass(trainer, model, inputs):
 
 
 PerSequence = trainer_for(one_pass)
+NEVER_KEPT = 6  # tokens of `shared_rows` that end a sequence, and so are computed again in its call
 
 
 class ForgetEarlierSteps(transformers.TrainerCallback):
@@ -100,9 +101,9 @@ def test_left_padding(model_type):
     assert model_type in ("roberta", "bloom") or trainer.seen == sum(len(row["input_ids"]) for row in rows)
 
 
-def test_prefixes_are_shared_within_each_call():
+def test_prefixes_are_shared_within_each_call_and_between_them():
     rows = shared_rows()
-    assert compare(llama, one_pass, rows).seen == distinct(rows[:4]) + distinct(rows[4:])
+    assert compare(llama, one_pass, rows).seen == distinct(rows) + NEVER_KEPT
     assert compare(llama, one_pass, rows, lean={"share_prefixes": False}).seen == sum(len(r["labels"]) for r in rows)
     assert not compare(llama, one_pass, rows, lean={"unpad": False}).plan["share_prefixes"].enabled
 
