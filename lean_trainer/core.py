@@ -1,5 +1,6 @@
 """The types that every part of the package shares."""
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -24,6 +25,7 @@ class RunContext:
     autocast: torch.dtype | None = None
     optimizer: str = "adamw"
     stock_trainer: str = "Trainer"  # the name of the class whose results are the reference
+    most_stock_logits: float = math.inf  # that the stock trainer holds at a time
     is_trial: bool = False  # the run is `verify`'s, and trains nothing
     users_objective: str | None = None  # why the batches, the count and the scaling must be exactly Trainer's
     masks_padding: bool = False  # the objective is a known one, which reads no padded position

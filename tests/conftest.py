@@ -63,6 +63,12 @@ def small_model(tmp_path, tokenizer_of_few_words):
     return str(tmp_path / "small")
 
 
+@pytest.fixture
+def checkpointing_as_asked(monkeypatch):
+    """For a test of the recompute on a tiny model, which would fit within the stock trainer's peak without one."""
+    monkeypatch.setattr("lean_trainer.runner.planner.Planner.stay_within_stock", lambda planner, micro_batch: None)
+
+
 @pytest.fixture(autouse=True)
 def quick_collections():
     """Each `train()` collects garbage. Walking the imported libraries every time would double the suite's time."""

@@ -68,6 +68,7 @@ class Reads(TorchFunctionMode):
         return result
 
 
+@pytest.mark.usefixtures("checkpointing_as_asked")
 @pytest.mark.parametrize("regroup", [True, False])
 def test_a_step_reads_the_device_once_whatever_its_packs_layers_and_chunks(regroup):
     lean = {"regroup": regroup, "max_tokens_per_forward": 40, "loss_chunk_tokens": 4}

@@ -122,6 +122,7 @@ def _planned(known: Knowledge, batches: Sequence[Batch], hosts: Sequence[HostBat
     if not training:
         sizing = Sizing(context.device, pack_tokens([], context.device), context.config.max_tokens_per_forward)
         return batcher.global_batch(parts, sizing.for_evaluation(stock))
+    planner.stay_within_stock(stock)
     if parts.sequences:
         wanted = Shape.of_pack(planner.budget.sizing.wanted(stock), parts.longest)
         planner.make_room([Shape.of(1, parts.longest)], [wanted])

@@ -47,7 +47,7 @@ class Options:
     load_in_4bit: bool = _flag(False, "QLoRA; needs bitsandbytes.")
     qalora: bool = _flag(False, "QA-LoRA adapters in place of plain ones.")
     trust_remote_code: bool = _flag(False, "Run the code that comes with the model.")
-    checkpointing: bool = _flag(False, "Checkpoint and offload every layer, whether or not memory is short.")
+    checkpointing: bool = _flag(False, "Checkpoint the layers, whether or not memory is short.")
     verify: bool = _flag(False, "First compare every gradient with Trainer's, and stop if they differ.")
     steps: int | None = _flag(None, "Optimizer steps; by default those of 3 epochs, or of 1 from 10,000 rows on.")
     batch_size: int | None = _flag(None, "Sequences in a step; by default 16, or 8 below 400 rows.")

@@ -37,7 +37,7 @@ from .footprint import budget_of
 from .tiling import Tiler
 
 Checkpoint = Callable[..., object]  # as transformers calls it: with a layer's function, and then its arguments
-_UNNEEDED = "the packs fit without it; ask for it in TrainingArguments, or lower memory_budget"
+_UNNEEDED = "the packs fit without it; lower memory_budget to turn this on"
 _TOO_SMALL = "the activations are too small to be worth moving, or fit without it; offload='disk' forces it"
 
 

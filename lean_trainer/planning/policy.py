@@ -136,6 +136,7 @@ class Budget:
     choices: Choices
     cost: Cost
     sizing: Sizing
+    stock_peak: float = 0  # within which the checkpointing that was asked for may be left out
 
     def __post_init__(self) -> None:
         self.room = (self.total - self.fixed.total) / HEADROOM
@@ -149,7 +150,12 @@ class Budget:
         return self.cost.peak(shape, policy) <= (self.room if room is None else room)
 
     def usual(self, shape: Shape) -> MemoryPolicy:
-        return self.choices.usual(shape, self.cost)
+        """As was asked for, or with as few of those layers checkpointed as keep the pack within the stock peak."""
+        asked, room = self.choices.usual(shape, self.cost), min(self.stock_peak / HEADROOM, _SAFE_SHARE * self.room)
+        if room <= 0 or asked.tile:  # a long pack is what checkpointing is asked for
+            return asked
+        fewer = [MemoryPolicy(asked.layers[:count], chunk=asked.chunk) for count in range(len(asked.layers) - 1)]
+        return [*fewer, asked][bisect_left(fewer, True, key=lambda policy: self.fits(shape, policy, room))]
 
     def limits(self, longest: int, stock: Shape) -> PackLimits:
         """How large a step's packs may be. `stock` is its largest micro-batch."""
@@ -165,6 +171,13 @@ class Budget:
         if to_share < longest * 5 // 4 and self.shortfall(Shape.of(1, longest * 5 // 4)) is None:
             to_share = longest * 5 // 4  # one sequence needs a remedy anyway, and its branches may as well join it
         return PackLimits(usual, to_share, key_weight)
+
+    def peak_of_stock(self, micro_batch: Shape, most_logits: float) -> float:
+        """About the least that the stock trainer would take, with the checkpointing that was asked for."""
+        cost, policy = self.cost, MemoryPolicy(self.choices.requested, chunk=self.choices.chunk)
+        inputs = micro_batch.tokens * sum(cost.layers[index].boundary for index in policy.layers)
+        share = min(1, most_logits / max(micro_batch.tokens * cost.head.vocab, 1))
+        return max(cost.peak(micro_batch, policy), inputs + share * cost.loss(micro_batch, None))
 
     def leanest(self, shape: Shape) -> MemoryPolicy:
         return list(self.choices.ladder(shape, self.cost))[-1]

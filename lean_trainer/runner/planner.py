@@ -102,7 +102,7 @@ class Planner:
                 layer.blocks = None
         self.uses_layouts = uses_layouts
         if self.is_measured:
-            self.budget.choices = self._choices()
+            self.budget.choices, self.budget.stock_peak = self._choices(), 0
 
     def _choices(self) -> Choices:
         context, config, saving = self.context, self.context.config, self.checkpointing
@@ -159,6 +159,14 @@ class Planner:
 
     def _measure(self, about: int) -> Cost:
         return self.costing.cost(about, uses_layouts=self.uses_layouts, fuses_experts=self.fuses_experts)
+
+    def stay_within_stock(self, micro_batch: Shape) -> None:
+        """Before a step is planned. `micro_batch` is its largest."""
+        context, budget = self.context, self.budget
+        is_forced = budget.choices.offload == "always" or budget.choices.streams or self.checkpointing.stateful
+        budget.stock_peak = 0
+        if not (is_forced or context.sharding or self._why_unpriced()):
+            budget.stock_peak = budget.peak_of_stock(micro_batch, context.most_stock_logits)
 
     def make_room(self, shapes: Sequence[Shape], wanted: Sequence[Shape] = ()) -> None:
         """Before planning. The `shapes` have to fit, and the `wanted` ones would only save time."""

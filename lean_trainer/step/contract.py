@@ -3,6 +3,7 @@
 A family of trainers declares more by subclassing `Contract`.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -168,6 +169,10 @@ class Contract:
     def masks_padding(self) -> bool:
         """Whether its loss is a known one, which reads no padded position and leaves the model as it is."""
         return False
+
+    def most_logits(self) -> float:
+        """How many logits the stock trainer holds at a time."""
+        return math.inf
 
     def wants_offload(self) -> bool:
         return False

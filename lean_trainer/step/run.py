@@ -39,6 +39,7 @@ def read_context(trainer: Trainer) -> RunContext:
         autocast={"bf16": torch.bfloat16, "fp16": torch.float16}.get(accelerator.mixed_precision),
         optimizer=kept_as,
         stock_trainer=contract.name,
+        most_stock_logits=contract.most_logits(),
         users_objective=unsupported or _users_objective(contract, steps_in_backward),
         masks_padding=contract.masks_padding(),
         unsupported=unsupported,

@@ -28,6 +28,7 @@ from .data import is_default, limit_of
 from .losses import SFTLoss, TrlHead, resume_token_count
 
 _ROW_BY_ROW = GenerationMode.SAMPLE, GenerationMode.GREEDY_SEARCH
+_LOGITS_IN_A_TILE = 4096 * 32768
 _PATIENCE = 4  # steps
 _ALL_MASKED = "_lean_all_masked"  # set for as long as no completion of the run has ended
 _TOLD = "_lean_told_of_masked_completions"
@@ -70,6 +71,12 @@ class AnyTrlTrainer(Contract):
 
     def wants_offload(self) -> bool:
         return bool(getattr(self.trainer.args, "activation_offloading", False))
+
+    def most_logits(self) -> float:
+        """TRL's head works in tiles, which its kernel keeps small on a GPU."""
+        if self.trainer.args.device.type in ("cuda", "xpu"):
+            return 0
+        return _LOGITS_IN_A_TILE
 
     def own_savings(self) -> list[Saving]:
         return [TrlHead(self.trainer.model)]

@@ -518,6 +518,7 @@ def far_mixing(dtype=torch.float32):
     return model.to(dtype)
 
 
+@pytest.mark.usefixtures("checkpointing_as_asked")
 @pytest.mark.falls_back
 @pytest.mark.parametrize("base", [Trainer, trainer_for(one_pass)], ids=["token mean", "custom"])
 @pytest.mark.parametrize(

@@ -105,6 +105,7 @@ def test_the_audit_blames_the_saving_at_fault(fault, dtype, monkeypatch):
     assert_same(ours.kept.gradients, trained(build(dtype), stock).kept.gradients, 1e-4 if dtype.itemsize == 4 else 0.1)
 
 
+@pytest.mark.usefixtures("checkpointing_as_asked")
 @pytest.mark.parametrize("fault", [None, "no gradient for the adapters", "no gradient for queries and keys"])
 def test_sharp_attention_in_bf16_hides_no_fault_and_raises_no_false_alarm(fault, monkeypatch):
     if fault:

@@ -391,3 +391,17 @@ def test_without_a_budget_a_row_that_cannot_fit_the_device_is_refused(tensors_on
     with pytest.raises(ValueError, match="The device has 5.0 MiB, but a sequence of 3,998 tokens .* shorten"):
         trainer.train()
     assert trainer.state.global_step == 0
+
+
+@pytest.mark.parametrize(("vocab", "layers"), [(200, range(6, 7)), (2500, range(1, 6)), (20_000, range(1))])
+def test_checkpointing_that_was_asked_for_goes_only_as_far_as_trainers_peak_needs(vocab, layers):
+    rows, peaks = make_rows([60, 40, 50, 30] * 2), []
+    for kind in (Trainer, LeanTrainer):
+        model = with_lora(llama(vocab_size=vocab, num_hidden_layers=6, hidden_size=128, intermediate_size=256))
+        expected = reference(model, collate(rows))[1]
+        trainer = make_trainer(model, rows, kind, arguments(4, 2, checkpointing={}))
+        with Allocations() as made:
+            trainer.train()
+        peaks.append(made.peak)
+    assert_same(trainer.kept.gradients, expected)
+    assert len(trainer.plan.counts.checkpointed_layers) in layers and (vocab == 200 or peaks[1] <= peaks[0])

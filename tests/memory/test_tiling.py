@@ -77,6 +77,7 @@ class Smeared(torch.nn.Module):
         return self.second(self.mix(self.first(x)))
 
 
+@pytest.mark.usefixtures("checkpointing_as_asked")
 @pytest.mark.falls_back
 @pytest.mark.parametrize(
     "mix",

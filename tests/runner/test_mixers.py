@@ -98,6 +98,7 @@ def test_a_mixer_that_ignores_its_state_is_found_and_runs_whole_sequences(dtype,
     assert trainer.plan.counts.computed_positions == distinct(shared_rows())
 
 
+@pytest.mark.usefixtures("checkpointing_as_asked")
 @pytest.mark.parametrize(
     ("model_type", "options"),
     [

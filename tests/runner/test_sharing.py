@@ -66,6 +66,7 @@ MODELS = {
 }
 
 
+@pytest.mark.usefixtures("checkpointing_as_asked")
 @settings(max_examples=25)
 @given(
     st.data(),
