@@ -222,6 +222,10 @@ class Contract:
         """The micro-batches whose tokens are known, from the current one on. `batches` are the rest of the step's."""
         return batches
 
+    def around_objective(self) -> AbstractContextManager[object]:
+        """Around its own `training_step`, where that runs."""
+        return nullcontext()
+
     def around_pack(self) -> AbstractContextManager[object]:
         """What its own `training_step` would do around a forward and backward, where this package stands in for it."""
         return nullcontext()

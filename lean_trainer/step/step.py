@@ -150,6 +150,7 @@ class UsersWork:
             swap(trainer.accelerator, "backward", Unwatched(backward)),
             swap(trainer, compat.PREPARE_INPUTS, (lambda inputs: inputs) if run.contract.generates else prepare),
             lazy_smoothing(trainer, run.savings.policy.fused_loss),
+            run.contract.around_objective(),
         ):
             yield
 

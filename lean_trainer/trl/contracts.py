@@ -2,13 +2,14 @@
 
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch.nn import functional as F
 from transformers import Trainer
 from transformers.generation import GenerationMode
 
@@ -22,7 +23,6 @@ from ..step.contract import AroundSampling, Contract
 from ..utils import system
 from ..utils.distributed import is_first_rank
 from ..utils.patch import swap
-from ..utils.system import Mapping
 from . import data
 from .data import is_default, limit_of
 from .losses import SFTLoss, TrlHead, resume_token_count
@@ -131,6 +131,38 @@ def _is_named(kind: object, names: Sequence[str]) -> bool:
     return isinstance(kind, type) and kind.__name__ in names and kind.__module__.startswith("trl.trainer.")
 
 
+def _has_its_own_methods(trainer: Trainer, kind: type) -> bool:
+    """Whether the user has replaced none of the methods that this base of the trainer defines."""
+    bases = type(trainer).__mro__
+    users = [each for each in bases[: bases.index(kind)] if not each.__module__.startswith("lean_trainer.")]
+    methods = {name for name, value in vars(kind).items() if callable(value) and not name.startswith("__")}
+    return not any(methods & vars(user).keys() for user in (trainer, *users))
+
+
+class LoggingLogits(AnyTrlTrainer):
+    """They log the mean of all their logits, which is all that reads the padding. Here it counts the real tokens."""
+
+    @classmethod
+    def covers(cls, kind: type) -> bool:
+        return kind.__name__ in ("ORPOTrainer", "CPOTrainer") and kind.__module__.startswith("trl.")
+
+    def around_objective(self) -> AbstractContextManager[object]:
+        trainer = self.trainer
+        kind = next(filter(self.covers, type(trainer).__mro__))
+        if not trainer.lean.unpad or trainer.is_encoder_decoder or not _has_its_own_methods(trainer, kind):
+            return nullcontext()
+        return swap(trainer, "concatenated_forward", partial(_with_mean_logits, trainer.concatenated_forward))
+
+
+def _with_mean_logits(stock: Callable[..., Any], model: object, batch: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
+    results = list(stock(model, batch))
+    for place, side in enumerate(("chosen", "rejected"), 2):
+        means, mask = results[place].detach().mean(-1), batch[f"{side}_attention_mask"]
+        is_real = F.pad(mask, (0, means.shape[1] - mask.shape[1])).to(means.device) != 0
+        results[place] = means.float().masked_fill(~is_real, 0).sum() / is_real.sum()
+    return tuple(results)
+
+
 class Supervised(AnyTrlTrainer):
     """`SFTLoss` stands in for its loss and its step."""
 
@@ -192,10 +224,7 @@ class Scoring(AnyTrlTrainer):
         """Only while none of the trainer's methods is replaced."""
         if any(owner is not self.kind for method in compat.LOSS_METHODS for owner in self.owners(method)):
             return False
-        bases = type(self.trainer).__mro__
-        users = [each for each in bases[: bases.index(self.kind)] if not each.__module__.startswith("lean_trainer.")]
-        methods = {name for name, value in vars(self.kind).items() if callable(value) and not name.startswith("__")}
-        return not any(methods & vars(user).keys() for user in (self.trainer, *users))
+        return _has_its_own_methods(self.trainer, self.kind)
 
 
 class Generating(Scoring):

@@ -1,5 +1,7 @@
 """The ready-made classes against TRL's own trainers: weights, logged metrics, evaluation and resuming."""
 
+import importlib
+import itertools
 import math
 import re
 
@@ -275,7 +277,9 @@ def test_a_prompt_is_computed_once_for_each_pass_of_a_step(name, lora, tokenizer
     shape = (2, 4) if name == "KTO" else (1, 8)
     ours = assert_like_stock(name, tokenizer, rows=rows, shape=shape, lora=lora, beta=0.1, checkpointing={})
     passes = 1 + lora + (name in OPTIONS) + (name in ("KTO", "RLOO"))  # with the reference, prefill and scoring
-    assert sum(count >= length for count in ours.seen) <= 2 * passes and ours.verify().ok
+    assert sum(count >= length for count in ours.seen) <= 2 * passes
+    check = ours.verify()
+    assert check.ok and check.lean.positions < check.stock.positions / 3
 
 
 @pytest.mark.parametrize("model_type", ["llama", "lfm2"])
@@ -317,3 +321,27 @@ def test_a_step_without_any_advantage_still_gives_the_optimizer_its_zeros(tokeni
     variety_of = variety
     monkeypatch.setitem(globals(), "variety", only_at_first)
     assert_like_stock("GRPO", tokenizer, shape=(1, 8), optim="sgd", optim_args="momentum=0.9")
+
+
+@pytest.mark.parametrize("name", ["ORPO", "CPO"])
+def test_trainers_that_log_the_mean_of_their_logits_count_the_real_tokens(name, tokenizer):  # noqa: F811
+    module = importlib.import_module(f"trl.experimental.{name.lower()}")
+    kind, config = getattr(module, f"{name}Trainer"), getattr(module, f"{name}Config")
+    rows = datasets.Dataset.from_list([{**row, "prompt": LONG * 2 + row["prompt"]} for row in PREFERENCES])
+    ours, stock = (
+        each(
+            with_lora(llama(vocab_size=VOCAB)),
+            args=arguments(4, 2, config, bf16=False, max_steps=3),
+            train_dataset=rows,
+            processing_class=tokenizer,
+        )
+        for each in (type("Ours", (lean_trainer.LeanMixin, kind), {}), kind)
+    )
+    means = []
+    for batch in itertools.islice(stock.get_train_dataloader(), 2):
+        logits = wake_adapters(stock.model)(batch["chosen_input_ids"], batch["chosen_attention_mask"]).logits
+        width = max(batch[f"{side}_input_ids"].shape[1] for side in ("chosen", "rejected")) - (name == "ORPO")
+        means.append(logits[:, :width][batch["chosen_attention_mask"][:, :width] == 1].mean().item())
+    assert_same(run(ours), run(stock), 2e-4)
+    assert ours.state.log_history[0]["logits/chosen"] == pytest.approx(sum(means) / 2, abs=1e-6)
+    assert sum(ours.seen[-3:]) < 0.18 * sum(stock.seen[-2:]) and not ours.warned
