@@ -6,6 +6,8 @@ import gc
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.nn import Parameter
 from transformers import Trainer, TrainerCallback
 
@@ -117,6 +119,21 @@ def test_a_budget_without_room_for_all_of_them_keeps_the_most_useful():
     sizes = [plan_trunk(calls, 32, lambda shape, most=most: shape.tokens <= most) for most in (100, 45, 10)]
     assert sizes[0].layout.tokens >= 57 and 35 <= sizes[1].layout.tokens <= 45 and sizes[2] is None
     assert plan_trunk(calls, 1024, bool) is None and plan_trunk([sum(calls, [])], 32, bool) is None
+
+
+@settings(max_examples=8)
+@given(
+    st.integers(0, 999), st.sampled_from([None, 3, 20]), st.sampled_from(["sdpa", "eager"]), st.sampled_from([1, 2, 4])
+)
+def test_no_tree_window_or_batch_size_makes_a_difference(seed, window, attention, batch):
+    random = np.random.default_rng(seed)
+    sequences = [random.integers(10, 80, 40).tolist()]
+    while len(sequences) < 8:  # each goes on from any place in an earlier one, or ends there
+        start = sequences[random.integers(len(sequences))][: random.integers(2, 50)]
+        sequences.append(start + random.integers(10, 80, random.choice([0, 1, 2, 15])).tolist())
+    rows = [{"input_ids": ids, "labels": ids} for ids in sequences]
+    model = pretrained(tiny_model("mistral", sliding_window=window, num_hidden_layers=2), attn_implementation=attention)
+    compare(model, batch=batch, rows=rows, options={"learning_rate": 0.0})
 
 
 def test_with_left_padding():

@@ -11,6 +11,8 @@ from lean_trainer.layers.fused import find_norms, fused_norms
 from lean_trainer.ops import varlen
 from lean_trainer.ops.tensors import rounds_like_half
 from lean_trainer.planning import policy as pack_size
+from lean_trainer.saving import Counts
+from lean_trainer.sequence.decoding import UnfinishedRows
 
 from ..helpers import (
     arguments,
@@ -65,6 +67,18 @@ def test_a_prefix_is_kept_from_one_micro_batch_to_the_next(dtype, window):
     )
     assert_same(ours.kept.gradients, stock.kept.gradients, TOLERANCE[dtype])
     assert ours.plan.counts.kept_positions >= 7 * 150
+
+
+@only_on(80)
+def test_finished_rows_leave_a_generation_in_a_few_steps():
+    model, counts, sizes = loaded(llama()), Counts(), []
+    ids, stops = torch.arange(10, 58).view(16, 3).cuda(), list(range(0, 100, 9))
+    options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": 50, "eos_token_id": stops, "do_sample": False}
+    expected = model.generate(ids, **options)
+    model.model.norm.register_forward_hook(lambda _, args, output: sizes.append(len(output)))
+    model.forward = UnfinishedRows(model.forward, stops, lambda: True, counts)
+    assert torch.equal(model.generate(ids, **options), expected)
+    assert 1 < len(set(sizes)) <= 4 and counts.finished_positions == sum(16 - each for each in sizes)
 
 
 @not_on_sm_90
