@@ -160,13 +160,15 @@ class Planner:
     def _measure(self, about: int) -> Cost:
         return self.costing.cost(about, uses_layouts=self.uses_layouts, fuses_experts=self.fuses_experts)
 
-    def stay_within_stock(self, micro_batch: Shape) -> None:
-        """Before a step is planned. `micro_batch` is its largest."""
+    def stay_within_stock(self, micro_batch: Shape | None) -> None:
+        """Before a step is planned. `micro_batch` is what the stock trainer would run, if that is known."""
         context, budget = self.context, self.budget
         is_forced = budget.choices.offload == "always" or budget.choices.streams or self.checkpointing.stateful
+        is_priced = not self.costing.guessed and context.config.memory_budget is None
         budget.stock_peak = 0
-        if not (is_forced or context.sharding or self._why_unpriced()):
-            budget.stock_peak = budget.peak_of_stock(micro_batch, context.most_stock_logits)
+        if micro_batch is not None and is_priced and not (is_forced or context.sharding):
+            shares = 2 if self.is_users_objective else 1  # a trunk may take one
+            budget.stock_peak = budget.peak_of_stock(micro_batch, context.most_stock_logits) / shares
 
     def make_room(self, shapes: Sequence[Shape], wanted: Sequence[Shape] = ()) -> None:
         """Before planning. The `shapes` have to fit, and the `wanted` ones would only save time."""

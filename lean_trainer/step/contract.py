@@ -17,7 +17,7 @@ from transformers.trainer_pt_utils import LabelSmoother
 from transformers.utils import ModelOutput
 
 from .. import compat
-from ..core import IGNORE, Capabilities, Counted, Counting, Objective, Routed, RunContext
+from ..core import IGNORE, Capabilities, Counted, Counting, Objective, Routed, RunContext, Shape
 from ..loss.functional import NOT_BALANCED_BY_THE_MODEL, router_loss_of
 from ..modules.parts import logits_of, loss_of
 from ..planning.trunks import Calls
@@ -210,6 +210,10 @@ class Contract:
     def generate(self, batch: object, around_sampling: AroundSampling) -> Any:
         """`prepare`, for a trainer that `generates`."""
         raise NotImplementedError
+
+    def stock_shape(self, batch: Any) -> Shape | None:
+        """That of the one forward with a gradient which its own objective makes, if that is known."""
+        return None
 
     def idle_rows(self, batch: Any) -> Tensor | None:
         """True for each sequence of a micro-batch whose gradient is zero, whatever the model gives for it."""

@@ -119,6 +119,7 @@ class UsersWork:
         self.later, self.keeping = later, keeping
         self.packs: Sequence[Pack] = [MicroBatch(inputs=batch, shape=batch_shape(batch)) for batch, _ in self.due]
         self.record = Record()
+        place.run.planner.stay_within_stock(place.run.contract.stock_shape(self.due[-1].batch))
 
     def forward_and_backward(self, pack: Pack, index: int) -> Tensor:
         assert isinstance(pack, MicroBatch)

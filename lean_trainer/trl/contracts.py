@@ -14,10 +14,11 @@ from transformers import Trainer
 from transformers.generation import GenerationMode
 
 from .. import compat
-from ..core import Objective
+from ..core import Objective, Shape
 from ..data.collators import collators_in, library_of
 from ..data.label_check import NoSupervisedTokensError
 from ..ops.tensors import RandomState
+from ..planning.sequences import batch_shape
 from ..saving import Saving
 from ..step.contract import AroundSampling, Contract
 from ..utils import system
@@ -213,6 +214,14 @@ class Scoring(AnyTrlTrainer):
         if len(args) != 4 or kwargs:
             return stock(*args, **kwargs)
         return data.prepare_preferences(self.trainer, stock, self.limit(args[2]), *args)
+
+    def stock_shape(self, batch: Any) -> Shape | None:
+        if not self.masks_padding():
+            return None
+        if "completion_ids" not in batch:
+            return batch_shape(batch)
+        rows, width = batch["completion_ids"].shape
+        return Shape.of(rows, batch["prompt_ids"].shape[1] + width)
 
     def has_precomputed_reference(self) -> bool:
         return bool(getattr(self.trainer.args, "precompute_ref_log_probs", False))

@@ -16,6 +16,7 @@ import lean_trainer
 
 from ..checks.test_foreign_code import our_warnings
 from ..helpers import (
+    CHECKPOINTING,
     ROOT,
     arguments,
     assert_same,
@@ -345,3 +346,9 @@ def test_trainers_that_log_the_mean_of_their_logits_count_the_real_tokens(name, 
     assert_same(run(ours), run(stock), 2e-4)
     assert ours.state.log_history[0]["logits/chosen"] == pytest.approx(sum(means) / 2, abs=1e-6)
     assert sum(ours.seen[-3:]) < 0.18 * sum(stock.seen[-2:]) and not ours.warned
+
+
+@pytest.mark.parametrize("name", ["DPO", "GRPO"])
+def test_trls_default_checkpointing_recomputes_nothing_that_fits_within_its_peak(name, tokenizer):  # noqa: F811
+    ours = assert_like_stock(name, tokenizer, lambda: llama(vocab_size=8000), max_steps=1)
+    assert getattr(ours.args, CHECKPOINTING) and not ours.plan.counts.checkpointed_layers
