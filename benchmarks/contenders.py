@@ -40,7 +40,10 @@ CONTENDERS = {
     "Unsloth, checkpointing": Contender("Unsloth", checkpointing={}),
     "SFTTrainer": Contender("SFTTrainer", checkpointing={}),  # as by default
     "LeanSFTTrainer": Contender("LeanSFTTrainer", checkpointing={}),
-    **{name: Contender(name) for name in ("DPOTrainer", "LeanDPOTrainer", "GRPOTrainer", "LeanGRPOTrainer")},
+    **{
+        name: Contender(name, checkpointing={})  # as by default
+        for name in ("DPOTrainer", "LeanDPOTrainer", "GRPOTrainer", "LeanGRPOTrainer")
+    },
     "Trainer, pairwise": Contender(pairwise=True),
     "LeanTrainer, pairwise": Contender("LeanTrainer", pairwise=True),
     "fused loss": _lean(regroup=False, unpad=False, fused_lora=False),

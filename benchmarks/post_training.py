@@ -5,17 +5,24 @@ from pathlib import Path
 
 from . import contenders, harness
 
+WORDS = ["red", "green", "tall", "old", "blue", "wide", "warm"]  # one token each
+
 
 def read_rows(options):
     count = options.steps * options.batch * options.accumulation
     if options.algorithm == "grpo":
-        words = ["red", "green", "tall", "old", "blue", "wide", "warm"]  # one token each
-        prompts = [[words[(row + at * at) % 7] for at in range(options.prompt_tokens)] for row in range(count)]
+        prompts = [[WORDS[(row + at * at) % 7] for at in range(options.prompt_tokens)] for row in range(count)]
         if options.system_prompt:  # then a question of two to five tokens
             prompts = [prompts[0] + each[: 2 + row % 4] for row, each in enumerate(prompts)]
         return [{"prompt": " ".join(each)} for each in prompts]
     rows = [json.loads(line) for line in Path(options.data).read_text(encoding="utf-8-sig").split("\n") if line.strip()]
-    return [{key: rows[index % len(rows)][key] for key in ("prompt", "chosen", "rejected")} for index in range(count)]
+    pairs = [{key: rows[index % len(rows)][key] for key in ("prompt", "chosen", "rejected")} for index in range(count)]
+    if not options.system_prompt:
+        return pairs
+    system = " ".join(WORDS[at * at % 7] for at in range(options.prompt_tokens))
+    if isinstance(pairs[0]["prompt"], str):
+        return [pair | {"prompt": f"{system}\n{pair['prompt']}"} for pair in pairs]
+    return [pair | {"prompt": [{"role": "system", "content": system}, *pair["prompt"]]} for pair in pairs]
 
 
 def main():
@@ -26,8 +33,8 @@ def main():
     parser.add_argument("--batch", type=int, help="default: 4 pairs, or one prompt's 8 generations")
     parser.add_argument("--accumulation", type=int, help="default: 2 for DPO, 1 for GRPO")
     parser.add_argument("--steps", type=int, default=1)
-    parser.add_argument("--prompt-tokens", type=int, default=500, help="for GRPO")
-    parser.add_argument("--system-prompt", action="store_true", help="for GRPO: all prompts begin alike")
+    parser.add_argument("--prompt-tokens", type=int, default=500, help="of GRPO's prompts, or of the system prompt")
+    parser.add_argument("--system-prompt", action="store_true", help="all prompts begin alike")
     parser.add_argument("--generations", type=int, help="for GRPO: of each prompt; by default the whole batch")
     parser.add_argument("--new-tokens", type=int, default=50, help="for GRPO")
     parser.set_defaults(method="lora", max_length=1024)
