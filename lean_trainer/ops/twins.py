@@ -22,6 +22,7 @@ from ..utils.system import raise_machine_fault
 from .tensors import borrowed_randomness
 
 _BACKWARDS = torch.autograd.grad, torch.autograd.backward, Tensor.backward
+_USES_OF_GRAD = [getattr(Tensor.grad, name) for name in ("__get__", "__set__", "__delete__")]
 _current: ContextVar["Watch | None"] = ContextVar("watch", default=None)
 
 
@@ -48,7 +49,7 @@ class Watch:
     def __init__(self) -> None:
         self.mode: Any = None  # while it is on
         self.listeners: list[Callable[[UntypedStorage], None]] = []
-        self.gradient_listeners: list[Callable[[], None]] = []  # called before the watched code reads a `grad`
+        self.gradient_listeners: list[Callable[[], None]] = []  # called before the watched code uses a `grad`
         self.twins: weakref.WeakKeyDictionary[UntypedStorage, _Twin] = weakref.WeakKeyDictionary()
         self.private: weakref.WeakSet[Any] = weakref.WeakSet()  # storages that the watched code may not read at all
         self.off_path: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()  # it may read these, but not hook or write
@@ -193,7 +194,7 @@ class _Exports(TorchFunctionMode):
             return func(*args, **kwargs)
         if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__):
             watch.require_equal(args[0])
-        if func == Tensor.grad.__get__:  # type: ignore[union-attr]
+        if func in _USES_OF_GRAD:
             for listener in watch.gradient_listeners:
                 listener()
         if func == Tensor.data.__set__ and _is_plain(args[0]):  # type: ignore[attr-defined]

@@ -87,6 +87,11 @@ class KeptPrefixes:
                 with ThreadPoolExecutor(1) as pool:
                     pool.submit(trunk.catch_up).result()
 
+    def before_change(self) -> None:
+        """The weights are about to change, after which the trunks are of no use."""
+        self.catch_up()
+        self.is_stale = True
+
     def release(self) -> None:
         for trunk in self.trunks:
             trunk.release()
@@ -99,8 +104,7 @@ class KeptPrefixes:
 
         def before_write(storage: UntypedStorage) -> None:
             if storage in storages:
-                self.catch_up()
-                self.is_stale = True
+                self.before_change()
 
         watch.listeners.append(before_write)
         watch.gradient_listeners.append(self.catch_up)

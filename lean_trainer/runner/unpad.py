@@ -194,7 +194,8 @@ class Unpadding:
     def _unpadded(self, call: PaddedCall, named: dict[str, object]) -> ModelOutput | None:
         """None if the parts have shown that the call has to run as it is."""
         saving = self.saving
-        needs_own_draws = call.shared and self.opening.watch is not None and not isinstance(self.pack, Counted)
+        shares = call.shared or call.sequences
+        needs_own_draws = shares and self.opening.watch is not None and not isinstance(self.pack, Counted)
         randomness = RandomState(call.device) if needs_own_draws else None
         with self._hiding_the_layers():
             results = [self._run(part, call) for part in call.parts]

@@ -183,11 +183,13 @@ def accumulating(place: Place, more_follow: bool) -> Iterator[None]:
 
 
 @contextmanager
-def guarding_optimizer(trainer: Trainer, guard: Guard) -> Iterator[None]:
+def guarding_optimizer(trainer: Trainer, guard: Guard, keeping: Keeping) -> Iterator[None]:
     """DeepSpeed steps inside the last backward, and so may a user's `training_step`. The guard has its say first."""
 
     def checked(step: Callable[..., object], *args: object, **kwargs: object) -> object:
         guard.require_no_doubt()
+        if keeping.prefixes is not None:
+            keeping.prefixes.before_change()
         return step(*args, **kwargs)
 
     stepper = trainer.model_wrapped if trainer.is_deepspeed_enabled else trainer.optimizer
@@ -267,7 +269,7 @@ class Step:
         packs, runner = planner.assign(work.packs), self.run.savings.runner(record, planner)
         if isinstance(work, UsersWork) and guard.is_first_look and planner.has_room_for_stock_layers(packs[0].shape):
             runner.keep_stock_layers()
-        with guarding_optimizer(self.place.trainer, guard), guard.applying(runner):
+        with guarding_optimizer(self.place.trainer, guard, self.keeping), guard.applying(runner):
             for index, pack in enumerate(packs):
                 with accumulating(self.place, more_follow=pack is not packs[-1]):
                     self.losses.append(work.forward_and_backward(pack, index))

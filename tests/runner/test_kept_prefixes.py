@@ -57,6 +57,8 @@ def squared(model, inputs):
 def run(kind, model, objective, batch=1, rows=None, options=None, **kwargs):
     class Own(kind):
         def compute_loss(self, model, inputs, **_):
+            if getattr(objective, "steps", False) and inputs["input_ids"].shape[1] % 2:
+                self.optimizer.step()
             return objective(model, inputs)
 
     class NextStep(TrainerCallback):
@@ -192,6 +194,11 @@ class ChangingWeights:
         return squared(model, inputs)
 
 
+class AlsoStepping:
+    steps = True
+    __call__ = staticmethod(squared)
+
+
 class SkippingTheLast:
     calls = 0
 
@@ -211,6 +218,8 @@ class SkippingTheLast:
         (weighted_by_its_own_gradient, 1),
         (weighted_by_the_gradient_so_far, 1),
         (SkippingTheLast(), 1),
+        (AlsoStepping(), 4),
+        (ChangingWeights(lambda layer: setattr(layer.lora_A.default.weight, "grad", None)), 1),
         (ChangingWeights(lambda layer: layer.requires_grad_(False)), 3),
         (ChangingWeights(lambda layer: layer.lora_B.default.weight.data.mul_(3)), 3),
         (ChangingWeights(lambda layer: setattr(layer.weight, "data", layer.weight * 3)), 3),
@@ -224,6 +233,11 @@ def test_whatever_the_objective_does_to_the_model(objective, passes):
         compare(with_lora(llama()), objective, options={"checkpointing": {}} if recomputes else None)[1]
         <= passes * ONCE
     )
+
+
+def test_each_call_draws_its_own_noise():
+    ours, _ = compare(tiny_model("mixtral", router_jitter_noise=1e-9), tolerance=1e-4)
+    assert not ours.plan.counts.kept_positions and "dropout is active" in ours.plan["share_prefixes"].reason
 
 
 class Clipping(TrainerCallback):
