@@ -34,6 +34,8 @@ from .saving import Counts, Decision, Idle, Record
 from .step import optimizer
 from .step.contract import contract_of
 from .step.evaluation import Evaluation
+from .step.half_precision import ROW as HALF_PRECISION
+from .step.half_precision import HalfPrecision
 from .step.retry import History
 from .step.run import Meter, Run, read_context, read_setup, start_run
 from .step.step import Place, Step
@@ -65,7 +67,7 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
 
     def __init__(self, *args: object, lean: LeanConfig | Mapping[str, Any] | None = None, **kwargs: object) -> None:
         self.lean = as_config(lean)
-        self.plan = Plan(self._lean_status, self.lean, added_names())
+        self.plan = Plan(self._lean_status, self.lean, [HALF_PRECISION, *added_names()])
         self._lean_run: Run | None = None
         self._lean_step: Step | None = None
         self._lean_evaluation: Evaluation | None = None
@@ -74,6 +76,7 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         self._lean_proof: Note = {}  # while the model is saved
         self._lean_lost = compat.why_lost(compat.EVERYTHING)  # why every step has to be the stock trainer's own
         self._lean_meter = Meter()
+        self._lean_halves = HalfPrecision()
         self._lean_embedding_rate = Decision(False, Idle("the optimizer has not been made yet"))
         with contract_of(self).constructing(args, kwargs):
             super().__init__(*args, **kwargs)
@@ -113,6 +116,7 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         if self._lean_lost:
             return Status(dict.fromkeys(self.plan, Decision(False, self._lean_lost)), Counts())
         own = {"label_check": self._lean_label_check.status(), "embedding_learning_rate": self._lean_embedding_rate}
+        own[HALF_PRECISION] = self._lean_halves.status()
         rows, counts = (self._lean_run or start_run(self, read_context(self))).status()
         return Status({**rows, **own}, counts)
 
@@ -165,6 +169,7 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
 
     def get_batch_samples(self, *args: object, **kwargs: object) -> Any:
         batches, count = super().get_batch_samples(*args, **kwargs)
+        self._lean_watch_optimizer()
         if not self._lean_is_looping:
             self._lean_step = None
         if self._lean_run is not None and not self._lean_run.known.steps and self._lean_step is None:
@@ -244,14 +249,22 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         mend_precision(self.model, self.accelerator)
         if self.optimizer is not None and not self._lean_embedding_rate.enabled:
             self._lean_embedding_rate = Decision(False, Idle("the optimizer was given"))
-        if self.optimizer is not None:
-            return super().create_optimizer(*args, **kwargs)
-        created, self._lean_embedding_rate = optimizer.create(self, partial(super().create_optimizer, *args, **kwargs))
+        stock = partial(super().create_optimizer, *args, **kwargs)
+        if self.optimizer is None:
+            created, self._lean_embedding_rate = optimizer.create(self, stock)
+        else:
+            created = stock()
+        self._lean_watch_optimizer()
         return created
+
+    def _lean_watch_optimizer(self) -> None:
+        if not self.is_deepspeed_enabled:  # it keeps fp32 master weights of its own
+            self._lean_halves.attach(self.optimizer, self.state.global_step)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is not None and not (self.is_deepspeed_enabled or self.is_fsdp_enabled):
             optimizer.check_saved_state(self.optimizer, checkpoint)
+        self._lean_watch_optimizer()
         super()._load_optimizer_and_scheduler(checkpoint)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:

@@ -204,6 +204,12 @@ def main(mode, folder):
         trainer.train()
         results["dpo"] = outcome(trainer, mode) | {"kept": trainer.plan.counts.kept_positions}
 
+    if mode in ("ddp", "fsdp"):
+        options = {"adam_epsilon": 1e-8, "learning_rate": 1e-5}
+        trainer = fresh(mode, folder, lambda: llama().bfloat16(), **options)
+        trainer.train()
+        results["bf16"] = outcome(trainer, mode)
+
     if mode == "ddp":
         results["averagings"] = averagings(fresh(mode, folder, llama, ROWS[:8], max_steps=1))
         results["verified first"] = fresh(mode, folder, llama).verify().gradient_error

@@ -111,6 +111,10 @@ def test_two_ranks_reach_the_weights_of_one_stock_process(mode, tmp_path):
         assert all(results["dpo"]["plan"][name] for name in ("unpad", "share_prefixes"))
         assert bool(results["dpo"]["kept"]) == (mode == "ddp")
     assert not results["penalty"]["unpad"] and (mode != "fsdp" or results["switched"]["checkpointing"])
+    if "bf16" in results:
+        assert all(map(torch.equal, results["bf16"]["weights"].values(), other["bf16"]["weights"].values()))
+        norms = torch.cat([each for name, each in results["bf16"]["weights"].items() if "norm" in name])
+        assert results["bf16"]["plan"]["half_precision"] and not torch.equal(norms, norms.new_ones(len(norms)))
     if mode == "ddp":
         check_what_needs_only_one_mode(results)
 

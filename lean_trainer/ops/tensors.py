@@ -60,7 +60,13 @@ def round_stochastically(values: Tensor, dtype: torch.dtype, generator: torch.Ge
     rounded = values.to(dtype, memory_format=torch.contiguous_format)
     if dtype.itemsize >= values.itemsize or dtype.itemsize < 2:
         return rounded
-    for exact, nearest in zip(values.reshape(-1).split(_BLOCK), rounded.view(-1).split(_BLOCK), strict=True):
+    block = _BLOCK if values.is_cpu else 32 * _BLOCK
+    for exact, nearest in zip(values.reshape(-1).split(block), rounded.view(-1).split(block), strict=True):
+        if (values.dtype, dtype) == (torch.float32, torch.bfloat16):  # bf16 is the upper half of fp32's bits
+            bits = torch.randint(1 << 16, exact.shape, generator=generator, dtype=torch.int32, device=exact.device)
+            bits = bits.add_(exact.view(torch.int32)).bitwise_and_(-1 << 16)
+            torch.where(nearest.isnan(), nearest, bits.view(torch.float32).bfloat16(), out=nearest)
+            continue
         error = exact - nearest
         other = nearest.nextafter(torch.full_like(nearest, torch.inf).copysign_(error))
         chance = error / (other.to(exact.dtype) - nearest)

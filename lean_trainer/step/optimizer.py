@@ -18,6 +18,7 @@ from ..ops.tensors import borrowed_randomness
 from ..saving import Decision, Idle
 from ..utils.patch import swap
 from ..utils.system import refusal
+from .half_precision import is_steppable
 
 FALLBACK = "adamw_torch"
 # Optimizers that need another library or a kernel, for a smaller or faster state.
@@ -35,7 +36,9 @@ def create(trainer: Trainer, stock: Callable[[], Any]) -> tuple[Any, Decision]:
         decision = Decision(True, f"{rate:g}")
     else:
         decision = Decision(False, Idle("not set") if rate is None else "neither embeddings nor head train")
-    if not trainer.is_deepspeed_enabled:  # it keeps fp32 master weights of its own
+    if trainer.optimizer_cls_and_kwargs is None and hasattr(created, "bf16_stochastic_round"):  # torchao's
+        created.bf16_stochastic_round = True
+    if not (trainer.is_deepspeed_enabled or is_steppable(created)):  # DeepSpeed keeps fp32 master weights
         _warn_if_updates_round_away(created)
     return created, decision
 
@@ -87,7 +90,10 @@ def _split_off_embeddings(optimizer: Optimizer, model: nn.Module, rate: float) -
 
 @torch.no_grad()
 def _warn_if_updates_round_away(optimizer: Optimizer) -> None:
-    """An Adam step is about one learning rate long, and is lost on a bf16 weight over 512 times that."""
+    """An Adam step is about one learning rate long, and is lost on a bf16 weight over 512 times that.
+
+    An unknown optimizer may make up for that in a way of its own, so the run is not stopped.
+    """
     kind = type(optimizer).__name__.lower()
     compensated = getattr(optimizer, "bf16_stochastic_round", False) or any(
         "kahan" in key for key in optimizer.defaults
@@ -108,8 +114,8 @@ def _warn_if_updates_round_away(optimizer: Optimizer) -> None:
     if lost > 0.5:
         warnings.warn(
             f"The trainable weights are pure bf16, and at this learning rate about {lost:.0%} of their updates round "
-            "away. Keep fp32 master weights with prepare_for_training(model, trainable_dtype=torch.float32), or use "
-            "stochastic rounding: torchao's AdamW with bf16_stochastic_round=True.",
+            f"away, unless {type(optimizer).__name__} makes up for that. Use an optimizer of torch or bitsandbytes, "
+            "or keep fp32 master weights with prepare_for_training(model).",
             stacklevel=2,
         )
 

@@ -83,18 +83,29 @@ def test_resuming_with_another_optimizer_is_a_clear_error(change, message):
         trainer.train("out/checkpoint-1")
 
 
-@pytest.mark.parametrize(
-    ("rate", "stochastic", "warns"), [(1e-5, False, True), (1e-2, False, False), (1e-5, True, False)]
-)
-def test_pure_bf16_warns_when_updates_would_round_away(rate, stochastic, warns):
-    from torchao.optim import _AdamW
+class OwnAdam(torch.optim.AdamW):
+    def step(self, closure=None):
+        return super().step(closure)
 
-    given = (_AdamW, {"lr": rate, "bf16_stochastic_round": True}) if stochastic else None
-    args = arguments(optim="adamw_torch", learning_rate=rate)
+
+@pytest.mark.parametrize(
+    ("kind", "rate", "warns"), [(OwnAdam, 1e-5, True), (OwnAdam, 1e-2, False), (torch.optim.AdamW, 1e-5, False)]
+)
+def test_an_unknown_optimizer_gets_a_warning_if_bf16_would_lose_its_updates(kind, rate, warns):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        make_trainer(llama().bfloat16(), args=args, optimizer_cls_and_kwargs=given).create_optimizer()
+        make_trainer(llama().bfloat16(), optimizer_cls_and_kwargs=(kind, {"lr": rate})).create_optimizer()
     assert any("round away" in str(each.message) for each in caught) == warns
+
+
+def test_torchaos_optimizers_round_stochastically():
+    pytest.importorskip("torchao", "0.18")
+    with torch.compiler.set_stance("force_eager"):
+        assert (
+            make_trainer(llama().bfloat16(), args=arguments(optim="adamw_torch_8bit"))
+            .create_optimizer()
+            .bf16_stochastic_round
+        )
 
 
 @pytest.mark.parametrize("name", ["lion_8bit", "paged_lion_32bit", "rmsprop_bnb_8bit", "ademamix_8bit"])
