@@ -243,6 +243,7 @@ class MicroBatch(Pack):
 
     reads_padding: bool = False  # so the padded positions have to be computed
     needs_logits: bool = False  # an evaluation's metrics will read all of them
+    may_cache: bool = False  # there is room for the keys and values of all its layers
     idle_rows: Tensor | None = None  # true for the sequences that are known to get a gradient of zero
     must_reach_weights: bool = True  # even then, so that each has a gradient for the optimizer and the other ranks
     on_host: tuple[tuple[Tensor, np.ndarray], ...] = ()  # inputs whose values have been read already

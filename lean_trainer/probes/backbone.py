@@ -31,6 +31,7 @@ from ..saving import Record
 from ..sequence.attention import LayoutAttention, variable_lengths
 from ..sequence.layout import lay_out
 from ..sequence.mixers import attention_classes
+from ..sequence.prefill import with_start_once
 from ..sequence.trunk import Tree, Trunk
 from ..utils.distributed import all_agree
 from ..utils.patch import swap
@@ -363,6 +364,19 @@ class Probe:
         if self.found.no_sharing or self.found.widest or self.attention.slides:
             return False
         return self._prefills(common_start_once, left_padded_prompts(self.sequences, self.filler))
+
+    def continues_a_common_start(self) -> bool:
+        """Whether a padded batch gives the same output at every position when its start comes from a cache."""
+        if "start" not in self.answers and not (self.is_settled or self.found.no_sharing or self.found.widest):
+            shorter = self.sequences[-1].ids[:-2]
+            inputs = padded([self.sequences[0], TokenSequence(shorter, shorter)], self.filler)
+            call, expected = self.call, self._output(inputs)
+            with swap(self, "call", lambda **named: with_start_once(self.model, call, named, _PREFIX)):
+                got = self._output(inputs)
+            self.answers["start"] = False
+            if got is not None and expected is not None:
+                self.answers["start"] = by_position(got.flatten(0, 1), expected.flatten(0, 1)) <= self._bounds()[1]
+        return self.answers.get("start", False)
 
     def _prefills(self, way: Way, inputs: dict[str, np.ndarray]) -> bool:
         if way not in self.answers and not self.is_settled:

@@ -6,7 +6,6 @@ the probe also looks for gradients that must exist, and for ones that must be ex
 a GPU takes other kernels.
 """
 
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -28,7 +27,7 @@ from ..planning.sequences import TokenSequence
 from ..sequence.layout import lay_out
 from ..sequence.mixer_plan import States, plan_mixer
 from ..sequence.mixers import Arguments, DevicePlan, Forward, accepted_by, boundaries, named_arguments, run_in_rows
-from ..sequence.prefill import CACHE_NAMES, CommonStart, Prefill
+from ..sequence.prefill import CommonStart, Prefill, cache_name_of
 from ..utils.system import raise_machine_fault
 
 _TREE = (9, 8, 7, 4), (0, 5, 3, 0)  # lengths, and what each shares with the one before
@@ -150,9 +149,8 @@ def left_padded_prompts(sequences: Sequence[TokenSequence], filler: int) -> dict
 
 def then_one_token(model: nn.Module, call: Call, way: Way, /, **inputs: Tensor) -> ModelOutput:
     """Prefill in this way, and return the output for a token that follows."""
-    parameters = inspect.signature(type(model).forward).parameters
     cache = DynamicCache(config=model.config)
-    named = {next((each for each in CACHE_NAMES if each in parameters), CACHE_NAMES[0]): cache, "use_cache": True}
+    named = {cache_name_of(model): cache, "use_cache": True}
     way(call, inputs | named, cache)
     later = {"input_ids": inputs["input_ids"][:1, :1].expand(len(inputs["input_ids"]), 1)}
     if "attention_mask" in inputs:

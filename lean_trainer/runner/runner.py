@@ -246,6 +246,8 @@ class Runner:
             forward = partial(self.planner.priced_forward, PricedCall(forward, pack, self.scope, self.has_stock_layers))
         if not isinstance(pack, MicroBatch) or self.opening is None:
             return forward(*args, **kwargs)
+        if pack.may_cache and savings.share_prefixes in self.chosen and not args:
+            forward = partial(savings.unpad.with_its_padding, forward)
         if not self._unpads():
             return Unwatched(forward)(*args, **kwargs)
         may_share = savings.share_prefixes in self.chosen

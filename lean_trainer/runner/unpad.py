@@ -45,7 +45,7 @@ from ..saving import (
 from ..sequence.attention import describe_attention
 from ..sequence.layout import upload_with
 from ..sequence.multimodal import Wrapper
-from ..sequence.prefill import CACHE_NAMES, CommonStart, Prefill, empty_cache_of
+from ..sequence.prefill import CACHE_NAMES, CommonStart, Prefill, empty_cache_of, shared_length, with_start_once
 from ..sequence.trunk import Tree, Trunk
 from .batcher import NEFTUNE
 from .outputs import has_a_row_for_each_position, joined, marked
@@ -99,6 +99,18 @@ class Unpad(Saving):
             (context.noisy_embeddings, NEFTUNE),
             (self.backbone is None, "no decoder that takes token ids was found"),
         )
+
+    def with_its_padding(self, stock: Callable[..., Any], /, **named: Any) -> Any:
+        """A call whose every position is read. Only the tokens with which all its rows begin are computed once."""
+        is_plain = not (self.origin.foreign or self.context.sharding or self.dropout.is_active())
+        if self.is_on and is_plain and not torch.is_grad_enabled():
+            length = shared_length(named, self.backbone.config)
+            if (
+                length >= _SHORTEST_START
+                and self.checks.probed(partial(stock, use_cache=False)).continues_a_common_start()
+            ):
+                return with_start_once(self.backbone, stock, named, length)
+        return stock(**named)
 
     def status(self, counts: Counts) -> dict[str, Decision]:
         calls, watched, why_padded = counts.unpadded_calls, counts.watched_calls, listed(counts.why_padded)

@@ -7,8 +7,13 @@ A common start
     Prefilling once the tokens with which all the prompts of a generation begin, such as a system prompt. They go
     through the model first, as one row. The rest of each prompt follows with its left padding in front of it, so that
     the padding lies in the middle. The cache and the output are then put into the order that the caller expects.
+
+A batch whose padding counts
+    Metrics get a prediction for every position, so evaluation cannot drop the padding. The tokens with which all the
+    rows begin go through the model once, and the rest of the padded batch follows from their cache.
 """
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -128,3 +133,62 @@ class CommonStart:
             back = moved["back"].to(layer.keys.device)[:, None, :, None]
             layer.keys, layer.values = layer.keys.take_along_dim(back, 2), layer.values.take_along_dim(back, 2)
         return outputs
+
+
+def shared_length(named: Mapping[str, Any], config: object) -> int:
+    """How many real tokens all the rows begin with, or 0 if the call cannot be split. This waits for the device."""
+    given = {name for name, value in named.items() if value is not None and value is not False}
+    if given & {*CACHE_NAMES, *_OTHER_OUTPUTS} or any(getattr(config, name, False) for name in _OTHER_OUTPUTS):
+        return 0
+    tokens = named["input_ids"] if "input_ids" in given else named.get("inputs_embeds")
+    if not isinstance(tokens, Tensor) or len(tokens) < 2 or named.get("return_dict") is False:
+        return 0
+    is_shared = torch.ones(tokens.shape[1], dtype=torch.bool, device=tokens.device)
+    for name in given:
+        value = named[name]
+        if not isinstance(value, Tensor | dict | list) or (isinstance(value, Tensor) and not value.ndim):
+            continue
+        if name not in (*_KEYS, "inputs_embeds") or not isinstance(value, Tensor) or value.ndim not in (2, 3):
+            return 0
+        rows = _rows_first(name, value).to(tokens.device)
+        if rows.shape[1] != tokens.shape[1] or (name == "attention_mask" and rows.ndim != 2):
+            return 0
+        is_shared &= (rows == rows[:1]).transpose(0, 1).flatten(1).all(1)
+        if name == "attention_mask":
+            is_shared &= rows[0] == 1
+    return int(is_shared[:-2].cumprod(0).sum())  # a model may take a single token for decoding
+
+
+def _rows_first(name: str, value: Tensor) -> Tensor:
+    """Positions may have an axis of their own in front."""
+    if name == "position_ids" and value.ndim == 3:
+        return value.movedim(0, -1)
+    return value
+
+
+def with_start_once(
+    backbone: Any, forward: Callable[..., ModelOutput], named: Mapping[str, Any], length: int
+) -> ModelOutput:
+    """The result of `forward(**named)`, whose rows share this many tokens."""
+    cache, name = DynamicCache(config=backbone.config), cache_name_of(backbone)
+    first = {**named, name: cache, "use_cache": True}
+    rest = dict(first)
+    for key in (*_KEYS, "inputs_embeds"):
+        if (value := named.get(key)) is None:
+            continue
+        lead = (slice(None),) * (value.ndim - 2 if key == "position_ids" else 0)
+        first[key] = value[(*lead, slice(1), slice(length))]
+        if key != "attention_mask":
+            rest[key] = value[(*lead, slice(None), slice(length, None))]
+    tokens = rest["input_ids"] if rest.get("input_ids") is not None else rest["inputs_embeds"]
+    start = forward(**first).last_hidden_state
+    cache.reorder_cache(torch.zeros(len(tokens), dtype=torch.long, device=tokens.device))
+    outputs = forward(**rest)
+    fields = {**outputs, "last_hidden_state": torch.cat([start.expand(len(tokens), -1, -1), outputs[0]], 1)}
+    wants_cache = getattr(backbone.config, "use_cache", False) if named.get("use_cache") is None else named["use_cache"]
+    return type(outputs)(**{key: value for key, value in fields.items() if wants_cache or key not in CACHE_NAMES})
+
+
+def cache_name_of(model: torch.nn.Module) -> str:
+    parameters = inspect.signature(type(model).forward).parameters
+    return next((each for each in CACHE_NAMES if each in parameters), CACHE_NAMES[0])

@@ -1,10 +1,11 @@
 """Evaluation with the savings: a loss weighted by targets, and metrics that need no full logits for an argmax."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -13,9 +14,15 @@ from transformers import Trainer
 
 from ..checks.guard import Guard
 from ..checks.schedule import regrouped
+from ..config import format_bytes
 from ..core import IGNORE, Counted, MicroBatch
+from ..data.peek import lengths_of_rows
 from ..loss.lazy import materialize
+from ..memory.footprint import budget_of
+from ..modules.parts import text_config
 from ..planning.sequences import Batch, batch_shape, real_tokens, to_host
+from ..probes.cost import run_footprint
+from ..utils import system
 from ..utils.distributed import gather
 from ..utils.patch import swap
 from .contract import lazy_smoothing
@@ -24,6 +31,45 @@ from .run import Run
 
 Prediction = tuple[Any, Any, Any]  # loss, logits, labels
 StockStep = Callable[[Any], Prediction]
+
+
+def _room_beside_the_model(run: Run) -> float:
+    """Evaluation holds no gradients."""
+    models = [each.model for each in run.savings.each_model()]
+    fixed = (
+        run.planner.budget.fixed
+        if run.planner.is_measured
+        else run_footprint(models, run.context, run.planner.tiers, 1)
+    )
+    return budget_of(run.context) - fixed.total + fixed.gradients
+
+
+def require_room_for_metrics(run: Run, trainer: Trainer) -> None:
+    """Trainer gathers all the logits for `compute_metrics`, long after the start. All ranks call this together."""
+    args, device = trainer.args, run.context.device
+    wants_logits = trainer.compute_metrics is not None and trainer.preprocess_logits_for_metrics is None
+    is_stock = not any(map(run.contract.overrides, ("prediction_step", "evaluation_loop", "evaluate")))
+    if run.known.steps or run.context.is_trial or not (wants_logits and is_stock) or args.prediction_loss_only:
+        return
+    datasets = trainer.eval_dataset.values() if isinstance(trainer.eval_dataset, dict) else [trainer.eval_dataset]
+    batch, most = args.eval_batch_size * args.world_size, 0
+    for lengths in filter(None, map(lengths_of_rows, datasets)):
+        rows = len(lengths)
+        if args.batch_eval_metrics:
+            rows = min(rows, batch)
+        elif args.eval_accumulation_steps and system.has_own_allocator(device):
+            rows = min(rows, batch * args.eval_accumulation_steps)
+        itemsize = 4 if run.context.autocast else run.evidence.dtype.itemsize
+        copies = 2 if args.eval_do_concat_batches and rows > batch else 1
+        width = max(lengths) if copies == 2 else sum(lengths) // len(lengths)
+        most = max(most, copies * rows * width * run.known.capabilities.vocab * itemsize)
+    room = _room_beside_the_model(run)
+    if any(gather([most > room > 0], device)[0]):
+        raise ValueError(
+            f"For compute_metrics, Trainer would gather {format_bytes(most)} of logits, and only "
+            f"{format_bytes(max(room, 0))} are free. "
+            "Pass preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1)."
+        )
 
 
 class Evaluation:
@@ -114,13 +160,22 @@ class Evaluation:
         )
         (host,) = to_host([kept])
         batcher.check_labels([host])
-        pack = replace(batcher.whole(kept, host), reads_padding=True)
+        pack = replace(batcher.whole(kept, host), reads_padding=True, may_cache=self._has_room_for_a_cache(kept))
         objective.begin()
         with self._as_the_loss(guard, pack):
             loss, logits, labels = self._predict(guard, stock, pack)
         objective.finish([real_tokens(host)], training=False)
         self.sums.append((loss.detach() * pack.targets if pack.targets else torch.zeros_like(loss), pack.targets))
         return loss, logits, labels
+
+    @cached_property
+    def _room(self) -> float:
+        return _room_beside_the_model(self.run)
+
+    def _has_room_for_a_cache(self, batch: Batch) -> bool:
+        config = text_config(self.trainer.model)
+        per_token = 2 * getattr(config, "num_hidden_layers", math.inf) * getattr(config, "hidden_size", math.inf)
+        return batch_shape(batch).tokens * per_token * self.run.evidence.dtype.itemsize <= self._room / 2
 
     @contextmanager
     def _as_the_loss(self, guard: Guard, pack: Counted) -> Iterator[None]:

@@ -34,6 +34,7 @@ from ..saving import Record
 from ..utils.distributed import world_size
 from ..utils.patch import swap
 from .contract import lazy_smoothing
+from .evaluation import require_room_for_metrics
 from .keeping import Keeping, generating
 from .retry import History, LossScale, Retry
 from .run import Run
@@ -249,6 +250,7 @@ class Step:
         if not self.given:
             self.run.evidence.update(self.forecast)
             require_room_for_dataset(self.run, self.place.trainer)
+            require_room_for_metrics(self.run, self.place.trainer)
             self.guard = Guard(self.run.known)
         self.given.append(Given(self._generated(batch) if self.run.contract.generates else batch, count))
         if self._is_token_mean() and not is_last:
