@@ -226,6 +226,7 @@ class MemoryPolicy:
     offload: bool = False
     tile: int | None = None  # tokens in a slice
     chunk: int | None = None  # tokens in a chunk of the loss; None builds the full logits
+    keeps_attention: bool = False  # a checkpointed layer also keeps the output of its attention
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -284,6 +285,7 @@ class Regrouped(Counted):
     sequences: int
     layout: Layout | None = None
     sharing: Sharing | None = None
+    ids: list[np.ndarray] | None = None  # of each sequence, if a trunk supplies some. `shape` then leaves those out
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

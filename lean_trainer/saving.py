@@ -60,6 +60,7 @@ class Counts:
     experts: set[int] = field(default_factory=set)
 
     checkpointed_layers: set[int] = field(default_factory=set)
+    layers_with_kept_attention: set[int] = field(default_factory=set)
     tiles: set[int] = field(default_factory=set)  # the tokens in a slice
     offloaded_bytes: int = 0
     streamed_bytes: int = 0

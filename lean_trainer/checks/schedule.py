@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..core import Counted, CountedMicroBatch, Pack, Regrouped, Shape
+from ..core import Counted, CountedMicroBatch, Pack, PackLimits, Regrouped, Shape
 from ..memory.layer_scope import Layers
 from ..modules.parts import find_head, precision_of
 from ..modules.trial import trial_ids
@@ -17,15 +18,18 @@ from ..ops.tensors import upload
 from ..plan import counted
 from ..planning.policy import Sizing, pack_tokens
 from ..planning.sequences import Batch, HostBatch, TokenSequence, batch_shape, target_mask, to_host
+from ..planning.trunks import Calls
 from ..probes.unpadding import agree
 from ..runner.batcher import GlobalBatch
 from ..runner.unpad import Opening
 from ..saving import DIFFERS_AT_REAL_SIZE, Decision, switched_off
+from ..sequence.trunk import Tree
 from ..utils.distributed import all_agree, gather
 from .audit import audit
 from .knowledge import Knowledge
 
 _BUCKETS = 251
+ChooseTrunk = Callable[[Calls], Tree | None]  # for the sequences of these packs. It also sets the trunk's room aside
 
 
 class Evidence:
@@ -98,10 +102,12 @@ class Evidence:
         }
 
 
-def regrouped(known: Knowledge, batches: Sequence[Batch], training: bool) -> GlobalBatch:
+def regrouped(
+    known: Knowledge, batches: Sequence[Batch], training: bool, choose_trunk: ChooseTrunk | None = None
+) -> GlobalBatch:
     """All ranks call this together."""
     hosts, origin, context = to_host(batches), known.watcher.origin, known.context
-    global_batch = _planned(known, batches, hosts, training)
+    global_batch = _planned(known, batches, hosts, training, None if origin.foreign else choose_trunk)
     if not (origin.foreign and context.config.audit):
         return global_batch
     wholes, packs = list(map(known.batcher().whole, batches, hosts)), global_batch.packs
@@ -116,7 +122,13 @@ def regrouped(known: Knowledge, batches: Sequence[Batch], training: bool) -> Glo
     return _planned(known, batches, hosts, training)
 
 
-def _planned(known: Knowledge, batches: Sequence[Batch], hosts: Sequence[HostBatch], training: bool) -> GlobalBatch:
+def _planned(
+    known: Knowledge,
+    batches: Sequence[Batch],
+    hosts: Sequence[HostBatch],
+    training: bool,
+    choose_trunk: ChooseTrunk | None = None,
+) -> GlobalBatch:
     batcher, planner, context = known.batcher(), known.planner, known.context
     parts, stock = batcher.take_apart(batches, hosts), max(map(batch_shape, batches))
     if not training:
@@ -126,7 +138,13 @@ def _planned(known: Knowledge, batches: Sequence[Batch], hosts: Sequence[HostBat
     if parts.sequences:
         wanted = Shape.of_pack(planner.budget.sizing.wanted(stock), parts.longest)
         planner.make_room([Shape.of(1, parts.longest)], [wanted])
-    return batcher.global_batch(parts, planner.budget.limits(parts.longest, stock))
+
+    def find_trunk(calls: Calls) -> tuple[Tree, PackLimits] | None:
+        if choose_trunk is None or (tree := choose_trunk(calls)) is None:
+            return None
+        return tree, planner.budget.without(planner.kept_bytes).limits(parts.longest, stock)
+
+    return replace(batcher, find_trunk=find_trunk).global_batch(parts, planner.budget.limits(parts.longest, stock))
 
 
 def _sizes(packs: Sequence[Counted]) -> list[int]:

@@ -34,6 +34,7 @@ from ..utils.patch import swap
 from ..utils.system import HeapWatch
 from .activations import SMALLEST_WORTH_MOVING, Offloader, choose_store
 from .footprint import budget_of
+from .kept_attention import KeptAttention
 from .tiling import Tiler
 
 Checkpoint = Callable[..., object]  # as transformers calls it: with a layer's function, and then its arguments
@@ -174,6 +175,7 @@ class _LayerRun:
         self.function, self.call, self.is_on_the_host = function, call, is_on_the_host
         self.layout = running()
         self.reading = call.scope.snapshots[call.index].read() if call.scope.snapshots else None
+        self.attention = KeptAttention() if call.policy.keeps_attention else None
         self.has_run = False
 
     def __call__(self, *args: object, **kwargs: object) -> object:
@@ -187,6 +189,9 @@ class _LayerRun:
                 stack.enter_context(scope.snapshots[index].as_at(self.reading))
             if self.has_run and self.layout is not None:
                 stack.enter_context(self.layout.again())
+            if self.attention is not None:
+                stack.enter_context(self.attention.replaying() if self.has_run else self.attention.recording())
+                scope.counts.layers_with_kept_attention.add(index)
             self.has_run = True
             if scope.tiler is not None and tile:
                 stack.enter_context(scope.tiler.installed([index], tile, scope.counts))
@@ -219,6 +224,8 @@ class Checkpointing(Saving):
 
     def describe(self, counts: Counts) -> str:
         text = f"{len(counts.checkpointed_layers)} of {len(self.layers.all)} layers checkpointed"
+        if counts.layers_with_kept_attention:
+            text += ", which keep their attention's output on long sequences"
         if self.layers.options().get("use_reentrant"):
             text += " (use_reentrant=True was replaced)"
         return text

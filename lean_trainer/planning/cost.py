@@ -107,6 +107,8 @@ class Cost:
         chosen = set(policy.layers)
         waiting = [self.layers[index].boundary * shape.tokens for index in chosen]
         kept = self.outside.at(shape) + sum(sorted(waiting)[-2:] if policy.offload else waiting)
+        if policy.keeps_attention:  # the heads together may be twice as wide as the layer's input
+            kept += 2 * sum(waiting)
         below = in_backward = 0.0
         for (layer, is_chosen), alike in groupby((layer, index in chosen) for index, layer in enumerate(self.layers)):
             held, temporary = layer.working(shape, policy.tile if is_chosen else None)

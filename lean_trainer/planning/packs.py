@@ -33,6 +33,7 @@ class Span:
     key: np.ndarray | None = None  # for each token, what must be equal for it to be shared; None shares nothing
     ahead: np.ndarray | None = None  # for each token, how many later ones it sees, as within an image
     micro_batch: int | None = None  # the sequences of one stay together, for the sake of their router loss
+    kept: int = 0  # of its first tokens, which a trunk supplies
 
 
 @dataclass(frozen=True)
@@ -142,10 +143,21 @@ def _packed(spans: Sequence[Span], limits: PackLimits, rules: Rules) -> list[Pla
     usual, to_share = (int(min(limit, rules.longest_pack)) for limit in limits[:2])
     order, depths = _tree(spans, list(range(len(spans))))
     limits = PackLimits(usual, to_share, limits.key_weight * any(depths))
-    packs = []
-    for pack in pack_tree([spans[index].length for index in order], depths, limits):
-        packs.append(arranged(spans, [order[place] for place, _ in pack], [depth for _, depth in pack], rules))
+    packs, kept = [], [spans[index].kept for index in order]
+    for pack in pack_tree([spans[index].length for index in order], depths, limits, kept):
+        members = [order[place] for place, _ in pack]
+        if any(kept):
+            packs.append(_behind_a_trunk(spans, members))
+        else:
+            packs.append(arranged(spans, members, [depth for _, depth in pack], rules))
     return packs
+
+
+def _behind_a_trunk(spans: Sequence[Span], members: list[int]) -> Planned:
+    """Its tokens are those that it computes itself."""
+    members, depths = _tree(spans, members)
+    own = [spans[index].length - max(depth, spans[index].kept) for index, depth in zip(members, depths, strict=True)]
+    return Planned(members, depths, sum(own))
 
 
 def _whole_micro_batches(spans: Sequence[Span], limits: PackLimits, rules: Rules) -> list[Planned]:
@@ -221,19 +233,23 @@ def group_by_length(lengths: Sequence[int], limit: int, overhead: float = 0) -> 
     return groups
 
 
-def pack_tree(lengths: Sequence[int], depths: Sequence[int], limits: PackLimits) -> list[list[tuple[int, int]]]:
+def pack_tree(
+    lengths: Sequence[int], depths: Sequence[int], limits: PackLimits, kept: Sequence[int] = ()
+) -> list[list[tuple[int, int]]]:
     """Packs for sorted sequences that each share `depths[i]` tokens with the one before. A size is distinct tokens.
 
-    Each pack lists its sequences, with the number of tokens that each shares in that pack.
+    Each pack lists its sequences, with the number of tokens that each shares in that pack. A sequence's `kept`
+    tokens are in no pack's size.
     """
     subtrees: list[list[tuple[int, int]]] = []
     sizes: list[float] = []
     for index, (length, depth) in enumerate(zip(lengths, depths, strict=True)):
+        free = kept[index] if kept else 0
         added = length - depth + limits.key_weight * length * (length > depth)
-        is_cheap = bool(sizes) and depth <= _CHEAP_CUT * sizes[-1]
-        if not depth or (added and sizes[-1] + added > (limits.usual if is_cheap else limits.to_share)):
+        is_cheap = bool(sizes) and depth - free <= _CHEAP_CUT * sizes[-1]
+        if depth <= free or (added and sizes[-1] + added > (limits.usual if is_cheap else limits.to_share)):
             subtrees.append([(index, 0)])
-            sizes.append(length * (1 + limits.key_weight))
+            sizes.append(length * (1 + limits.key_weight) - free)
         else:
             subtrees[-1].append((index, depth))
             sizes[-1] += added

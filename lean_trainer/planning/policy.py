@@ -9,6 +9,7 @@ The size of a pack
     model gets smaller packs than a small one.
 """
 
+import copy
 import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -34,6 +35,7 @@ _WORK_ON_AN_A100 = 3.3e11
 _BANDWIDTH_OF_AN_A100 = 1.555e12
 HEADROOM = 1.1  # for what an allocator cannot reuse, and what a kernel allocates for itself
 _AFTER_FAILURE = 0.6
+LONG_ENOUGH_TO_KEEP_ATTENTION = 8192  # tokens
 _SAFE_SHARE = 0.5  # of the room, which a pack may take where it would otherwise be no larger than a micro-batch
 
 
@@ -146,6 +148,12 @@ class Budget:
         self.room += (self.fixed.total - fixed.total) / HEADROOM
         self.fixed = fixed
 
+    def without(self, held: float) -> "Budget":
+        """What is left while these bytes are held."""
+        rest = copy.copy(self)
+        rest.room -= held
+        return rest
+
     def fits(self, shape: Shape, policy: MemoryPolicy, room: float | None = None) -> bool:
         return self.cost.peak(shape, policy) <= (self.room if room is None else room)
 
@@ -187,6 +195,19 @@ class Budget:
             return usual
         fitting = (each for each in self.choices.ladder(shape, self.cost) if self.fits(shape, each, room))
         return next(fitting, None) or self.leanest(shape)
+
+    def choose_for_pack(self, shape: Shape, is_given: bool) -> MemoryPolicy:
+        """On long sequences attention is much of a recompute, so its output is kept where there is room.
+
+        That is the room of a budget that `is_given`, and otherwise the stock peak.
+        """
+        policy = self.choose(shape)
+        if not policy.layers or shape.longest < LONG_ENOUGH_TO_KEEP_ATTENTION:
+            return policy
+        room = self.room if is_given else min(self.stock_peak / HEADROOM, _SAFE_SHARE * self.room)
+        rungs = self.choices.ladder(shape, self.cost) if is_given else [policy]
+        keeping = (replace(each, keeps_attention=True) for each in rungs)
+        return next((each for each in keeping if self.fits(shape, each, room)), policy)
 
     def beside_a_trunk(self, shape: Shape) -> float:
         """Its keys and values with their sums, and two copies of the parameters' gradients in the last backward."""

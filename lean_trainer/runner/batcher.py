@@ -52,13 +52,20 @@ from ..planning.sequences import (
     split_batch,
     target_mask,
 )
+from ..planning.trunks import Calls
 from ..probes.backbone import Probe
 from ..saving import Counts, Decision, Idle, Record, Saving, Switch, first_reason, switched_off
 from ..sequence.attention import LayoutAttention, describe_attention
 from ..sequence.layout import lay_out, most_sharing, upload_with
+from ..sequence.trunk import Tree
 from ..utils.distributed import gather
 
 NEFTUNE = "NEFTune's noise depends on the batch's width; unset neftune_noise_alpha to turn this on"
+
+
+# From the sequences of each pack, to the trunk that they are worth and the limits of the packs behind it.
+FindTrunk = Callable[[Calls], tuple[Tree, PackLimits] | None]
+_BEARABLE_REPEATS = 0.1  # of the packs' tokens
 
 
 @dataclass(frozen=True)
@@ -95,6 +102,7 @@ class Batcher:
     context: RunContext
     keep_whole: str | None = None
     no_sharing: str | None = None
+    find_trunk: FindTrunk | None = None
 
     def global_batch(self, parts: TakenApart, limits: PackLimits) -> GlobalBatch:
         """All ranks get as many packs, and at least one: none may skip a collective."""
@@ -179,8 +187,24 @@ class Batcher:
         found = self.capabilities
         # A model that counts its positions from the pad token's id also skips that token when it counts.
         skips_pads = found.first_position and any(found.pad_id in each.ids for each in sequences)
-        plan = plan_packs(list(map(self._span, sequences)), limits, self._rules(not skips_pads))
+        spans, rules = list(map(self._span, sequences)), self._rules(not skips_pads)
+        plan = plan_packs(spans, limits, rules)
+        if rules.may_pack and (trunk := self._trunk(sequences, plan)):
+            tree, limits = trunk
+            spans = [replace(span, kept=len(tree.match(each.ids))) for span, each in zip(spans, sequences, strict=True)]
+            plan = plan_packs(spans, limits, rules)
         return [self._built(sequences, each) for each in sorted(plan, key=lambda each: -each.tokens)]
+
+    def _trunk(self, sequences: list[TokenSequence], plan: list[Planned]) -> tuple[Tree, PackLimits] | None:
+        """For a tree that does not fit in one pack, if the packs would compute much of it again."""
+        found = self.capabilities
+        is_plain = not (found.router_loss or found.first_position or any(each.start for each in sequences))
+        if self.find_trunk is None or self.no_sharing or not is_plain or len(plan) < 2:
+            return None
+        tokens = sum(each.tokens for each in plan)
+        if tokens - Tree([each.ids for each in sequences]).layout.tokens <= _BEARABLE_REPEATS * tokens:
+            return None
+        return self.find_trunk([[sequences[index].ids for index in each.members] for each in plan])
 
     def _rules(self, may_pack: bool) -> Rules:
         return Rules.of(self.capabilities, self.probe.attention, self.context.device, may_pack)
@@ -204,7 +228,9 @@ class Batcher:
         inputs = upload_with(layout, inputs, device)
         sharing = Sharing(inputs.pop("scored"), inputs.pop("repeats")) if "scored" in inputs else None
         shape = attention.shape_of(layout, device, len(sharing.scored) if sharing else 0)
-        return replace(self._pack(inputs, shape, sequences, layout), sharing=sharing)
+        ids = [each.ids for each in sequences] if planned.tokens < layout.tokens else None
+        pack = self._pack(inputs, shape._replace(tokens=planned.tokens), sequences, layout)
+        return replace(pack, sharing=sharing, ids=ids)
 
     def padded_pack(self, sequences: list[TokenSequence]) -> Regrouped:
         inputs = padded(sequences, self.capabilities.pad_id)
@@ -312,7 +338,7 @@ class SharePrefixes(Saving):
         if not isinstance(pack, Regrouped) or pack.layout is None:
             return nullcontext()
         record.most_summed = max(record.most_summed, most_sharing(pack.layout))
-        record.counts.shared_positions += sum(map(len, pack.layout.paths)) - pack.layout.tokens
+        record.counts.shared_positions += sum(map(len, pack.layout.paths)) - pack.shape.tokens
         if pack.sharing is None or self.head is None:
             return nullcontext()
         return scoring(self.head, pack.sharing.scored)

@@ -186,8 +186,9 @@ class Planner:
         late = [self.is_priced_late(pack) for pack in packs]
         self.make_room([pack.shape for pack in packs])
         self.require_room([pack.shape for pack, is_late in zip(packs, late, strict=True) if not is_late])
+        budget, is_given = self.budget.without(self.kept_bytes), self.context.config.memory_budget is not None
         policies = [
-            self.budget.usual(pack.shape) if is_late else self.budget.choose(pack.shape)
+            self.budget.usual(pack.shape) if is_late else budget.choose_for_pack(pack.shape, is_given)
             for pack, is_late in zip(packs, late, strict=True)
         ]
         if self.tiers.streamer is not None and not self.context.is_trial:
@@ -197,7 +198,7 @@ class Planner:
     def _keep_layers(self, packs: Sequence[Pack], policies: Sequence[MemoryPolicy], is_priced: bool) -> None:
         """Streamed layers stay on the device as far as the step leaves room."""
         cost, shapes = self.budget.cost, [pack.shape for pack in packs]
-        spare = max(0, self.budget.room - max(map(cost.peak, shapes, policies)))
+        spare = max(0, self.budget.room - self.kept_bytes - max(map(cost.peak, shapes, policies)))
         share = _SHARE_FOR_LAYERS if is_priced else _SHARE_FOR_LAYERS / 2
         self.tiers.keep(share * spare, max(map(cost.offloaded, shapes, policies)))
 

@@ -17,10 +17,9 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from .. import compat
-from ..core import Shape
+from ..core import MemoryPolicy
 from ..modules.parts import configs
 from ..ops.twins import Watch
-from ..planning.trunks import Calls, plan_trunk
 from ..sequence.trunk import Backward, Tree, Trunk
 from ..utils import system
 from ..utils.patch import swap
@@ -31,17 +30,18 @@ _NOT_OF_THE_RESULT = {"gradient_checkpointing", "use_cache", compat.ATTENTION_NA
 
 
 class KeptPrefixes:
-    """`expected` gives the calls that are to come, and is asked when the first of them is made."""
+    """`plan` gives the tree for the calls that are to come, and is asked when the first of them is made."""
 
-    def __init__(self, expected: Callable[[], Calls], overhead: int, fits: Callable[[Shape], bool]) -> None:
-        self.expected, self.overhead, self.fits = expected, overhead, fits
+    def __init__(self, plan: Callable[[], Tree | None]) -> None:
+        self.plan = plan
+        self.policy: MemoryPolicy | None = None  # of the trunk, if its room was set aside before the packs were planned
         self.states: list[tuple[object, Trunk | None]] = []
         self.sequences = 0  # that have added to the trunks' gradients
         self.is_stale = False  # a weight has changed, so the trunks serve no further call
 
     @cached_property
     def tree(self) -> Tree | None:
-        return plan_trunk(self.expected(), self.overhead, self.fits)
+        return self.plan()
 
     @property
     def trunks(self) -> list[Trunk]:

@@ -10,11 +10,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import nn
 
 from .. import compat
-from ..core import Capabilities, MicroBatch, Pack, Routed, RunContext, Shape
+from ..core import Capabilities, Layout, MicroBatch, Pack, Regrouped, Routed, RunContext, Shape
 from ..layers.experts import FusedExperts
 from ..layers.forwards import installed
 from ..layers.fused import FusedLayers
@@ -25,8 +26,11 @@ from ..memory.layer_scope import Checkpointing, Offload, Remedies, Tiling
 from ..modules.forwards import own_forward, swap_forward
 from ..modules.parts import ends_in_slices, keep_4bit_trainable, without_peft
 from ..ops.twins import Unwatched
+from ..planning.sequences import PACKING_KEYS
 from ..saving import FUSED_IN_LAYERS, Decision, Record, Saving
+from ..sequence.layout import upload_with
 from ..sequence.mixers import MixerLayers
+from ..sequence.trunk import Tree, Trunk
 from ..utils.patch import swap
 from .batcher import Regroup, SharePrefixes
 from .planner import Planner, PricedCall
@@ -242,6 +246,8 @@ class Runner:
             outputs = forward(*args, **kwargs | ASKING_FOR_ROUTER_LOGITS)
             pack.router_logits[:] = outputs.get("router_logits") or ()
             return with_router_logits(outputs, None)
+        if isinstance(pack, Regrouped) and pack.ids is not None and kwargs.get("input_ids") is not None:
+            return self._behind_trunk(pack, kwargs)
         if self.planner is not None and self.scope is not None and self.planner.is_priced_late(pack):
             forward = partial(self.planner.priced_forward, PricedCall(forward, pack, self.scope, self.has_stock_layers))
         if not isinstance(pack, MicroBatch) or self.opening is None:
@@ -267,8 +273,32 @@ class Runner:
     def _trunk_forward(self, shape: Shape, /, **inputs: object) -> object:
         if self.planner is None or self.scope is None or not torch.is_grad_enabled():
             return self.__wrapped__(**inputs)
-        with self.scope.following(self.planner.keep(shape)):
+        planned = None if self.prefixes is None else self.prefixes.policy
+        with self.scope.following(planned or self.planner.keep(shape)):
             return self.__wrapped__(**inputs)
+
+    def _behind_trunk(self, pack: Regrouped, named: dict[str, Any]) -> object:
+        """The first pack that needs the trunk computes it."""
+        prefixes, record, device = self.prefixes, self.record, self.savings.context.device
+        assert prefixes is not None and pack.layout is not None and pack.ids is not None
+        attention = self.savings.regroup.attention
+        others = {name: value for name, value in named.items() if name not in PACKING_KEYS}
+
+        def on_layout(forward: Callable[..., Any], layout: Layout, ids: dict[str, np.ndarray]) -> Any:
+            with attention.running(layout, record):
+                return forward(**others | upload_with(layout, ids | attention.inputs(layout), device))
+
+        def build(tree: Tree) -> Trunk:
+            record.counts.computed_positions += tree.layout.tokens
+            return Trunk(tree, partial(on_layout, partial(self._trunk_forward, pack.shape)), device)
+
+        if (trunk := prefixes.trunk_for(None, build)) is None:
+            return self.__wrapped__(**named)
+        outputs, kept = trunk.run(partial(on_layout, self.__wrapped__), pack.layout, pack.ids)
+        record.counts.kept_positions += kept
+        prefixes.sequences += pack.sequences
+        record.most_summed = max(record.most_summed, prefixes.sequences)
+        return outputs
 
 
 class Savings:

@@ -1,4 +1,4 @@
-"""Keeping prefixes from one micro-batch of a step to the next, under an objective that keeps its own batches.
+"""Keeping prefixes from one pack of a step to the next: between micro-batches, or where a tree exceeds a pack.
 
 Between the micro-batches, the parameters' gradients lack the kept prefixes' part. So nothing is kept if any code could
 read them there, or change the model.
@@ -15,44 +15,49 @@ from transformers import TrainerCallback
 from .. import compat
 from ..modules.forwards import own_forward, swap_forward
 from ..modules.parts import without_peft
+from ..ops.tensors import autocast
 from ..planning.packs import Rules
-from ..planning.trunks import Calls, expected_calls
+from ..planning.trunks import Calls, expected_calls, plan_trunk
 from ..runner.prefixes import KeptPrefixes
 from ..runner.runner import Runner
 from ..saving import first_reason
 from ..sequence.decoding import UnfinishedRows
+from ..sequence.trunk import Tree
 from .contract import AroundSampling
 from .run import Run
 
 
+def why_no_trunk(run: Run, model: nn.Module) -> str | None:
+    """Why no gradient may wait for the step's last backward. `model` is as Trainer calls it."""
+    context = run.context
+    trained = [weight for weight in run.contract.trainer.model.parameters() if weight.requires_grad]
+    return compat.why_lost(compat.KEPT_PREFIXES) or first_reason(
+        (context.sharding or not context.may_discard_gradients, "the engine takes each micro-batch's gradient"),
+        (getattr(model, "static_graph", False), "DDP's graph is static"),
+        (any(map(compat.tensor_hooks, trained)) or any(map(compat.gradient_hooks, trained)), "a gradient has a hook"),
+    )
+
+
 def why_not_kept(run: Run, model: nn.Module) -> str | None:
-    """`model` is as Trainer calls it."""
+    """Why nothing may last from one of Trainer's calls to the next."""
     context, trainer = run.context, run.contract.trainer
-    if why := compat.why_lost(compat.KEPT_PREFIXES):
-        return why
     owners = [*run.contract.owners("training_step"), *run.contract.owners(compat.PREPARE_INPUTS)]
     is_users = [
         not each.__module__.startswith("trl.") if isinstance(each, type) else not context.is_trial for each in owners
     ]
     hooks = [getattr(each.on_substep_end, "__func__", None) for each in trainer.callback_handler.callbacks]
-    trained = [weight for weight in trainer.model.parameters() if weight.requires_grad]
+    has_callback = any(each is not TrainerCallback.on_substep_end for each in hooks)
     is_rough = run.evidence.dtype.itemsize == 2
-    return first_reason(
-        (context.sharding or not context.may_discard_gradients, "the engine takes each micro-batch's gradient"),
-        (getattr(model, "static_graph", False), "DDP's graph is static"),
+    return why_no_trunk(run, model) or first_reason(
         (is_rough and run.contract.has_precomputed_reference(), "the precomputed reference would round differently"),
         (any(is_users), "your own code runs between the micro-batches"),
-        (
-            any(each is not TrainerCallback.on_substep_end for each in hooks),
-            "a callback runs between the micro-batches",
-        ),
-        (any(map(compat.tensor_hooks, trained)) or any(map(compat.gradient_hooks, trained)), "a gradient has a hook"),
+        (has_callback, "a callback runs between the micro-batches"),
     )
 
 
-def prefixes_for(run: Run, expected: Callable[[], Calls]) -> KeptPrefixes:
+def tree_for(run: Run, calls: Calls) -> Tree | None:
     overhead = Rules(on_a_cpu=run.context.device.type == "cpu").tokens_for_a_call
-    return KeptPrefixes(expected, overhead, run.planner.may_keep)
+    return plan_trunk(calls, overhead, run.planner.may_keep)
 
 
 class Keeping:
@@ -67,22 +72,41 @@ class Keeping:
     def obstacle(self) -> str | None:
         return why_not_kept(self.run, self.model)
 
-    @contextmanager
-    def micro_batch(self, runner: Runner, ahead: Sequence[object]) -> Iterator[None]:
+    def micro_batch(self, runner: Runner, ahead: Sequence[object]) -> AbstractContextManager[None]:
         """`ahead` is this micro-batch and those that are known to follow it in the step."""
-        self.is_last = len(ahead) < 2
-        if self.prefixes is None and not self.is_last:
+        if self.prefixes is None and len(ahead) > 1:
             if self.obstacle:
                 runner.record.counts.why_not_kept.add(self.obstacle)
             else:
-                self.prefixes = prefixes_for(self.run, partial(expected_calls, ahead))
+                self.prefixes = KeptPrefixes(lambda: tree_for(self.run, expected_calls(ahead)))
+        return self.pack(runner, is_last=len(ahead) < 2)
+
+    def choose_trunk(self, calls: Calls) -> Tree | None:
+        """For the packs of a regrouped global batch. It sets the trunk's room aside."""
+        run, savings = self.run, self.run.savings.policy
+        if why_no_trunk(run, self.model) or savings.unpad.backbone is None or savings.unpad.wrapper.module is not None:
+            return None
+        if (tree := tree_for(run, calls)) is None:
+            return None
+        with savings.in_every_check(), autocast(run.context.device, run.context.autocast):
+            probe = savings.unpad.checks.probed(partial(own_forward(savings.unpad.backbone), use_cache=False))
+            if probe.found.no_sharing or not probe.keeps_prefixes():
+                return None
+        self.prefixes = KeptPrefixes(lambda: tree)
+        self.prefixes.policy = run.planner.keep(probe.attention.shape_of(tree.layout, run.context.device))
+        return tree
+
+    @contextmanager
+    def pack(self, runner: Runner, is_last: bool) -> Iterator[None]:
+        """Around a pack's forward and backward."""
+        self.is_last = is_last
         try:
             with runner.keeping(self.prefixes):
                 yield
         except BaseException:
             self.release()
             raise
-        if self.is_last:
+        if is_last:
             self.release()
         elif self.prefixes is not None and self.prefixes.is_stale:
             self.prefixes.release()
@@ -103,7 +127,7 @@ class Keeping:
 def generating(run: Run, runner: Runner) -> Iterator[AroundSampling]:
     """While a trainer samples completions and scores them: finished rows are dropped, and the prompts are kept."""
     prompts: list[Sequence[np.ndarray]] = []
-    prefixes, savings = prefixes_for(run, lambda: prompts), run.savings.policy
+    prefixes, savings = KeptPrefixes(lambda: tree_for(run, prompts)), run.savings.policy
 
     def around_sampling(groups: Calls, stops: Sequence[int]) -> AbstractContextManager[object]:
         if not prompts:  # later turns follow a tool's result

@@ -68,9 +68,9 @@ class Place:
 
 
 class TokenMeanWork:
-    def __init__(self, place: Place, guard: Guard, batches: Sequence[Batch]) -> None:
-        self.place, self.guard, self.run = place, guard, place.run
-        self.global_batch = regrouped(self.run.known, batches, training=True)
+    def __init__(self, place: Place, guard: Guard, batches: Sequence[Batch], keeping: Keeping) -> None:
+        self.place, self.guard, self.run, self.keeping = place, guard, place.run, keeping
+        self.global_batch = regrouped(self.run.known, batches, training=True, choose_trunk=keeping.choose_trunk)
         self.packs: Sequence[Pack] = self.global_batch.packs
         self.record = self.global_batch.record
         self.micro_batches = len(batches)
@@ -79,14 +79,16 @@ class TokenMeanWork:
     def forward_and_backward(self, pack: Pack, index: int) -> Tensor:
         assert isinstance(pack, Counted)
         trainer, contract = self.place.trainer, self.run.contract
-        with self.place.history.recording(), self.guard.running(pack), contract.around_pack():
+        keeping = self.keeping.pack(self.guard.runner, is_last=index == len(self.packs) - 1)
+        with self.place.history.recording(), self.guard.running(pack), keeping, contract.around_pack():
             if callable(getattr(trainer.optimizer, "train", None)):  # a schedule-free optimizer
                 trainer.optimizer.train()
             prepared = replace(pack, inputs=contract.prepare(pack.inputs))
             with trainer.compute_loss_context_manager():
                 loss = self.guard.token_mean(self.place.model, prepared)[0]
             self.place.history.has_gradients = True
-            trainer.accelerator.backward(loss, **({"scale_wrt_gas": False} if trainer.is_deepspeed_enabled else {}))
+            options = {"scale_wrt_gas": False} if trainer.is_deepspeed_enabled else {}
+            self.keeping.backward(partial(trainer.accelerator.backward, **options), loss)
         return loss.detach().to(self.run.context.device)
 
     def finish(self) -> Tally:
@@ -289,7 +291,7 @@ class Step:
     def _work(self) -> TokenMeanWork | UsersWork:
         self.guard.may_repeat = self._may_repeat() and self.run.context.may_discard_gradients
         if self._is_token_mean():
-            return TokenMeanWork(self.place, self.guard, self.forecast)
+            return TokenMeanWork(self.place, self.guard, self.forecast, self.keeping)
         later = self.forecast[len(self.given) :] if self.is_as_forecast else []
         return UsersWork(self.place, self.guard, self.given, self.done, later, self.keeping)
 

@@ -12,18 +12,24 @@ from torch.nn import Parameter
 from transformers import Trainer, TrainerCallback
 
 from lean_trainer import LeanTrainer, load_model
+from lean_trainer.memory.footprint import footprint
 from lean_trainer.planning.trunks import plan_trunk
 from lean_trainer.sequence.trunk import Trunk
 
 from ..helpers import (
+    Allocations,
     arguments,
     assert_same,
+    assert_step_matches,
     collate,
     collator_for,
     distinct,
     llama,
+    make_rows,
+    make_trainer,
     positions,
     pretrained,
+    reference,
     train,
     with_lora,
 )
@@ -31,6 +37,7 @@ from ..memory.test_planner import tensors_only  # noqa: F401
 from ..memory.test_weights import SIZES, budget
 from ..test_zoo import SHARES
 from ..zoo import POPULAR, tiny_model
+from .test_mixers import behind_one_prompt
 
 STEPS = 2
 
@@ -251,3 +258,41 @@ def test_nothing_is_kept_where_code_between_the_micro_batches_reads_the_gradient
     for model in models:
         model.model.layers[0].mlp.up_proj.weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
     assert compare(models[0], stock_model=models[1])[0].plan.counts.why_not_kept == {"a gradient has a hook"}
+
+
+LARGE_TREES = {
+    "lora": (lambda: with_lora(pretrained(llama(max_position_embeddings=1024))), None),
+    "checkpointed": (lambda: llama(max_position_embeddings=1024), {}),
+    "a window": (lambda: tiny_model("mistral", sliding_window=40, max_position_embeddings=1024), None),
+    "a hybrid": (lambda: tiny_model("lfm2", max_position_embeddings=1024), {}),
+}
+
+
+@pytest.mark.parametrize("name", LARGE_TREES)
+def test_a_tree_larger_than_a_pack_computes_its_trunk_once(name):
+    build, checkpointing = LARGE_TREES[name]
+    model, rows = build(), behind_one_prompt(24, 150) + make_rows([9, 30])
+    with positions(model) as seen:
+        options = {"args": arguments(2, 13, checkpointing=checkpointing), "lean": {"max_tokens_per_forward": 180}}
+        trainer = assert_step_matches(model, rows, tolerance=1e-4, **options)
+    assert trainer.plan.counts.computed_positions == sum(seen[1:]) <= 1.02 * distinct(rows)
+    assert len(seen) > 3 and max(seen[1:]) <= 180 and trainer.verify().ok
+
+
+def test_a_tree_larger_than_the_budget_keeps_to_it(tensors_only):  # noqa: F811
+    rows = [row | {"labels": row["input_ids"]} for row in make_rows([60] * 32)]
+    rows = [{key: [10 + at % 80 for at in range(400)] + values for key, values in row.items()} for row in rows]
+    model = with_lora(llama(num_hidden_layers=4, intermediate_size=512, max_position_embeddings=4096))
+    fixed = footprint(model, "sgd").total
+    trainer = make_trainer(model, rows, args=arguments(1, 32), lean={"memory_budget": fixed + (20 << 20)})
+    with Allocations() as made:
+        trainer.train()
+    assert_same(
+        trainer.kept.gradients,
+        reference(
+            with_lora(llama(num_hidden_layers=4, intermediate_size=512, max_position_embeddings=4096)), collate(rows)
+        )[1],
+        1e-4,
+    )
+    counts = trainer.plan.counts
+    assert counts.packs > 2 and counts.computed_positions <= 1.02 * distinct(rows) and made.peak <= 20 << 20
