@@ -130,6 +130,13 @@ class Branch(NamedTuple):
     depth: int
 
 
+class KeptState(NamedTuple):
+    """The place of a mixer's states in a trunk. They have a row for each cut of the tree, and not for each token."""
+
+    mixer: nn.Module
+    key: tuple[str, int]
+
+
 class Past(NamedTuple):
     """How a forward meets the tokens that are kept from one call to the next. The first field alone only records.
 
@@ -140,6 +147,9 @@ class Past(NamedTuple):
     whole: "Layout | None" = None  # the same sequences with nothing left out
     places: Tensor | None = None  # for each of its tokens, the flat index here
     own: Tensor | None = None  # those of its tokens that are computed
+    trunk: "Layout | None" = None
+    matched: Sequence[np.ndarray] = ()  # for each branch of `whole`, the trunk's tokens with which its path begins
+    states: Mapping[KeptState, Tensor] = {}
 
 
 @dataclass(frozen=True, eq=False)

@@ -25,7 +25,7 @@ from ..modules.trial import detached_twins, switch_off_dropout, trial
 from ..ops.agree import Bounds, compare, worst_of
 from ..planning.sequences import TokenSequence
 from ..sequence.layout import lay_out
-from ..sequence.mixer_plan import States, plan_mixer
+from ..sequence.mixer_plan import Costs, States, plan_mixer
 from ..sequence.mixers import Arguments, DevicePlan, Forward, accepted_by, boundaries, named_arguments, run_in_rows
 from ..sequence.prefill import CommonStart, Prefill, cache_name_of
 from ..utils.system import raise_machine_fault
@@ -99,7 +99,7 @@ class _MixerProbe:
 
     def _in_rows(self, named: Arguments, layout: Layout, with_states: bool) -> tuple[object, list[States]]:
         return run_in_rows(
-            self.mixer, self.forward, named, DevicePlan.of(plan_mixer(layout, 0, with_states), self.device)
+            self.mixer, self.forward, named, DevicePlan.of(plan_mixer(layout, Costs(0), with_states), self.device)
         )
 
     def _agrees(self, named: Arguments, output: object, layout: Layout) -> bool:

@@ -5,6 +5,13 @@ a few depths, its levels. A level's call runs every shared stretch between that 
 one length. Each sequence then finishes from its deepest level, padded on the right beside others of like length. So the
 number of calls does not grow with the sequences, and only shared stretches too short to repay a call are repeated.
 
+A trunk
+    Its levels lie where its prefixes end, and the states there are kept. A later call resumes each sequence from the
+    deepest of them that is on its path.
+
+Shapes on a card
+    The fused kernels are compiled for each number of rows, so that is rounded up to a power of two.
+
 The states
     The cache that a mixer is handed on the prefix tree. transformers' own cache copies states in place, so no gradient
     can pass through it. This one has the same methods, and only keeps the tensors.
@@ -41,37 +48,95 @@ class MixerPlan:
     calls: list[MixerCall]
     places: np.ndarray  # for each flat token, its place among the calls' outputs
 
+    @property
+    def ends(self) -> np.ndarray:
+        """For each row of the levels' calls, the token after which its state is taken."""
+        return np.concatenate([np.zeros(0, np.int64), *(call.tokens[:, -1] for call in self.calls if call.is_level)])
 
-def plan_mixer(layout: Layout, overhead: float, with_states: bool) -> MixerPlan:
-    """One more call has to save `overhead` tokens. Unless it is `with_states`, every sequence runs whole."""
-    paths = [layout.paths[branch.sequence] for branch in layout.branches]
-    depths = np.array([branch.depth for branch in layout.branches])
-    done = np.zeros_like(depths)  # the tokens of each path that the levels cover
-    parents = np.full_like(depths, -1)
-    calls: list[MixerCall] = []
-    rows = start = 0
+    @property
+    def size(self) -> int:
+        return sum(call.tokens.size for call in self.calls)
+
+
+class Costs(NamedTuple):
+    overhead: float  # the tokens that one more call has to save
+    has_few_shapes: bool = False
+
+
+def plan_mixer(layout: Layout, costs: Costs, with_states: bool) -> MixerPlan:
+    """Unless it is `with_states`, every sequence runs whole."""
+    cuts = _Cuts(layout, costs)
     if with_states:
-        for level in _levels(depths, overhead):
-            joins = depths >= level  # the path before it
-            firsts = np.flatnonzero(~joins & np.append(joins[1:], False))
-            tokens = np.stack([paths[index][start:level] for index in firsts])
-            calls.append(MixerCall(tokens, parents[firsts] if start else None, is_level=True))
-            members = np.union1d(firsts, np.flatnonzero(joins))
-            parents[members] = rows + np.searchsorted(firsts, members, side="right") - 1
-            done[members] = level
-            rows += len(firsts)
-            start = level
-    rests = [path[count:] for path, count in zip(paths, done, strict=True)]
-    for has_state in (False, True):
-        chosen = np.array([at for at, rest in enumerate(rests) if len(rest) and bool(done[at]) == has_state], np.int64)
-        lengths = np.array([len(rests[index]) for index in chosen])
-        if len(chosen):
-            for group in padded_calls(np.ones_like(lengths), lengths, overhead):
-                tokens = _padded([rests[index] for index in chosen[group]])
-                calls.append(MixerCall(tokens, parents[chosen[group]] if has_state else None, is_level=False))
-    # A token's first place is a real one, as padding repeats the token before it.
-    places = np.unique(np.concatenate([call.tokens.ravel() for call in calls]), return_index=True)[1]
-    return MixerPlan(calls, places)
+        cuts.add_shared_levels()
+    return cuts.finished()
+
+
+def plan_for_trunk(layout: Layout, costs: Costs) -> MixerPlan:
+    cuts = _Cuts(layout, costs)
+    lengths = np.array(list(map(len, cuts.paths)))
+    for level in _levels(np.array(list(map(len, layout.paths))), costs.overhead):
+        cuts.add_level(level, np.flatnonzero(lengths >= level))
+    return cuts.finished()
+
+
+def plan_behind_trunk(layout: Layout, costs: Costs, ends: np.ndarray, matched: Sequence[np.ndarray]) -> MixerPlan:
+    """The trunk's states, whose `ends` these are, come before the levels' own. Tokens before them get no output."""
+    cuts = _Cuts(layout, costs, rows=len(ends))
+    for index, path in enumerate(matched):
+        if len(reached := np.flatnonzero(np.isin(path, ends))):
+            cuts.done[index] = reached[-1] + 1
+            cuts.parents[index] = np.argmax(ends == path[reached[-1]])
+    if len(set(cuts.done)) == 1:
+        cuts.add_shared_levels()
+    afresh = _Cuts(layout, costs, rows=len(ends))
+    afresh.add_shared_levels()
+    return min(cuts.finished(), afresh.finished(), key=lambda plan: plan.size + costs.overhead * len(plan.calls))
+
+
+class _Cuts:
+    """A plan in the making. `rows` counts the states that exist so far."""
+
+    def __init__(self, layout: Layout, costs: Costs, rows: int = 0) -> None:
+        self.tokens, self.costs, self.rows = layout.tokens, costs, rows
+        self.paths = [layout.paths[branch.sequence] for branch in layout.branches]
+        self.depths = np.array([branch.depth for branch in layout.branches])
+        self.done = np.zeros_like(self.depths)  # the tokens of each path that a state covers
+        self.parents = np.full_like(self.depths, -1)
+        self.calls: list[MixerCall] = []
+
+    def add_shared_levels(self) -> None:
+        """All the paths have to be equally far."""
+        start = int(self.done[0])
+        for level in _levels(np.maximum(self.depths - start, 0), self.costs.overhead):
+            joins = self.depths >= start + level  # the path before it
+            self.add_level(start + level, np.flatnonzero(joins | np.append(joins[1:], False)))
+
+    def add_level(self, level: int, members: np.ndarray) -> None:
+        firsts, start = members[self.depths[members] < level], self.done[members[0]]
+        self._add([self.paths[index][start:level] for index in firsts], firsts, is_level=True)
+        self.parents[members] = self.rows + np.searchsorted(firsts, members, side="right") - 1
+        self.done[members] = level
+        self.rows += len(self.calls[-1].tokens)
+
+    def finished(self) -> MixerPlan:
+        rests = [path[count:] for path, count in zip(self.paths, self.done, strict=True)]
+        lengths = np.array(list(map(len, rests)))
+        for has_state in (False, True):
+            chosen = np.flatnonzero((lengths > 0) & ((self.done > 0) == has_state))
+            if len(chosen):
+                for group in padded_calls(np.ones_like(chosen), lengths[chosen], self.costs.overhead):
+                    self._add([rests[index] for index in chosen[group]], chosen[group], is_level=False)
+        # A token's first place is a real one, as padding repeats a token or a row before it.
+        tokens, firsts = np.unique(np.concatenate([call.tokens.ravel() for call in self.calls]), return_index=True)
+        places = np.zeros(self.tokens, np.int64)
+        places[tokens] = firsts
+        return MixerPlan(self.calls, places)
+
+    def _add(self, stretches: list[np.ndarray], paths: np.ndarray, is_level: bool) -> None:
+        count = 1 << (len(paths) - 1).bit_length() if self.costs.has_few_shapes else len(paths)
+        rows = np.minimum(np.arange(count), len(paths) - 1)
+        parents = self.parents[paths][rows] if self.done[paths[0]] else None
+        self.calls.append(MixerCall(_padded(stretches)[rows], parents, is_level))
 
 
 def _levels(depths: np.ndarray, overhead: float) -> list[int]:

@@ -28,7 +28,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import compat
-from ..core import Layout, MixerWay, Past, Shape
+from ..core import KeptState, Layout, MixerWay, Past, Shape
 from ..modules.forwards import own_forward, swap_forwards
 from ..modules.trial import real_layer
 from ..ops.attention import take_rows
@@ -38,13 +38,13 @@ from ..utils.patch import swap
 from ..utils.system import raise_machine_fault
 from .layout import lay_out
 from .masks import NAME_PREFIX, LayoutMask
-from .mixer_plan import MixerPlan, States, plan_mixer
+from .mixer_plan import Costs, MixerPlan, States, plan_behind_trunk, plan_for_trunk, plan_mixer
 from .prefill import CACHE_NAMES
 
 _STATE_METHODS = {"update_conv_state", "update_recurrent_state"}
 _OF_THE_PACK = ("mask", "cu_seq_lens", "max_length_", "seq_idx")  # parts of names
 TOKENS_FOR_A_CALL = {"cpu": 32, "accelerator": 256}  # what one more call of a mixer costs
-_SMALLEST_CHUNK = 16
+_SMALLEST_CHUNK, _SHORT_CHUNK = 16, 64  # on a CPU, and on a card
 _FEWEST_PRICED = 32  # tokens of a row, as a scan pads them to its chunks
 Forward = Callable[..., Any]
 Arguments = dict[str, Any]
@@ -134,8 +134,10 @@ class DevicePlan(NamedTuple):
         return DevicePlan(plan, moved["tokens"], [moved[str(at)] for at in range(len(plan.calls))], moved["places"])
 
 
-def run_in_rows(mixer: nn.Module, forward: Forward, named: Arguments, on: DevicePlan) -> tuple[Any, list[States]]:
-    """The mixer's output for the flat tokens, and the states of each call."""
+def run_in_rows(
+    mixer: nn.Module, forward: Forward, named: Arguments, on: DevicePlan, kept: Sequence[States] = ()
+) -> tuple[Any, list[States]]:
+    """The mixer's output for the flat tokens, and the states of each call. `kept` are those of a trunk."""
     calls, flat_shape = on.plan.calls, (1, len(on.plan.places))
     sizes = [call.tokens.size for call in calls]
     values, structure = compat.tree_flatten(named)
@@ -144,14 +146,14 @@ def run_in_rows(mixer: nn.Module, forward: Forward, named: Arguments, on: Device
         for at, value in enumerate(values)
         if isinstance(value, Tensor) and value.shape[:2] == flat_shape
     }
-    levels: list[States] = []
+    levels = list(kept)
     outputs, handed = [], []
     for index, (call, parents) in enumerate(zip(calls, on.parents, strict=True)):
         states = States() if parents is None else States.following(levels, parents)
         rows = {at: parts[index].unflatten(0, call.tokens.shape) for at, parts in per_token.items()}
         arguments = structure.unflatten([rows.get(at, value) for at, value in enumerate(values)])
         cached = {str(_cache_name(mixer)): states if call.is_level or parents is not None else None}
-        with _short_chunks(mixer, call.tokens.shape[1]):
+        with _short_chunks(mixer, call.tokens.shape[1], on.tokens.device):
             outputs.append(forward(**arguments | cached))
         handed.append(states)
         if call.is_level:
@@ -167,11 +169,13 @@ def _flattened(outputs: Sequence[Tensor], places: Tensor) -> Tensor:
     return torch.cat([each.flatten(0, 1) for each in outputs]).index_select(0, places)[None]
 
 
-def _short_chunks(mixer: nn.Module, width: int) -> AbstractContextManager[None]:
-    """A scan pads each row to a whole chunk, whose size does not change its result."""
+def _short_chunks(mixer: nn.Module, width: int, device: torch.device) -> AbstractContextManager[None]:
+    """A scan pads each row to a whole chunk, whose size does not change its result. A card tunes for each size."""
     size = vars(mixer).get("chunk_size")
     if not isinstance(size, int):
         return nullcontext()
+    if device.type != "cpu":
+        return swap(mixer, "chunk_size", min(size, _SHORT_CHUNK) if width <= _SHORT_CHUNK else size)
     return swap(mixer, "chunk_size", min(size, max(_SMALLEST_CHUNK, 1 << (width - 1).bit_length())))
 
 
@@ -231,7 +235,7 @@ class _OnLayout:
         named = named_arguments(self.mixer, args, kwargs)
         if layout.past is not None:
             return self._with_kept_inputs(named, layout.past)
-        device = next(each.device for each in named.values() if isinstance(each, Tensor))
+        device = _device_of(named)
         forward = self.stock
         if way.is_attention:
             record.counts.attention.add("run on whole sequences, as it goes by each token's index")
@@ -259,15 +263,55 @@ class _OnLayout:
                 rows = past.tap((self.mixer, name), value[0])
                 named[name] = value if past.places is None else take_rows(rows, past.places.to(rows.device))[None]
         whole = replace(self.layout.whole, past=None)  # it shares what the layout has cached
-        output, own = replace(self, layout=whole)(**named), past.own
-        if own is None:
+        if not self.way.carries_state:
+            output = replace(self, layout=whole)(**named)
+        elif past.trunk is None:
+            output = self._leaving_states(named, past, whole)
+        else:
+            output = self._from_kept_states(named, past, past.trunk, whole)
+        if (own := past.own) is None:
             return output
         return compat.tree_map_only(Tensor, lambda each: each.index_select(1, own.to(each.device)), output)
 
+    def _leaving_states(self, named: Arguments, past: Past, trunk: Layout) -> object:
+        device = _device_of(named)
+        plan = _trunk_plan(trunk, device)
+        on = trunk.cached(("trunk rows", device), partial(DevicePlan.of, plan, device))
+        output, handed = run_in_rows(self.mixer, self.stock, named, on)
+        levels = [states for states, call in zip(handed, plan.calls, strict=True) if call.is_level]
+        for key in levels[0].after if levels else ():
+            past.tap(KeptState(self.mixer, key), torch.cat([level.after[key] for level in levels]))
+        return output
+
+    def _from_kept_states(self, named: Arguments, past: Past, trunk: Layout, whole: Layout) -> object:
+        device, kept = _device_of(named), States()
+        kept.after = {place.key: rows for place, rows in past.states.items() if place.mixer is self.mixer}
+
+        def planned() -> DevicePlan:
+            ends = _trunk_plan(trunk, device).ends
+            return DevicePlan.of(plan_behind_trunk(whole, _costs(device), ends, past.matched), device)
+
+        self.record.counts.mixers.add("pass their states down the tree")
+        on = self.layout.cached(("rows behind a trunk", device), planned)
+        return run_in_rows(self.mixer, self.stock, named, on, [kept] if kept.after else [])[0]
+
+
+def _device_of(named: Arguments) -> torch.device:
+    return next(each.device for each in named.values() if isinstance(each, Tensor))
+
+
+def _costs(device: torch.device) -> Costs:
+    is_card = device.type != "cpu"
+    return Costs(TOKENS_FOR_A_CALL["accelerator" if is_card else "cpu"], has_few_shapes=is_card)
+
 
 def _plan(layout: Layout, device: torch.device, with_states: bool) -> MixerPlan:
-    overhead = TOKENS_FOR_A_CALL["cpu" if device.type == "cpu" else "accelerator"]
-    return layout.cached(("mixer plan", overhead, with_states), partial(plan_mixer, layout, overhead, with_states))
+    costs = _costs(device)
+    return layout.cached(("mixer plan", costs, with_states), partial(plan_mixer, layout, costs, with_states))
+
+
+def _trunk_plan(layout: Layout, device: torch.device) -> MixerPlan:
+    return layout.cached(("trunk plan", _costs(device)), partial(plan_for_trunk, layout, _costs(device)))
 
 
 class MixerLayers:

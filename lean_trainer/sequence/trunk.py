@@ -1,8 +1,8 @@
 """A trunk: the prefixes that several calls of one step share, computed once and kept for all of them.
 
-One forward computes the trunk, and keeps each attention's keys and values, each mixer's inputs, and the outputs. A
-later call leaves out the tokens that the trunk has, and attends to the kept rows. A mixer still runs on whole
-sequences, from its kept inputs.
+One forward computes the trunk, and keeps each attention's keys and values, each mixer's inputs and states, and the
+outputs. A later call leaves out the tokens that the trunk has, and attends to the kept rows. A mixer goes on from the
+deepest state that was kept on a sequence's path, or else runs on the whole sequence from its kept inputs.
 
 The gradient
     A call's graph ends at the kept rows, whose gradients are summed in fp32. It is tied to one node, the root, whose
@@ -27,7 +27,7 @@ from torch import Tensor
 from transformers.utils import ModelOutput
 
 from .. import compat
-from ..core import Branch, Layout, Past
+from ..core import Branch, KeptState, Layout, Past
 from ..ops.attention import take_rows
 from ..ops.tensors import Context, first_order, leaves_of, upload, wide_dtype
 from ..saving import Switch
@@ -106,7 +106,7 @@ class Trunk:
             recorder.rows = None
         for index, tensor in enumerate(_tensors_in(outputs)):
             self.rows[index] = _rows_of(tensor, tokens)
-        if any(len(rows) != tokens for rows in self.rows.values()):
+        if any(len(rows) != tokens and not isinstance(place, KeptState) for place, rows in self.rows.items()):
             raise NotImplementedError("A tensor without a row for each token cannot be kept.")
         self.leaves = list(leaves_of(self.rows.values()))
         self.root: Tensor | None = _Root.apply(weakref.ref(self), *self.leaves) if self.leaves else None
@@ -114,9 +114,10 @@ class Trunk:
     def run(self, forward: Forward, whole: Layout, sequences: Sequence[np.ndarray]) -> tuple[ModelOutput, int]:
         """The outputs for all the tokens of the layout, and how many of them were kept ones."""
         sources = np.full(whole.tokens, -1)
-        for branch in whole.branches:
-            matched = self.tree.match(sequences[branch.sequence])[branch.depth :]
-            sources[branch.start : branch.start + len(matched)] = matched
+        matched = [self.tree.match(sequences[branch.sequence]) for branch in whole.branches]
+        for branch, path in zip(whole.branches, matched, strict=True):
+            new = path[branch.depth :]
+            sources[branch.start : branch.start + len(new)] = new
         own, kept = np.flatnonzero(sources < 0), np.flatnonzero(sources >= 0)
         places = np.argsort(np.concatenate([own, kept]))
         moved = upload({"sources": sources[kept], "places": places, "own": own}, self.device)
@@ -125,7 +126,8 @@ class Trunk:
         def extended(place: Hashable, rows: Tensor) -> Tensor:
             return torch.cat([rows, taken[place]])
 
-        past = Past(extended, whole, moved["places"], moved["own"])
+        states = {place: rows for place, rows in taken.items() if isinstance(place, KeptState)}
+        past = Past(extended, whole, moved["places"], moved["own"], self.tree.layout, matched, states)
         layout = Layout(_own_branches(whole, own), tuple(places[path] for path in whole.paths), past=past)
         outputs = forward(layout, _inputs(layout, sequences))
         joined = {}
@@ -180,12 +182,15 @@ def _own_branches(whole: Layout, own: np.ndarray) -> tuple[Branch, ...]:
 
 
 class _Take(torch.autograd.Function):
-    """Some tokens' rows from each place."""
+    """Some tokens' rows from each place, and all the states."""
 
     @staticmethod
     def forward(ctx: Context, trunk: Trunk, sources: Tensor, root: Tensor | None) -> tuple[Tensor, ...]:
         ctx.trunk, ctx.sources = trunk, sources
-        taken = [rows.index_select(0, sources.to(rows.device)) for rows in trunk.rows.values()]
+        taken = [
+            rows.detach() if isinstance(place, KeptState) else rows.index_select(0, sources.to(rows.device))
+            for place, rows in trunk.rows.items()
+        ]
         pairs = zip(taken, trunk.rows.values(), strict=True)
         ctx.mark_non_differentiable(*(part for part, rows in pairs if not rows.requires_grad))
         ctx.set_materialize_grads(False)
@@ -197,9 +202,13 @@ class _Take(torch.autograd.Function):
         trunk = ctx.trunk
         sums = trunk.passing if trunk.backward is Backward.OTHER else trunk.sums
         for (place, rows), gradient in zip(trunk.rows.items(), gradients, strict=True):
-            if gradient is not None:
-                if place not in sums:
-                    sums[place] = rows.new_zeros(rows.shape, dtype=wide_dtype(rows.dtype))
+            if gradient is None:
+                continue
+            if place not in sums:
+                sums[place] = rows.new_zeros(rows.shape, dtype=wide_dtype(rows.dtype))
+            if isinstance(place, KeptState):
+                sums[place].add_(gradient)
+            else:
                 sums[place].index_add_(0, ctx.sources.to(rows.device), gradient.to(sums[place].dtype))
         return None, None, None
 

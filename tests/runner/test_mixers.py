@@ -1,5 +1,6 @@
 """Convolutions and recurrent layers on the prefix tree."""
 
+from collections import Counter
 from contextlib import contextmanager
 
 import numpy as np
@@ -11,10 +12,10 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.models.lfm2 import modeling_lfm2
 
 from lean_trainer import prepare_for_training
-from lean_trainer.planning.packs import sharing_order
 from lean_trainer.sequence import mixers
-from lean_trainer.sequence.layout import lay_out
-from lean_trainer.sequence.mixer_plan import plan_mixer
+from lean_trainer.sequence.layout import flatten
+from lean_trainer.sequence.mixer_plan import Costs, plan_behind_trunk, plan_for_trunk, plan_mixer
+from lean_trainer.sequence.trunk import Tree
 
 from ..helpers import (
     arguments,
@@ -42,22 +43,48 @@ def every_level(monkeypatch):
     monkeypatch.setitem(mixers.TOKENS_FOR_A_CALL, "cpu", 0)
 
 
-@settings(max_examples=200)
-@given(st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=14), min_size=1, max_size=12), st.integers(0, 6))
-def test_any_tree_gives_each_token_its_whole_history_in_a_few_calls(sequences, overhead):
-    sequences = list(map(np.array, sequences))
-    order, depths = sharing_order(sequences) or (range(len(sequences)), None)
-    layout = lay_out([len(sequences[index]) for index in order], depths)
-    plan, finals, histories = plan_mixer(layout, overhead, with_states=True), [], []
+TREES = st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=14).map(np.array), min_size=1, max_size=12)
+COSTS = st.builds(Costs, st.integers(0, 6), st.booleans())
+
+
+def histories_of(plan, ids, finals):
+    """The ids that the mixer has seen when it gives each flat token's output. It adds the levels' to `finals`."""
+    histories = []
     for call in plan.calls:
         starts = [[] for _ in call.tokens] if call.parents is None else [finals[parent] for parent in call.parents]
-        rows = [start + row.tolist() for start, row in zip(starts, call.tokens, strict=True)]
+        rows = [start + ids[row].tolist() for start, row in zip(starts, call.tokens, strict=True)]
         histories += [row[: len(row) - back] for row in rows for back in reversed(range(call.tokens.shape[1]))]
         finals += rows * call.is_level
         assert call.tokens.shape[1] >= 2
-    for path in layout.paths:
-        assert [histories[plan.places[token]] for token in path] == [list(path[: at + 1]) for at in range(len(path))]
+    return [histories[place] for place in plan.places]
+
+
+def assert_whole_histories(tree, histories):
+    for sequence, path in zip(tree.sequences, tree.layout.paths, strict=True):
+        assert [histories[token] for token in path] == [sequence[: at + 1].tolist() for at in range(len(path))]
+
+
+@settings(max_examples=200)
+@given(TREES.map(Tree), COSTS)
+def test_any_tree_gives_each_token_its_whole_history_in_a_few_calls(tree, costs):
+    plan = plan_mixer(tree.layout, costs, with_states=True)
+    assert_whole_histories(tree, histories_of(plan, flatten(tree.layout, tree.sequences), []))
     assert len(plan.calls) <= 10
+    assert not costs.has_few_shapes or all(len(call.tokens).bit_count() == 1 for call in plan.calls)
+
+
+@settings(max_examples=200)
+@given(TREES.map(Tree), TREES, COSTS)
+def test_any_tree_behind_any_trunk_does_too(trunk, tails, costs):
+    tree = Tree([np.append(trunk.sequences[index % len(trunk.sequences)], tail) for index, tail in enumerate(tails)])
+    kept, finals = plan_for_trunk(trunk.layout, costs), []
+    assert_whole_histories(trunk, histories_of(kept, flatten(trunk.layout, trunk.sequences), finals))
+    matched = [trunk.match(tree.sequences[branch.sequence]) for branch in tree.layout.branches]
+    plan = plan_behind_trunk(tree.layout, costs, kept.ends, matched)
+    histories = histories_of(plan, flatten(tree.layout, tree.sequences), finals)
+    for branch, path in zip(tree.layout.branches, matched, strict=True):
+        for at in range(max(branch.depth, len(path)), branch.depth + branch.stop - branch.start):
+            assert histories[branch.start + at - branch.depth] == tree.sequences[branch.sequence][: at + 1].tolist()
 
 
 def behind_one_prompt(count=16, length=200):
@@ -82,6 +109,15 @@ def test_a_long_prompt_goes_through_the_mixers_once(model_type):
     reference, *calls = seen
     assert len(calls) <= 3 and sum(shape.numel() for shape in calls) <= 0.15 * reference.numel()
     assert "the mixers pass their states down the tree" in trainer.plan["regroup"].reason
+
+
+def test_no_projection_sees_a_fifth_of_stocks_rows_in_the_first_step_with_its_checks():
+    model, rows, seen = tiny_model("nemotron_h", max_position_embeddings=4096), behind_one_prompt(32), Counter()
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_pre_hook(lambda module, args: seen.update({module: args[0].shape[:-1].numel()}))
+    train(model, rows, args=arguments(8, 4))
+    assert 0 < max(seen.values()) <= 0.2 * collate(rows)["input_ids"].numel()
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_5_text", "falcon_h1", "mamba"])

@@ -5,8 +5,9 @@ import torch
 from transformers import Trainer
 
 from lean_trainer import LeanTrainer, load_model
+from lean_trainer.sequence.mixers import find_mixers
 
-from ..helpers import assert_same, make_rows, shared_rows, with_lora
+from ..helpers import assert_same, in_a_check, make_rows, shared_rows, with_lora
 from ..models.test_load import saved
 from ..runner.test_mixers import behind_one_prompt
 from ..runner.test_unpad import PerSequence
@@ -64,3 +65,13 @@ def test_a_4_bit_mixer_calls_its_layers():
     model = load_model(saved(hybrid("granitemoehybrid", hidden_size=64, mamba_d_head="auto")), load_in_4bit=True)
     trainer = run(with_lora(model, target_modules=["in_proj"]), make_rows())
     assert trainer.verify().ok and all(each.isfinite().all() for each in trainer.kept.gradients.values())
+
+
+def test_the_kernels_see_few_shapes():
+    model, shapes = loaded(hybrid("nemotron_h", max_position_embeddings=4096)), set()
+    mixer = find_mixers(model)[0]
+    mixer.in_proj.register_forward_pre_hook(lambda _, args: None if in_a_check() else shapes.add(len(args[0])))
+    rows = [row for count in (3, 5, 6, 7, 9, 11, 13) for row in behind_one_prompt(count, 150 + count)]
+    for count in (11, 27, 54):
+        run(model, rows[:count], shape=(count, 1))
+    assert len(shapes) > 1 and shapes <= {1, 2, 4, 8, 16, 32, 64}
