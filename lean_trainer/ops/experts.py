@@ -7,10 +7,11 @@ quantised stack is dequantised a few experts at a time, in forward and again in 
 Segments
     Matrix products in which each row has its own expert's matrix. A slot is one choice of one token. The slots are
     sorted by expert into rows, so that each expert's rows are one segment. There are three ways to multiply them. A CPU
-    loops over the experts. A card with torch's grouped matmul makes one call. Any other card makes at most five batched
+    loops over the experts. A card with torch's grouped matmul makes one call. Any other card makes a few batched
     calls, each on experts with about as many rows, which are padded to the most.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -28,8 +29,9 @@ from .tensors import Context, autocast, first_order, upload, wide_dtype
 
 Selection = int | slice | Tensor  # of experts
 Matrices = Callable[[Selection], Tensor]  # gives them with the inputs along the last axis but one
-_BINS = (1 / 16, 1 / 4, 1 / 2, 3 / 4, 1)  # where each ends among the experts, of which the busiest come first
-LARGEST_BIN = 1 / 4
+_FEWEST_BINS, _MOST_BINS = 5, 12
+LARGEST_BIN = 1 / 4  # of the experts
+_BEARABLE_PADDING, _ROWS_FOR_A_CALL = 0.25, 256  # a further bin is used while the padding exceeds both
 _SPARE_ROWS = 64  # for each expert, which cost less than a copy of its weights
 _ALIGNMENT = 8  # elements
 
@@ -149,9 +151,24 @@ class Padded(Segments):
 
 
 def _bins(sizes: np.ndarray) -> list[np.ndarray]:
+    """The experts that have rows, from the busiest down, cut where that leaves the least padding."""
     busiest = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]
-    ends = np.ceil(np.array(_BINS) * len(busiest)).astype(np.int64)
-    return [experts for experts in np.split(busiest, ends) if len(experts)]
+    count, total = len(busiest), sizes.sum()
+    ends = np.arange(count + 1)
+    starts = np.maximum(ends[:, None] - np.arange(1, math.ceil(LARGEST_BIN * count) + 1), 0)  # of a bin, by its end
+    rows = (ends[:, None] - starts) * sizes[busiest][starts]
+    least = np.where(ends == 0, 0, np.inf)  # the rows of the best bins so far, by their end
+    choices: list[np.ndarray] = []
+    while len(choices) < _MOST_BINS:
+        options = least[starts] + rows
+        least = options.min(1)
+        choices.append(starts[ends, options.argmin(1)])
+        if len(choices) >= _FEWEST_BINS and least[-1] - total <= max(_BEARABLE_PADDING * total, _ROWS_FOR_A_CALL):
+            break
+    cuts = [count]
+    for choice in reversed(choices):
+        cuts.append(choice[cuts[-1]])
+    return [experts for experts in np.split(busiest, cuts[::-1]) if len(experts)]
 
 
 def segments_for(choices: Tensor, count: int, dtype: torch.dtype, is_dense: bool) -> Segments:

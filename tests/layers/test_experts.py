@@ -161,3 +161,14 @@ def test_every_way_to_multiply_agrees_with_one_matrix_for_each_row(choices, way)
         torch.zeros(9, 5, 3).index_add(0, choices, left[..., None] * right[:, None]),
     )
     assert_same(dict(enumerate(got)), dict(enumerate(products)))
+
+
+@pytest.mark.parametrize("count", [32, 128, 256])
+@pytest.mark.parametrize("busiest", [7, 12])
+@pytest.mark.parametrize("in_parts", [False, True])
+def test_uneven_experts_are_padded_by_at_most_a_quarter(count, busiest, in_parts):
+    shares = [torch.arange(1, count + 1.0) ** -(power / 50) for power in range(100)]
+    shares = min(shares, key=lambda each: abs(each[0] / each.mean() - busiest))
+    choices = torch.multinomial(shares, 16_384, replacement=True, generator=torch.Generator().manual_seed(0))
+    own = segments.Padded(choices, count, in_parts)
+    assert len(own.slots) <= 1.25 * len(choices) and max(experts for experts, _ in own.shapes) <= count / 4
