@@ -39,6 +39,8 @@ class RunContext:
     may_discard_gradients: bool = True  # no engine or optimizer has used them by the time that a step ends
     steps_in_backward: bool = False
     wants_offload: bool = False
+    weights_stay: str | None = None  # why they cannot be streamed
+    reserved_share: float = 0.0  # of the device, which an engine for generation holds
     accumulates: bool = False  # a global batch has several micro-batches
     trainer_passes_count: bool = False  # Trainer would give the model `num_items_in_batch`
     trainer_counts_first_label: bool = False

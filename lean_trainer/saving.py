@@ -135,12 +135,21 @@ class Sample(NamedTuple):
     inputs: tuple[Tensor, ...]
 
 
+@dataclass(frozen=True)
+class Sampling:
+    """A generation, during which no weight changes."""
+
+    most_rows: float  # in a call that decodes
+    casts: dict[Tensor, Tensor] = field(default_factory=dict)  # of adapters' weights, to the compute dtype
+
+
 @dataclass
 class Record:
     """What happened while the savings were in effect. The plan is derived from the records of the work that trained."""
 
     counts: Counts = field(default_factory=Counts)
     samples: dict[Hashable, Sample] | None = None  # where the audit collects one call of each kind, while it runs
+    sampling: Sampling | None = None  # while a trainer samples completions
 
     # What later decisions depend on.
     fallbacks: dict[str, str] = field(default_factory=dict)  # a saving's name, and why it could not be used

@@ -61,6 +61,10 @@ class Evidence:
         known = self.known
         hooks_acted = known.watcher.hooks_act
         self.probe()
+        for savings in known.savings.each_model():
+            if savings.share_prefixes.is_on and not savings.capabilities.stateful:
+                with savings.in_every_check():
+                    savings.unpad.checks.probe_wrapper(savings.unpad.wrapper.module)
         if not known.planner.is_measured:
             known.planner.measure([each.model for each in known.savings.each_model()], self._run_tokens)
         if not self.context.config.audit or self.context.unsupported:

@@ -145,8 +145,17 @@ class FusedStacks(FusedForward):
         x, choices, weights = *args, *(kwargs[name] for name in names)
         if x.ndim != 2 or not len(x) or choices.shape != weights.shape or x.device != experts.down_proj.device:
             return self.run_stock(*args, **kwargs)
+        if self._is_plain_decoding(x, experts, wrappers):
+            return self.run_stock(*args, **kwargs)
         self.record.counts.experts.add(id(experts))
         return _run(experts, wrappers, x, choices, weights)
+
+    def _is_plain_decoding(self, x: Tensor, experts: Any, wrappers: list[Any]) -> bool:
+        """For a few tokens on a card, transformers has a way that never waits for the device."""
+        sampling = self.record.sampling
+        if sampling is None or x.is_cpu or len(x) > sampling.most_rows:
+            return False
+        return not isinstance(experts.down_proj, NF4Stack) and not any(map(_active, wrappers))
 
 
 def _run(experts: Any, wrappers: list[Any], x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from ..modules.parts import dequantiser, expert_modules, find_head, is_4bit, is_
 from ..modules.snapshot import Outline
 from ..ops.matmul import product, sum_of_products, weight_gradient
 from ..ops.tensors import Context, autocast_dtype, first_order, wide_dtype
-from ..saving import Counts, Decision, Idle, Record, Saving, Switch, first_reason, switched_off
+from ..saving import Counts, Decision, Idle, Record, Sampling, Saving, Switch, first_reason, switched_off
 from .forwards import FusedForward, installed, keep_input
 
 Tensors = Sequence[Tensor | None]
@@ -135,6 +135,14 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if tensor.dtype == dtype:
         return tensor
     return tensor.to(dtype)
+
+
+def _cast_once(weight: Tensor | None, dtype: torch.dtype, sampling: Sampling) -> Tensor | None:
+    if weight is None or weight.dtype == dtype:
+        return weight
+    if weight not in sampling.casts:
+        sampling.casts[weight] = weight.to(dtype)
+    return sampling.casts[weight]
 
 
 class BaseLayer:
@@ -315,6 +323,10 @@ class FusedLayer(FusedForward):
             self.record.counts.why_left_to_peft.add("fusing needs one device for a layer, and fp16=True for fp16")
             return None
         self.record.counts.lora_layers.add(id(layer))
+        if (sampling := self.record.sampling) is not None and not torch.is_grad_enabled():
+            operands = operands._replace(
+                down=_cast_once(operands.down, call.dtype, sampling), up=_cast_once(operands.up, call.dtype, sampling)
+            )
         return call, operands
 
     def __call__(self, x: Tensor, *args: object, **kwargs: object) -> Tensor:

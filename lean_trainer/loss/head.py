@@ -105,7 +105,10 @@ class LazyHead:
         hidden = args[0] if len(args) == 1 and not kwargs else None
         if type(hidden) is not Tensor or hidden.ndim < 2 or not hidden.numel():
             return self._dense("the head takes more than plain hidden states", args, kwargs)
-        if torch.is_inference_mode_enabled() or (hidden.shape[-2] == 1 and not torch.is_grad_enabled()):
+        is_sampling = self.options.record is not None and self.options.record.sampling is not None
+        if torch.is_inference_mode_enabled() or (
+            (is_sampling or hidden.shape[-2] == 1) and not torch.is_grad_enabled()
+        ):
             return self.forward(hidden)  # generation
         if (weights := self._linear_weights()) is not None:
             return self._lazy(hidden, weights, Projection(len(weights[0]), compute_dtype(hidden.device, hidden.dtype)))

@@ -25,7 +25,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from .. import compat
 from ..config import OFFLOAD_CHOICES, check_choice, format_bytes
-from ..core import Capabilities, MemoryPolicy, MicroBatch, Pack, RunContext
+from ..core import Capabilities, MemoryPolicy, Pack, RunContext
 from ..modules.parts import STREAMED, feeds_prefix_through_cache, without_peft
 from ..modules.snapshot import Snapshot
 from ..saving import Counts, Decision, Idle, Record, Saving, Switch, first_reason, switched_off
@@ -299,9 +299,6 @@ class Offload(Saving):
     @contextmanager
     def apply(self, pack: Pack, record: Record) -> Iterator[None]:
         assert self.offloader is not None
-        if not (pack.policy.offload or isinstance(pack, MicroBatch)):  # whose policy may still change
-            yield
-            return
         before = self.offloader.bytes_moved
         try:
             yield

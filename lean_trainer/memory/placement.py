@@ -41,7 +41,7 @@ def why_not_streamed(model: nn.Module, context: RunContext) -> str | None:
     device, layers = context.device, Layers(model)
     if not context.config.stream_weights:
         return switched_off(NAME)
-    if why := compat.why_lost(NAME):
+    if why := context.weights_stay or compat.why_lost(NAME):
         return why
     if world_size() > 1 or context.sharding or getattr(model, "hf_device_map", None):
         return "it needs one process and one device, and a model that is loaded without a device_map over several"
@@ -63,6 +63,8 @@ def place(model: nn.Module, context: RunContext) -> None:
             "This model's device_map offloads weights that train, which accelerate cannot do. Load it without a "
             "device_map, with load_model or from_pretrained: LeanTrainer streams the frozen weights that do not fit."
         )
+    if streamer_of(model) is not None and context.weights_stay:
+        raise ValueError(f"This model's weights are streamed, and must not be: {context.weights_stay}. Load it again.")
     if streamer_of(model) is not None or world_size() > 1 or getattr(model, "hf_device_map", None):
         return
     fixed, budget = footprint(model, context.optimizer), budget_of(context)
@@ -76,6 +78,11 @@ def place(model: nn.Module, context: RunContext) -> None:
     why_not = why_not_streamed(model, context)
     if why_not is None and fixed.total + _beside_the_model(model, context.device) > budget:
         start(model, context, budget - _beside_the_model(model, context.device))
+    elif context.weights_stay and fixed.total + _beside_the_model(model, context.device) > budget:
+        raise ValueError(
+            f"The weights do not fit in {format_bytes(budget)}, and cannot be streamed: {context.weights_stay}. "
+            "Generate without vLLM, raise memory_budget, or load the model in 4 bits."
+        )
     elif why_not and system.has_own_allocator(context.device) and fixed.weights > system.capacity(context.device):
         raise ValueError(
             f"The weights take {format_bytes(fixed.weights)}, more than the device has, and cannot be streamed: "

@@ -145,6 +145,8 @@ def run_footprint(models: Sequence[nn.Module], context: RunContext, tiers: Tiers
         known = fixed.weights + (fixed.optimizer if context.optimizer_has_state else 0)
         known += tiers.kept_bytes - (0 if tiers.streamer is None else tiers.streamer.bytes_in_flight)
         other = (max(0, system.resident_bytes() - known) // _GRAIN + 2) * _GRAIN
+    if context.config.memory_budget is None:  # a budget that is given is for training alone
+        other += int(context.reserved_share * system.capacity(context.device))
     return replace(fixed, optimizer=fixed.optimizer // context.optimizer_shards, other=other)
 
 

@@ -9,6 +9,7 @@ The real size
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import torch
@@ -18,14 +19,16 @@ from .. import compat
 from ..core import Origin, RunContext
 from ..modules.parts import find_backbone, precision_of
 from ..modules.snapshot import CodeOutline
-from ..modules.trial import dithered, settings_of, switch_off_dropout, trial, without_repeats
+from ..modules.trial import dithered, settings_of, switch_off_dropout, trial, trial_ids, without_repeats
 from ..ops.agree import NOISE_MARGIN, Bounds, compare
-from ..ops.tensors import rounds_like_half
+from ..ops.tensors import autocast, rounds_like_half
 from ..utils.patch import swap
+from ..utils.system import raise_machine_fault
 from .backbone import Probe
 from .origin import is_known
 
 Forward = Callable[[], Tensor]
+_TRIAL_TOKENS = 8
 
 
 class RealSize:
@@ -74,12 +77,13 @@ class BackboneChecks:
     def __init__(self) -> None:
         self.origin = Origin()
         self.probe: Probe | None = None
+        self.wrapper_is_plain: bool | None = None  # whether a multimodal wrapper adds nothing to text, once probed
         self.real_size = RealSize()
         self.before: list[object] = []  # the outline when the objective began, while one is watched
 
     def setup(self, model: nn.Module, context: RunContext, origin: Origin) -> None:
         if origin.foreign or origin != self.origin:
-            self.probe = None
+            self.probe = self.wrapper_is_plain = None
         self.context, self.origin = context, origin
         self.module = find_backbone(model)
         modules = [] if self.module is None else list(self.module.modules())
@@ -98,6 +102,27 @@ class BackboneChecks:
             self.probe = probe
         self.probe.call = forward
         return self.probe
+
+    def probe_wrapper(self, wrapper: nn.Module | None) -> None:
+        """Call this outside the model's forward. A trunk needs token ids, which a wrapper does not hand on."""
+        context, backbone = self.context, self.module
+        if wrapper is None or backbone is None or self.wrapper_is_plain is not None:
+            return
+        self.wrapper_is_plain = False
+        if self.origin.foreign or context.sharding or context.unsupported or context.compiled:
+            return
+        ids = trial_ids(wrapper, _TRIAL_TOKENS)[None].to(context.device)
+
+        def hidden(module: nn.Module) -> Tensor:
+            with autocast(context.device, context.autocast):
+                return module(input_ids=ids, use_cache=False)[0]
+
+        try:
+            self.wrapper_is_plain = agree(
+                wrapper, context, self.origin, partial(hidden, wrapper), partial(hidden, backbone)
+            )
+        except Exception as error:  # it needs an image, or returns something else
+            raise_machine_fault(error)
 
     @contextmanager
     def noticing_new_code(self) -> Iterator[None]:

@@ -30,6 +30,7 @@ from ..planning.sequences import PACKING_KEYS
 from ..saving import FUSED_IN_LAYERS, Decision, Record, Saving
 from ..sequence.layout import upload_with
 from ..sequence.mixers import MixerLayers
+from ..sequence.multimodal import on_ids_alone
 from ..sequence.trunk import Tree, Trunk
 from ..utils.patch import swap
 from .batcher import Regroup, SharePrefixes
@@ -246,7 +247,8 @@ class Runner:
             outputs = forward(*args, **kwargs | ASKING_FOR_ROUTER_LOGITS)
             pack.router_logits[:] = outputs.get("router_logits") or ()
             return with_router_logits(outputs, None)
-        if isinstance(pack, Regrouped) and pack.ids is not None and kwargs.get("input_ids") is not None:
+        takes_ids = kwargs.get("input_ids") is not None or savings.unpad.checks.wrapper_is_plain
+        if isinstance(pack, Regrouped) and pack.ids is not None and takes_ids and not args:
             return self._behind_trunk(pack, kwargs)
         if self.planner is not None and self.scope is not None and self.planner.is_priced_late(pack):
             forward = partial(self.planner.priced_forward, PricedCall(forward, pack, self.scope, self.has_stock_layers))
@@ -282,7 +284,7 @@ class Runner:
         prefixes, record, device = self.prefixes, self.record, self.savings.context.device
         assert prefixes is not None and pack.layout is not None and pack.ids is not None
         attention = self.savings.regroup.attention
-        others = {name: value for name, value in named.items() if name not in PACKING_KEYS}
+        others = {name: value for name, value in on_ids_alone(named).items() if name not in PACKING_KEYS}
 
         def on_layout(forward: Callable[..., Any], layout: Layout, ids: dict[str, np.ndarray]) -> Any:
             with attention.running(layout, record):

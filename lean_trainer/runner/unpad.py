@@ -44,7 +44,7 @@ from ..saving import (
 )
 from ..sequence.attention import describe_attention
 from ..sequence.layout import upload_with
-from ..sequence.multimodal import Wrapper
+from ..sequence.multimodal import Wrapper, as_text
 from ..sequence.prefill import CACHE_NAMES, CommonStart, Prefill, empty_cache_of, shared_length, with_start_once
 from ..sequence.trunk import Tree, Trunk
 from .batcher import NEFTUNE
@@ -276,6 +276,8 @@ class Unpadding:
         if probe.attention.mixers.all and torch.is_grad_enabled() and _recomputes_by_itself(saving.backbone):
             raise PassThrough("a recompute that is not ours would run the mixers without their layout")
         outer = None if saving.origin.foreign else saving.wrapper.call
+        if outer is not None and saving.checks.wrapper_is_plain and self.prefixes and self.prefixes.tree is not None:
+            named = as_text(outer, named) or named
         may = Allowed(may_share, not saving.context.sharding, outer, partial(self._kept_lengths, probe))
         return PaddedCall(named, probe, pack, self.record, may)
 

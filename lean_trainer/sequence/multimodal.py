@@ -10,6 +10,7 @@ The same token
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,6 +23,8 @@ from ..modules.parts import placeholder_tokens
 from ..saving import Record
 from .layout import indices_on
 from .masks import LayoutMask
+
+_OF_TEXT = ("input_ids", "attention_mask", "position_ids", "labels", "num_items_in_batch")
 
 
 def spans_of(mask: Tensor) -> Tensor:
@@ -72,6 +75,28 @@ class OuterCall:
     ids: Tensor
     media: list[Tensor]  # such as pixels, with one row for each image or patch
     placeholders: set[int]  # the ids at which their features stand
+    named: dict[str, Any]  # all of its arguments
+
+
+def on_ids_alone(named: dict[str, Any]) -> dict[str, Any]:
+    """A call of the language model without the tensors that the wrapper has made for it."""
+    return {name: None if isinstance(value, Tensor | dict | list) else value for name, value in named.items()}
+
+
+def as_text(outer: OuterCall, named: dict[str, Any]) -> dict[str, Any] | None:
+    """The language model's call on the wrapper's token ids, if they are only text. This waits for the device."""
+    mask, positions = outer.named.get("attention_mask"), named.get("position_ids")
+    if outer.media or (mask is not None and getattr(mask, "shape", None) != outer.ids.shape):
+        return None
+    others = [each for name, each in outer.named.items() if isinstance(each, Tensor) and name not in _OF_TEXT]
+    signs = [each.any() for each in others]  # of an image, as in the types of the tokens
+    signs += [(outer.ids == each).any() for each in outer.placeholders]
+    if positions is not None and positions.ndim == 3:  # text has the same positions along every axis
+        signs.append((positions != positions[:1]).any())
+        positions = positions[0]
+    if signs and torch.stack([each.to(outer.ids.device) for each in signs]).any():
+        return None
+    return on_ids_alone(named) | {"input_ids": outer.ids, "attention_mask": mask, "position_ids": positions}
 
 
 class Wrapper:
@@ -98,7 +123,7 @@ class Wrapper:
         tensors = [each for each in compat.tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
         is_plain = kwargs.get("inputs_embeds") is None and not any(each.requires_grad for each in tensors)
         media = [each for each in tensors if (each.is_floating_point() or each.dtype == torch.uint8) and each.numel()]
-        self.call = OuterCall(ids, media, self.placeholders) if is_plain and isinstance(ids, Tensor) else None
+        self.call = OuterCall(ids, media, self.placeholders, kwargs) if is_plain and isinstance(ids, Tensor) else None
 
     def _leave(self, *_: object) -> None:
         self.call = None

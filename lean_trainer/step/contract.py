@@ -177,6 +177,18 @@ class Contract:
     def wants_offload(self) -> bool:
         return False
 
+    def batches_continuously(self) -> bool:
+        """Whether it samples with continuous batching, whose calls mix prompts with new tokens."""
+        return False
+
+    def why_weights_stay(self) -> str | None:
+        """Why they must all be on the device."""
+        return None
+
+    def reserved_share(self) -> float:
+        """The fraction of the device that an engine for generation holds during training."""
+        return 0.0
+
     def objective(self) -> Objective:
         smoothing = getattr(self.trainer.label_smoother, "epsilon", None)
         if not smoothing:

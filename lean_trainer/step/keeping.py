@@ -4,8 +4,9 @@ Between the micro-batches, the parameters' gradients lack the kept prefixes' par
 read them there, or change the model.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property, partial
 
 import numpy as np
@@ -20,9 +21,10 @@ from ..planning.packs import Rules
 from ..planning.trunks import Calls, expected_calls, plan_trunk
 from ..runner.prefixes import KeptPrefixes
 from ..runner.runner import Runner
-from ..saving import first_reason
+from ..saving import Sampling, first_reason
 from ..sequence.decoding import UnfinishedRows
 from ..sequence.trunk import Tree
+from ..utils.patch import swap
 from .contract import AroundSampling
 from .run import Run
 
@@ -84,8 +86,15 @@ class Keeping:
     def choose_trunk(self, calls: Calls) -> Tree | None:
         """For the packs of a regrouped global batch. It sets the trunk's room aside."""
         run, savings = self.run, self.run.savings.policy
-        if why_no_trunk(run, self.model) or savings.unpad.backbone is None or savings.unpad.wrapper.module is not None:
+        if why_no_trunk(run, self.model) or savings.unpad.backbone is None:
             return None
+        if savings.unpad.wrapper.module is not None:
+            ids = np.concatenate([each for call in calls for each in call])
+            if (
+                not savings.unpad.checks.wrapper_is_plain
+                or np.isin(ids, list(savings.unpad.wrapper.placeholders)).any()
+            ):
+                return None
         if (tree := tree_for(run, calls)) is None:
             return None
         with savings.in_every_check(), autocast(run.context.device, run.context.autocast):
@@ -129,15 +138,18 @@ def generating(run: Run, runner: Runner) -> Iterator[AroundSampling]:
     prompts: list[Sequence[np.ndarray]] = []
     prefixes, savings = KeptPrefixes(lambda: tree_for(run, prompts)), run.savings.policy
 
-    def around_sampling(groups: Calls, stops: Sequence[int]) -> AbstractContextManager[object]:
+    @contextmanager
+    def around_sampling(groups: Calls, stops: Sequence[int]) -> Iterator[None]:
         if not prompts:  # later turns follow a tool's result
             prompts.extend(groups)
-        if not stops or runner.opening is None or savings.unpad not in runner.chosen:
-            return nullcontext()
-        model = without_peft(savings.model)
-        return swap_forward(
-            model, UnfinishedRows(own_forward(model), stops, runner.may_drop_rows, runner.record.counts)
-        )
+        rows = math.inf if run.contract.batches_continuously() else sum(map(len, groups))
+        with ExitStack() as stack:
+            stack.enter_context(swap(runner.record, "sampling", Sampling(rows)))
+            if stops and runner.opening is not None and savings.unpad in runner.chosen:
+                model = without_peft(savings.model)
+                dropping = UnfinishedRows(own_forward(model), stops, runner.may_drop_rows, runner.record.counts)
+                stack.enter_context(swap_forward(model, dropping))
+            yield
 
     with runner.keeping(prefixes):
         yield around_sampling

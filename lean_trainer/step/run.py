@@ -52,6 +52,8 @@ def read_context(trainer: Trainer) -> RunContext:
         may_discard_gradients=not (trainer.is_deepspeed_enabled or steps_in_backward),
         steps_in_backward=steps_in_backward,
         wants_offload=bool(options.get("offload")) or contract.wants_offload(),
+        weights_stay=contract.why_weights_stay(),
+        reserved_share=contract.reserved_share(),
         accumulates=args.gradient_accumulation_steps * args.world_size > 1,
         trainer_passes_count=trainer.model_accepts_loss_kwargs,
         trainer_counts_first_label=not compat.counts_shifted_labels(trainer),
@@ -68,6 +70,7 @@ def read_setup(trainer: Trainer, model: nn.Module) -> RunContext:
         unsupported="nn.DataParallel copies the model to each GPU" if args.n_gpu > 1 else None,
         sharding="DeepSpeed" if trainer.is_deepspeed_enabled else sharding_of(model),
         compiled=args.torch_compile or any(map(compat.is_compiled, model.modules())),
+        weights_stay=contract_of(trainer).why_weights_stay(),
     )
 
 
@@ -101,6 +104,8 @@ def _unsupported(trainer: Trainer) -> str | None:
 
 def _users_objective(contract: Contract, steps_in_backward: bool) -> str | None:
     trainer = contract.trainer
+    if contract.masks_padding():
+        return f"{contract.name} has a loss of its own, so the micro-batches stay as they are"
     if name := next((name for name in compat.OBJECTIVE_METHODS if contract.overrides(name)), None):
         return f"`{name}` is overridden, so the batches and the scaling stay as they are"
     if contract.has_custom_loss():

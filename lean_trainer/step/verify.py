@@ -8,7 +8,7 @@ import copy
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
@@ -24,7 +24,7 @@ from ..config import LeanConfig, format_bytes
 from ..core import IGNORE, MemoryPolicy
 from ..data.peek import first_batches, loader_of
 from ..memory.layer_scope import Layers
-from ..modules.parts import input_embeddings, precision_of, reshard, sharding_of, streamer_of
+from ..modules.parts import find_backbone, input_embeddings, precision_of, reshard, sharding_of, streamer_of
 from ..modules.trial import detached_twins, dithered, switch_off_dropout, trial
 from ..ops.agree import NOISE_MARGIN, Bounds, compare
 from ..ops.tensors import borrowed_randomness, leaves_of, rounds_like_half
@@ -257,6 +257,21 @@ def _compare(trainer: Trainer, batches: list[Batch]) -> Verification:
     return verify(lean.known, partial(_step, trainer, lean), partial(_step, trainer, stock), batches)
 
 
+def _counting(model: nn.Module, positions: list[int]) -> AbstractContextManager[object]:
+    """At the first decoder layer, since a multimodal wrapper embeds the whole padded batch."""
+    layers = Layers(find_backbone(model) or model).all
+    first = layers[0] if layers else input_embeddings(model)
+
+    def count(module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+        tensor = next((each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)), None)
+        if tensor is not None and not compat.is_in_backward():
+            positions.append(tensor.shape[:2].numel())
+
+    if first is None:
+        return nullcontext()
+    return first.register_forward_pre_hook(count, with_kwargs=True)
+
+
 def _step(trainer: Trainer, run: Run, batches: list[Batch]) -> Result:
     device, subject = run.context.device, run.known.subject
     scale = _FP16_SCALE if run.context.autocast == torch.float16 else 1.0
@@ -285,9 +300,7 @@ def _step(trainer: Trainer, run: Run, batches: list[Batch]) -> Result:
         stack.enter_context(swap(trainer.accelerator, "backward", backward))
         stack.enter_context(_collecting(subject.model, run.context.sharding, gradients, scale))
         run.evidence.update(batches)
-        if (embeddings := input_embeddings(subject.model)) is not None:
-            hook = embeddings.register_forward_pre_hook(lambda _, args: positions.extend(map(torch.numel, args[:1])))
-            stack.enter_context(hook)
+        stack.enter_context(_counting(subject.model, positions))
         began = time.perf_counter()
         with system.PeakMemory(device) as peak:
             loss = float(sum(trainer.training_step(subject.called, batch, count) for batch in batches))

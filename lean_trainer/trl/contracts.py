@@ -79,6 +79,22 @@ class AnyTrlTrainer(Contract):
             return 0
         return _LOGITS_IN_A_TILE
 
+    def batches_continuously(self) -> bool:
+        return bool(getattr(self.trainer.args, "use_transformers_continuous_batching", False))
+
+    def why_weights_stay(self) -> str | None:
+        if getattr(self.trainer.args, "use_vllm", False):
+            return "use_vllm=True sends all of them to vLLM at each step"
+        return None
+
+    def reserved_share(self) -> float:
+        """A sleeping engine takes its memory only while it generates, when training holds no activations."""
+        config = self.trainer.args
+        is_colocated = getattr(config, "use_vllm", False) and config.vllm_mode == "colocate"
+        if not is_colocated or getattr(config, "vllm_enable_sleep_mode", False):
+            return 0.0
+        return config.vllm_gpu_memory_utilization
+
     def own_savings(self) -> list[Saving]:
         return [TrlHead(self.trainer.model)]
 
@@ -301,7 +317,7 @@ class Generating(Scoring):
     def _stop_tokens(self) -> list[int]:
         """None are given unless each row is sampled by itself, a token at a time, from one call of the model."""
         config = getattr(self.trainer, "generation_config", None)
-        if config is None or config.eos_token_id is None:
+        if config is None or config.eos_token_id is None or self.batches_continuously():
             return []
         for each in (config, self.trainer.model.generation_config):  # the model's fills in what the trainer's lacks
             is_row_by_row = each.get_generation_mode() in _ROW_BY_ROW and each.guidance_scale in (None, 1)

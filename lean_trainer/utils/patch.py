@@ -3,15 +3,16 @@
 import threading
 from collections.abc import Iterator, MutableMapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 ABSENT = object()
 _shared: dict[tuple[int, str], tuple[ExitStack, int]] = {}  # what undoes each shared change, and its number of users
+Key = TypeVar("Key")
 _lock = threading.Lock()
 
 
 @contextmanager
-def swap_item(mapping: MutableMapping[str, Any], key: str, value: object) -> Iterator[None]:
+def swap_item(mapping: MutableMapping[Key, Any], key: Key, value: object) -> Iterator[None]:
     before = mapping.get(key, ABSENT)
     mapping[key] = value
     try:
@@ -20,7 +21,7 @@ def swap_item(mapping: MutableMapping[str, Any], key: str, value: object) -> Ite
         restore_item(mapping, key, before)
 
 
-def restore_item(mapping: MutableMapping[str, Any], key: str, before: object) -> None:
+def restore_item(mapping: MutableMapping[Key, Any], key: Key, before: object) -> None:
     if before is ABSENT:
         mapping.pop(key, None)
     else:

@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 from torch.nn import Parameter
 from transformers import Trainer, TrainerCallback
 
-from lean_trainer import LeanTrainer, load_model
+from lean_trainer import LeanMixin, LeanTrainer, load_model
 from lean_trainer.memory.footprint import footprint
 from lean_trainer.planning.trunks import plan_trunk
+from lean_trainer.sequence.mixers import find_mixers
 from lean_trainer.sequence.trunk import Trunk
 
 from ..helpers import (
@@ -24,6 +25,7 @@ from ..helpers import (
     collate,
     collator_for,
     distinct,
+    in_a_check,
     llama,
     make_rows,
     make_trainer,
@@ -95,6 +97,7 @@ MODELS = {
     "a window": lambda: tiny_model("mistral", sliding_window=12),
     "sinks and experts": lambda: tiny_model("gpt_oss"),
     "a hybrid": lambda: with_lora(tiny_model("lfm2")),
+    "a multimodal class": lambda: tiny_model("gemma3"),
 }
 
 
@@ -265,6 +268,7 @@ LARGE_TREES = {
     "checkpointed": (lambda: llama(max_position_embeddings=1024), {}),
     "a window": (lambda: tiny_model("mistral", sliding_window=40, max_position_embeddings=1024), None),
     "a hybrid": (lambda: tiny_model("lfm2", max_position_embeddings=1024), {}),
+    "a multimodal class": (lambda: tiny_model("qwen3_5"), None),
 }
 
 
@@ -296,3 +300,53 @@ def test_a_tree_larger_than_the_budget_keeps_to_it(tensors_only):  # noqa: F811
     )
     counts = trainer.plan.counts
     assert counts.packs > 2 and counts.computed_positions <= 1.02 * distinct(rows) and made.peak <= 20 << 20
+
+
+@pytest.mark.parametrize(
+    ("model_type", "checkpointing"), [("qwen3_5", None), ("nemotron_h", {}), ("lfm2", {}), ("granitemoehybrid", None)]
+)
+def test_a_mixer_goes_on_from_its_kept_state(model_type, checkpointing):
+    model, calls = tiny_model(model_type), []
+    rows = [
+        {key: [*row[key][:at], 7 + at % 2, *row[key][at:]] for key in row}
+        for at, row in zip([60, 91] * 4, behind_one_prompt(8, 120), strict=True)
+    ]
+    stock, projection = copy.deepcopy(model), find_mixers(model)[0].out_proj
+
+    def note(module, args):
+        if not in_a_check() and torch._C._current_graph_task_id() == -1:
+            calls.append(args[0].shape[:2].numel())
+
+    with projection.register_forward_pre_hook(note):
+        options = {"checkpointing": checkpointing, "learning_rate": 0.0, "max_steps": 3}
+        compare(model, stock_model=stock, rows=rows, tolerance=1e-4, options=options, callbacks=[Clearing(calls)])
+    assert 0 < sum(calls) <= 1.1 * distinct(rows)
+
+
+class Clearing(TrainerCallback):
+    def __init__(self, calls):
+        self.calls = calls
+
+    def on_step_begin(self, *args, **kwargs):
+        self.calls.clear()
+
+
+def test_a_training_step_that_samples_and_calls_the_model_itself_shares_its_prompts():
+    class Online(Trainer):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            prompts = inputs["input_ids"][:, :150].repeat(4, 1)
+            ids = model.generate(prompts, max_new_tokens=4, min_new_tokens=4, do_sample=True, use_cache=True)
+            scores = model(ids).logits[:, 149:-1].log_softmax(-1).gather(-1, ids[:, 150:, None]).sum((1, 2))
+            loss = -torch.nn.functional.logsigmoid(scores[::2] - scores[1::2]).mean()
+            self.accelerator.backward(loss)
+            return loss.detach()
+
+    def stepped(kind):
+        model = with_lora(llama(max_position_embeddings=512))
+        with positions(model) as seen:
+            trainer = train(model, behind_one_prompt(4, 150), kind, arguments(2, 1, max_steps=2))
+        return trainer, seen[-1]
+
+    (ours, few), (stock, many) = stepped(type("Ours", (LeanMixin, Online), {})), stepped(Online)
+    assert_same(ours.kept.gradients, stock.kept.gradients, 1e-4)
+    assert few <= 0.15 * many and ours.plan["unpad"].enabled

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from ..helpers import arguments, assert_step_matches, collate, distinct, llama, shared_rows, with_lora
+from ..helpers import arguments, assert_step_matches, collate, distinct, llama, make_trainer, shared_rows, with_lora
 from ..zoo import tiny_config, tiny_model
 from .test_unpad import IMAGE, NEVER_KEPT, TOWER, VLMS, compare, one_pass
 
@@ -72,6 +72,12 @@ def test_the_text_before_an_image_is_shared_and_so_is_the_same_image(name, pairs
     trainer = compare(lambda: built(name)[0], image_loss, image_rows(), collator=collator)
     answers = sum(len(row["input_ids"]) - 11 for row in image_rows()[:4])
     assert trainer.seen == 2 * (5 + 6 * (2 if pairs else 4) + answers)
+
+
+def test_verify_counts_the_positions_that_the_language_model_computes():
+    model, extras = built("llava")
+    result = make_trainer(model, image_rows(), collator=with_images(extras, True, collate)).verify()
+    assert result.ok and result.lean.positions < 0.8 * result.stock.positions
 
 
 def test_images_behind_a_projection_of_zeros_are_told_apart():

@@ -352,3 +352,10 @@ def test_trainers_that_log_the_mean_of_their_logits_count_the_real_tokens(name, 
 def test_trls_default_checkpointing_recomputes_nothing_that_fits_within_its_peak(name, tokenizer):  # noqa: F811
     ours = assert_like_stock(name, tokenizer, lambda: llama(vocab_size=8000), max_steps=1)
     assert getattr(ours.args, CHECKPOINTING) and not ours.plan.counts.checkpointed_layers
+
+
+def test_continuous_batching_gives_trls_update_with_the_fused_loss(tokenizer):  # noqa: F811
+    batching = {"num_blocks": 16, "max_batch_tokens": 128, "seed": 0}
+    options = {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": batching}
+    ours = assert_like_stock("GRPO", tokenizer, **options)
+    assert ours.plan["fused_loss"].enabled and "GRPOTrainer has a loss of its own" in ours.plan["regroup"].reason
