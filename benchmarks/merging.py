@@ -13,11 +13,8 @@ from lean_trainer import LeanTrainer, save_merged, tokenize_dataset
 WORDS = ["lamp", "chair", "kettle", "notebook", "blanket", "mug", "umbrella", "basket"]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    name = parser.parse_args().model
-    set_seed(0)
+def made_up_orders(name):
+    """The rows, their collator, and a function that gives a model's loss on all of them."""
     tokenizer = AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     orders = [(f"Order {number}: a {word}.", f" ITEM={word.upper()};") for number in range(12) for word in WORDS]
@@ -30,6 +27,15 @@ def main():
         """In fp32, so that only the weights' own rounding counts."""
         return copy.deepcopy(model).float().eval()(**batch).loss.item()
 
+    return data, collator, loss_of
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    name = parser.parse_args().model
+    set_seed(0)
+    data, collator, loss_of = made_up_orders(name)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
     before = loss_of(model)
     model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"))
