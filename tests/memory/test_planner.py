@@ -64,6 +64,7 @@ def tensors_only(monkeypatch):
         "lean_trainer.runner.planner.run_footprint", lambda *args: replace(run_footprint(*args), other=0)
     )
     monkeypatch.setattr("lean_trainer.memory.placement._beside_the_model", lambda *args: 0)
+    monkeypatch.setattr("lean_trainer.utils.system.peak_bytes", lambda device: 0)  # which earlier tests have set
 
 
 def as_dataset(rows):

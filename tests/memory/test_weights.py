@@ -301,7 +301,7 @@ def test_outside_a_step_the_streamed_embeddings_are_the_ordinary_parameter_that_
                 weight.requires_grad_(True)
 
     def run(share):
-        model, callback = with_lora(load_model(folder), r=1), Unfreeze()
+        model, callback = with_lora(load_model(folder), r=1, lora_alpha=1), Unfreeze()
         callback.before, before = model.get_input_embeddings().weight, list(model.parameters())
         options = {"optimizers": (torch.optim.SGD(before, 0.1), None), "callbacks": [callback]}
         streamed(model, share, args={"max_steps": 3}, **options).train()

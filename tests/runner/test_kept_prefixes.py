@@ -121,7 +121,7 @@ def test_the_popular_families(model_type):
 
 def test_on_streamed_weights(tensors_only):  # noqa: F811
     llama(**SIZES, intermediate_size=1024).save_pretrained("base")
-    model, stock = (with_lora(load_model("base"), r=1) for _ in range(2))
+    model, stock = (with_lora(load_model("base"), r=1, lora_alpha=1) for _ in range(2))
     ours, seen = compare(model, stock_model=stock, lean=budget(model, 0.9), tolerance=1e-4)
     assert seen <= ONCE and ours.plan["stream_weights"].enabled
 

@@ -330,7 +330,9 @@ def test_a_loss_that_begins_to_read_padding_later_stops_with_a_checkpoint_that_r
         return model(**inputs).loss + (reads_padding(model, inputs) if trainer.state.global_step >= 2 else 0)
 
     def run(kind, **options):
-        return make_trainer(llama(), None, kind, arguments(4, 2, max_steps=4, optim="adamw_torch"), **options)
+        # With its default epsilon, Adam turns the rounding of a gradient that is all but zero into a whole step.
+        args = arguments(4, 2, max_steps=4, optim="adamw_torch", adam_epsilon=1e-4)
+        return make_trainer(llama(), None, kind, args, **options)
 
     stock, stopped, resumed = run(trainer_for(loss)), run(lean(loss)), run(lean(loss), lean={"unpad": False})
     stock.train()
