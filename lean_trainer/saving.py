@@ -34,7 +34,7 @@ class Counts:
     prefills_saved: int = 0  # positions of repeated prompts that generation left out
     finished_positions: int = 0  # and those of rows that had finished
     positions_without_backward: int = 0  # whose gradient was known to be zero
-    kept_positions: int = 0  # of the shared ones, those that an earlier call had computed
+    kept_positions: int = 0  # those that calls read from a trunk, less the ones that the trunk computed
 
     packs: int = 0
     packed: int = 0  # of those, how many lay end to end

@@ -255,7 +255,8 @@ def test_the_plan_shows_once_and_the_logs_gain_two_fields(caplog):
     with caplog.at_level(logging.WARNING, "lean_trainer"):
         trainer = train(with_lora(llama()), args=arguments(2, 2, max_steps=2))
     assert caplog.text.count("lean_trainer plan") == 1 and "14 of 14 LoRA layers" in caplog.text
-    assert list(trainer.plan) == [*vars(LeanConfig()), "checkpointing"] and "<td" in trainer.plan._repr_html_()
+    assert list(trainer.plan) == [*vars(LeanConfig()), "checkpointing", "half_precision"]
+    assert "<td" in trainer.plan._repr_html_()
     assert not any("decided" in each.reason for each in trainer.plan.values())
     for entry in trainer.state.log_history:
         assert entry["peak_memory_mib"] > 100 and entry["supervised_tokens_per_second"] > 0

@@ -354,7 +354,7 @@ class SharePrefixes(Saving):
             positions += f"; it decoded none of the {counts.finished_positions:,} positions after a row's end"
         if counts.positions_without_backward:
             positions += f"; {counts.positions_without_backward:,} had no advantage, and so no backward"
-        if counts.kept_positions:
+        if counts.kept_positions > 0:
             positions += f"; {counts.kept_positions:,} were kept from one call to the next"
         if counts.shared_positions or counts.prefills_saved:
             if counts.why_not_kept:

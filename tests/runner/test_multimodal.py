@@ -36,7 +36,7 @@ def test_text_alone_is_shared_as_on_llama(name):
     rows = shared_rows()
     options = {"checkpointing": {}, "learning_rate": 0.0}
     trainer = compare(lambda: with_lora(built(name)[0]), one_pass, rows, options=options)
-    assert trainer.seen == distinct(rows[:4]) + distinct(rows[4:])
+    assert trainer.seen == distinct(rows) + NEVER_KEPT
     plan = assert_step_matches(built(name)[0], rows, tolerance=1e-4).plan
     assert plan.counts.computed_positions == distinct(rows)
 
@@ -89,13 +89,11 @@ def test_images_behind_a_projection_of_zeros_are_told_apart():
     compare(build, image_loss, image_rows(), collator=with_images(built("gemma3")[1], False, collate))
 
 
-@pytest.mark.parametrize(
-    ("build", "keeps"), [(llama, True), (lambda: built("gemma3")[0], False), (lambda: tiny_model("lfm2"), True)]
-)
-def test_left_padding_does_not_keep_prefixes_apart(build, keeps):
+@pytest.mark.parametrize("build", [llama, lambda: built("gemma3")[0], lambda: tiny_model("lfm2")])
+def test_left_padding_does_not_keep_prefixes_apart(build):
     rows = [row | {"labels": [-100, *row["labels"][1:]]} for row in shared_rows()]
     trainer = compare(build, one_pass, rows, collator=partial(collate, side="left"))
-    assert trainer.seen == (distinct(rows) + NEVER_KEPT if keeps else distinct(rows[:4]) + distinct(rows[4:]))
+    assert trainer.seen == distinct(rows) + NEVER_KEPT
 
 
 @pytest.mark.parametrize("pairs", [True, False])
