@@ -105,6 +105,12 @@ def _beside_the_model(model: nn.Module, device: torch.device) -> int:
     return max(0, system.resident_bytes() - unmapped) + _ROOM_FOR_THE_CHECKS
 
 
+def unread_bytes(model: nn.Module) -> int:
+    """The weights that lie in a mapped file and have not been read, which the resident size lacks."""
+    parts = [part for weight in model.parameters() for part in _parts(weight) if type(part) is Tensor]
+    return sum(pages.unread_bytes() for pages in map(MappedFiles().pages_of, parts) if pages is not None)
+
+
 def _parts(weight: Any) -> list[Tensor]:
     if hasattr(weight, "__tensor_flatten__"):
         return [getattr(weight, name) for name in weight.__tensor_flatten__()[0]]

@@ -19,7 +19,7 @@ from .. import compat
 from ..core import Repeat, RunContext
 from ..memory.footprint import DEVICE_RESERVE, Footprint, Head, footprint, head_cost
 from ..memory.layer_scope import Checkpointing, Tiling
-from ..memory.placement import Tiers
+from ..memory.placement import Tiers, unread_bytes
 from ..modules.parts import find_head, input_embeddings, lora_layers, text_config
 from ..modules.trial import trial, without_repeats
 from ..ops.attention import has_flash
@@ -143,7 +143,10 @@ def run_footprint(models: Sequence[nn.Module], context: RunContext, tiers: Tiers
     else:
         system.trim_heap()
         known = fixed.weights + (fixed.optimizer if context.optimizer_has_state else 0)
-        known += tiers.kept_bytes - (0 if tiers.streamer is None else tiers.streamer.bytes_in_flight)
+        if tiers.streamer is None:
+            known -= unread_bytes(nn.ModuleList(models))
+        else:
+            known += tiers.kept_bytes - tiers.streamer.bytes_in_flight
         other = (max(0, system.resident_bytes() - known) // _GRAIN + 2) * _GRAIN
     if context.config.memory_budget is None:  # a budget that is given is for training alone
         other += int(context.reserved_share * system.capacity(context.device))

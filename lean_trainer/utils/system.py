@@ -100,6 +100,10 @@ class Pages(NamedTuple):
         """Whether most of it has been written to since it was mapped."""
         return bool(_written(_states(*self._range())).mean() > 0.5)
 
+    def unread_bytes(self) -> int:
+        """What is not yet the process's memory."""
+        return min(self.tensor.nbytes, _PAGE * int((_states(*self._range()) & _PRESENT == 0).sum()))
+
     def read_ahead(self) -> None:
         """Have the system read them from the disk in the background. They are not the process's memory yet."""
         _advise(*self._range(), _WILL_NEED)

@@ -15,6 +15,7 @@ from lean_trainer.loss import chunked
 from lean_trainer.planning.policy import HEADROOM
 from lean_trainer.probes.cost import run_footprint
 from lean_trainer.runner.planner import Planner
+from lean_trainer.utils import system
 
 from ..adapters.bases import quantised
 from ..helpers import (
@@ -27,6 +28,7 @@ from ..helpers import (
     losses,
     make_rows,
     make_trainer,
+    pretrained,
     reference,
     run_python,
     train,
@@ -170,6 +172,26 @@ def test_optimizer_state_is_counted_before_it_exists():
     assert fixed.optimizer == sum(value.nbytes for value in state)
     assert fixed.gradients == sum(parameter.nbytes for parameter in model.parameters())
     assert fixed.other > 100 << 20  # the libraries
+
+
+@pytest.mark.skipif(not system.can_drop_pages(), reason="needs Linux")
+def test_weights_that_have_not_been_read_yet_do_not_hide_the_libraries(monkeypatch):
+    """`from_pretrained` maps the checkpoint, so most of a large embedding is not resident before the first step."""
+    found = []
+
+    def before_and_after_reading(models, *rest):
+        found.append(run_footprint(models, *rest))
+        for weight in models[0].parameters():
+            weight.data.max()
+        found.append(run_footprint(models, *rest))
+        return found[-1]
+
+    monkeypatch.setattr("lean_trainer.runner.planner.run_footprint", before_and_after_reading)
+    config = llama(hidden_size=256).config
+    config.vocab_size = 100_000
+    train(with_lora(pretrained(LlamaForCausalLM(config))))
+    before, after = found
+    assert before.weights > 190 << 20 and abs(after.total - before.total) <= 32 << 20
 
 
 def test_a_budget_below_the_fixed_part_is_an_error_before_the_first_step():
