@@ -270,6 +270,16 @@ def test_verify_passes_under_rloo_in_bf16(tokenizer):  # noqa: F811
 LONG = PROMPT * 12
 
 
+class SteadyStep(transformers.TrainerCallback):
+    """Notes where the last step begins among the positions that `run` counts."""
+
+    def __init__(self, trainer):
+        self.trainer = trainer
+
+    def on_step_begin(self, *args, **kwargs):
+        self.start = len(self.trainer.seen)
+
+
 @pytest.mark.parametrize(
     ("name", "lora"), [("DPO", True), ("DPO", False), ("KTO", True), ("GRPO", True), ("RLOO", True)]
 )
@@ -292,6 +302,26 @@ def test_generation_computes_no_row_that_has_finished(model_type, tokenizer):  #
     options = {"max_completion_length": 12, "generation_kwargs": {"eos_token_id": stops}}
     ours = assert_like_stock("GRPO", tokenizer, model, **options)
     assert ours.plan.counts.finished_positions > 0.3 * 2 * 8 * 12
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("shape", "prompt_tokens", "share"), [((8, 8), 60, 0.34), ((1, 16), 250, 0.27)])
+def test_a_steady_step_of_grpo_computes_little_more_than_its_distinct_tokens(shape, prompt_tokens, share, tokenizer):  # noqa: F811
+    """The completions end at random, after about 40 of at most 128 tokens."""
+    words = tokenizer(LONG * 20).input_ids[: prompt_tokens - 4]
+    rows = [{"prompt": f"{index} {tokenizer.decode(words)}"} for index in range(16)]
+    stops = [tokenizer.eos_token_id, *range(30, VOCAB, 30)]
+    options = {"num_generations": 8, "max_completion_length": 128, "generation_kwargs": {"eos_token_id": stops}}
+    seen = []
+    for is_lean in (False, True):
+        model = llama(vocab_size=VOCAB, max_position_embeddings=512)
+        trainer = build("GRPO", is_lean, tokenizer, model, rows=rows, shape=shape, **options)
+        trainer.add_callback(step := SteadyStep(trainer))
+        run(trainer)
+        seen.append(sum(trainer.seen[step.start :]))
+    count, logged = math.prod(shape), trainer.state.log_history[-2]
+    distinct = count // 8 * len(tokenizer(rows[0]["prompt"]).input_ids) + count * logged["completions/mean_length"]
+    assert seen[1] <= share * seen[0] and seen[1] <= 1.2 * 2 * distinct
 
 
 @pytest.mark.parametrize(
