@@ -44,6 +44,10 @@ CONTENDERS = {
         name: Contender(name, checkpointing={})  # as by default
         for name in ("DPOTrainer", "LeanDPOTrainer", "GRPOTrainer", "LeanGRPOTrainer")
     },
+    **{
+        f"{name}, TRL's head": Contender(name, {"fused_loss": False}, checkpointing={})
+        for name in ("LeanSFTTrainer", "LeanDPOTrainer", "LeanGRPOTrainer")
+    },
     "Trainer, pairwise": Contender(pairwise=True),
     "LeanTrainer, pairwise": Contender("LeanTrainer", pairwise=True),
     "fused loss": _lean(regroup=False, unpad=False, fused_lora=False),

@@ -46,7 +46,8 @@ def main():
         parser.error("give the path of a JSON Lines file with `prompt`, `chosen` and `rejected`")
     options.batch, options.accumulation = options.batch or (4 if is_dpo else 8), options.accumulation or 1 + is_dpo
     stock = f"{options.algorithm.upper()}Trainer"
-    results = harness.contest("benchmarks.post_training", harness.settle(options), [stock, f"Lean{stock}"])
+    names = [stock, f"Lean{stock}, TRL's head", f"Lean{stock}"]
+    results = harness.contest("benchmarks.post_training", harness.settle(options), names)
     title = f"{options.algorithm}, {options.batch} x {options.accumulation}, {options.steps} steps"
     print(f"{options.model}; {harness.machine(options)}\n\n{harness.comparison(title, results)}")
 
