@@ -105,12 +105,6 @@ def _beside_the_model(model: nn.Module, device: torch.device) -> int:
     return max(0, system.resident_bytes() - unmapped) + _ROOM_FOR_THE_CHECKS
 
 
-def unread_bytes(model: nn.Module) -> int:
-    """The weights that lie in a mapped file and have not been read, which the resident size lacks."""
-    parts = [part for weight in model.parameters() for part in _parts(weight) if type(part) is Tensor]
-    return sum(pages.unread_bytes() for pages in map(MappedFiles().pages_of, parts) if pages is not None)
-
-
 def _parts(weight: Any) -> list[Tensor]:
     if hasattr(weight, "__tensor_flatten__"):
         return [getattr(weight, name) for name in weight.__tensor_flatten__()[0]]
@@ -162,9 +156,15 @@ def slice_ends(model: nn.Module, streamer: Streamer, largest_head: float) -> boo
     return bool(chosen)
 
 
+def _streamed_ids(streamer: Streamer | None) -> set[int]:
+    if streamer is None:
+        return set()
+    in_layers = {id(piece.owner) for layer in streamer.layers for piece in layer.pieces}
+    return in_layers | {id(end.piece.owner) for end in streamer.ends.all}
+
+
 def _move_the_rest(model: nn.Module, streamer: Streamer, device: torch.device) -> None:
-    streamed = {id(piece.owner) for layer in streamer.layers for piece in layer.pieces}
-    streamed |= {id(end.piece.owner) for end in streamer.ends.all}
+    streamed = _streamed_ids(streamer)
     for module in model.modules():
         parameters = compat.own_parameters(module)
         others = {name: weight for name, weight in parameters.items() if id(weight) not in streamed}
@@ -191,6 +191,13 @@ class Tiers:
         if self.streamer is None:
             return 0
         return self.streamer.kept_bytes
+
+    def unread_bytes(self, models: nn.Module) -> int:
+        """The weights that need room, but that the resident size lacks, as they lie unread in a mapped file."""
+        streamed = _streamed_ids(self.streamer)
+        weights = [weight for weight in models.parameters() if id(weight) not in streamed]
+        parts = [part for weight in weights for part in _parts(weight) if type(part) is Tensor]
+        return sum(pages.unread_bytes() for pages in map(MappedFiles().pages_of, parts) if pages is not None)
 
     def stream_more(self, available: float) -> bool:
         """Start to stream, or else stream the head too. False if neither can be done."""

@@ -19,7 +19,7 @@ from .. import compat
 from ..core import Repeat, RunContext
 from ..memory.footprint import DEVICE_RESERVE, Footprint, Head, footprint, head_cost
 from ..memory.layer_scope import Checkpointing, Tiling
-from ..memory.placement import Tiers, unread_bytes
+from ..memory.placement import Tiers
 from ..modules.parts import find_head, input_embeddings, lora_layers, text_config
 from ..modules.trial import trial, without_repeats
 from ..ops.attention import has_flash
@@ -136,17 +136,16 @@ class _Meter:
 
 def run_footprint(models: Sequence[nn.Module], context: RunContext, tiers: Tiers, devices: int) -> Footprint:
     """What the run holds whatever its batches. The first of the models is the one that trains."""
+    all_models = nn.ModuleList(models)
     fixed = footprint(models[0], context.optimizer)
-    fixed = replace(fixed, weights=footprint(nn.ModuleList(models), "sgd").weights - tiers.relief)
+    fixed = replace(fixed, weights=footprint(all_models, "sgd").weights - tiers.relief)
     if system.has_own_allocator(context.device):
         other = DEVICE_RESERVE * devices
     else:
         system.trim_heap()
         known = fixed.weights + (fixed.optimizer if context.optimizer_has_state else 0)
-        if tiers.streamer is None:
-            known -= unread_bytes(nn.ModuleList(models))
-        else:
-            known += tiers.kept_bytes - tiers.streamer.bytes_in_flight
+        known += tiers.kept_bytes - (0 if tiers.streamer is None else tiers.streamer.bytes_in_flight)
+        known -= tiers.unread_bytes(all_models)
         other = (max(0, system.resident_bytes() - known) // _GRAIN + 2) * _GRAIN
     if context.config.memory_budget is None:  # a budget that is given is for training alone
         other += int(context.reserved_share * system.capacity(context.device))

@@ -175,15 +175,19 @@ def test_optimizer_state_is_counted_before_it_exists():
 
 
 @pytest.mark.skipif(not system.can_drop_pages(), reason="needs Linux")
-def test_weights_that_have_not_been_read_yet_do_not_hide_the_libraries(monkeypatch):
-    """`from_pretrained` maps the checkpoint, so most of a large embedding is not resident before the first step."""
+@pytest.mark.parametrize("streams", [False, True])
+def test_weights_that_have_not_been_read_yet_do_not_hide_the_libraries(streams, monkeypatch):
+    """`from_pretrained` maps the checkpoint, so a large head need not be resident before the first step."""
     found = []
 
-    def before_and_after_reading(models, *rest):
-        found.append(run_footprint(models, *rest))
-        for weight in models[0].parameters():
-            weight.data.max()
-        found.append(run_footprint(models, *rest))
+    def before_and_after_reading(models, context, tiers, devices):
+        head = models[0].get_output_embeddings().weight.data
+        if streams:  # with so much room that the head is not streamed
+            assert tiers.stream_more(2**40)
+        system.MappedFiles().pages_of(head).drop()
+        found.append(run_footprint(models, context, tiers, devices))
+        head.max()
+        found.append(run_footprint(models, context, tiers, devices))
         return found[-1]
 
     monkeypatch.setattr("lean_trainer.runner.planner.run_footprint", before_and_after_reading)
@@ -191,7 +195,7 @@ def test_weights_that_have_not_been_read_yet_do_not_hide_the_libraries(monkeypat
     config.vocab_size = 100_000
     train(with_lora(pretrained(LlamaForCausalLM(config))))
     before, after = found
-    assert before.weights > 190 << 20 and abs(after.total - before.total) <= 32 << 20
+    assert before.weights > (95 if streams else 190) << 20 and abs(after.total - before.total) <= 32 << 20
 
 
 def test_a_budget_below_the_fixed_part_is_an_error_before_the_first_step():
