@@ -255,6 +255,16 @@ def positions(model):
         yield seen
 
 
+class ForgetEarlierSteps(TrainerCallback):
+    """Leaves only the last step's counts in the list that `positions` gives."""
+
+    def __init__(self, seen):
+        self.seen = seen
+
+    def on_step_begin(self, *args, **kwargs):
+        self.seen.clear()
+
+
 def moved(trainer):
     return trainer.plan.counts.offloaded_bytes
 

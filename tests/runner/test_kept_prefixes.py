@@ -19,6 +19,7 @@ from lean_trainer.sequence.trunk import Trunk
 
 from ..helpers import (
     Allocations,
+    ForgetEarlierSteps,
     arguments,
     assert_same,
     assert_step_matches,
@@ -70,13 +71,9 @@ def run(kind, model, objective, batch=1, rows=None, options=None, **kwargs):
                 self.optimizer.step()
             return objective(model, inputs)
 
-    class NextStep(TrainerCallback):
-        def on_step_begin(self, *args, **kwargs):
-            seen.clear()
-
     args = arguments(batch, 8 // batch, **{"max_steps": STEPS, "learning_rate": 1e-3, **(options or {})})
-    callbacks = [NextStep(), *kwargs.pop("callbacks", ())]
     with positions(model) as seen:
+        callbacks = [ForgetEarlierSteps(seen), *kwargs.pop("callbacks", ())]
         trainer = train(model, rows or behind_prompts(), Own, args, callbacks=callbacks, **kwargs)
     return trainer, sum(seen)
 

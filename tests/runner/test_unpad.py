@@ -14,6 +14,7 @@ from lean_trainer import LeanMixin, LeanTrainer
 
 from ..helpers import (
     Allocations,
+    ForgetEarlierSteps,
     arguments,
     assert_same,
     assert_step_matches,
@@ -55,14 +56,6 @@ def one_pass(trainer, model, inputs):
 
 PerSequence = trainer_for(one_pass)
 NEVER_KEPT = 6  # tokens of `shared_rows` that end a sequence, and so are computed again in its call
-
-
-class ForgetEarlierSteps(transformers.TrainerCallback):
-    def __init__(self, seen):
-        self.seen = seen
-
-    def on_step_begin(self, *args, **kwargs):
-        self.seen.clear()
 
 
 def compare(build, loss, rows=None, steps=2, tolerance=1e-4, prepare=lambda trainer: None, lean=None, **kwargs):

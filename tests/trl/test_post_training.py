@@ -18,6 +18,7 @@ from ..checks.test_foreign_code import our_warnings
 from ..helpers import (
     CHECKPOINTING,
     ROOT,
+    ForgetEarlierSteps,
     arguments,
     assert_same,
     in_a_check,
@@ -270,16 +271,6 @@ def test_verify_passes_under_rloo_in_bf16(tokenizer):  # noqa: F811
 LONG = PROMPT * 12
 
 
-class SteadyStep(transformers.TrainerCallback):
-    """Notes where the last step begins among the positions that `run` counts."""
-
-    def __init__(self, trainer):
-        self.trainer = trainer
-
-    def on_step_begin(self, *args, **kwargs):
-        self.start = len(self.trainer.seen)
-
-
 @pytest.mark.parametrize(
     ("name", "lora"), [("DPO", True), ("DPO", False), ("KTO", True), ("GRPO", True), ("RLOO", True)]
 )
@@ -312,13 +303,15 @@ def test_a_steady_step_of_grpo_computes_little_more_than_its_distinct_tokens(sha
     rows = [{"prompt": f"{index} {tokenizer.decode(words)}"} for index in range(16)]
     stops = [tokenizer.eos_token_id, *range(30, VOCAB, 30)]
     options = {"num_generations": 8, "max_completion_length": 128, "generation_kwargs": {"eos_token_id": stops}}
-    seen = []
+    seen, updates = [], []
     for is_lean in (False, True):
         model = llama(vocab_size=VOCAB, max_position_embeddings=512)
         trainer = build("GRPO", is_lean, tokenizer, model, rows=rows, shape=shape, **options)
-        trainer.add_callback(step := SteadyStep(trainer))
-        run(trainer)
-        seen.append(sum(trainer.seen[step.start :]))
+        with positions(trainer.model) as last_step:
+            trainer.add_callback(ForgetEarlierSteps(last_step))
+            updates.append(run(trainer))
+        seen.append(sum(last_step))
+    assert_same(updates[1], updates[0], 2e-4)
     count, logged = math.prod(shape), trainer.state.log_history[-2]
     distinct = count // 8 * len(tokenizer(rows[0]["prompt"]).input_ids) + count * logged["completions/mean_length"]
     assert seen[1] <= share * seen[0] and seen[1] <= 1.2 * 2 * distinct
