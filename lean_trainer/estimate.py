@@ -34,8 +34,8 @@ from .loss.chunked import default_chunk_tokens
 from .memory.activations import room_for_offload
 from .memory.footprint import DEVICE_RESERVE, Footprint, footprint, head_cost
 from .memory.layer_scope import Layers
+from .memory.movers import Copier, Mapper
 from .memory.pieces import SLICE_BYTES
-from .memory.streamer import Copier, Mapper
 from .memory.tiling import Tiler
 from .modules.parts import find_backbone, find_head, input_embeddings, lora_layers, text_config, without_peft
 from .modules.trial import find_repeats

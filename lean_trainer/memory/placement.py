@@ -123,13 +123,11 @@ def start(model: nn.Module, context: RunContext, available: float) -> Streamer:
         found.append([])
         for owner, name in (each for weight in weights for each in attributes_of(*weight, device)):
             found[-1].append(piece := Piece(owner, name, store.home_of(getattr(owner, name), mapped)))
-            if streams is None:  # at once, so that the memory is freed as the files are written
-                piece.put(piece.home.tensor)
-                piece.home.drop()
+            piece.put(piece.home.tensor)  # at once, so that the memory is freed as the files are written
+            piece.home.drop()
     streamer = Streamer(layers, store, device)
     for layer, pieces in zip(streamer.layers, found, strict=True):
         layer.pieces = pieces
-        streamer.mover.drop(pieces)
     free = available - (footprint(model, context.optimizer).total - streamer.own_bytes + streamer.bytes_in_flight)
     slice_ends(model, streamer, _LARGEST_SHARE_OF_THE_HEAD * free)
     streamer.room = max(0.0, free)

@@ -5,131 +5,26 @@ They stay on the model after training, so that it can still generate. A streamed
 what it saves for backward would keep its weights on the device.
 """
 
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import compat
-from ..utils.system import HeapWatch, MappedFiles
+from ..utils.system import MappedFiles
 from .layer_scope import listen
+from .movers import Arrivals, mover_for
 from .pieces import Ends, Piece, release_from_graph
-from .store import Store, Streams, Tier, as_bytes, viewed_like
+from .store import Home, Store, Tier, as_bytes
 
-Pieces = Sequence[Piece]
-Arrivals = list[tuple[Tensor, Any]]  # the memory of each piece, and the event after which it holds the piece
 _GOLDEN_RATIO = 0.6180339887
-
-
-class Mapper:
-    """On a CPU a weight is used where it lies, and only its pages come and go."""
-
-    layers_in_flight = 1
-
-    def __init__(self) -> None:
-        # Passes outside a step, such as the probes, leave freed pages in the heap for every layer too.
-        self.heap = HeapWatch(ceiling=0)
-
-    def prefetch(self, pieces: Pieces) -> Arrivals:
-        for pages in filter(None, (piece.home.pages for piece in pieces)):
-            pages.read_ahead()
-        return []
-
-    def receive(self, pieces: Pieces, arrivals: Arrivals) -> None:
-        for piece in pieces:
-            piece.home.load()
-
-    def abandon(self, arrivals: Arrivals) -> None:
-        pass
-
-    def drop(self, pieces: Pieces) -> None:
-        for piece in pieces:
-            piece.home.drop()
-        self.heap()
-
-    def keep_changes(self, pieces: Pieces) -> None:
-        """Before a layer that has been on the device between steps is dropped."""
-
-
-class Copier:
-    """On an accelerator each fetch is a copy on a side stream."""
-
-    layers_in_flight = 3  # one runs, one arrives, and the last kernels of a third may still hold theirs
-
-    def __init__(self, streams: Streams, store: Store) -> None:
-        self.streams, self.store = streams, store
-        self.staged: deque[Any] = deque()  # the last event of each fetch that went through staging buffers
-
-    def prefetch(self, pieces: Pieces) -> Arrivals:
-        while len(self.staged) > 1:
-            self.streams.make_host_wait(self.staged.popleft())
-        sources = list(map(self._source, pieces))
-        arrivals: Arrivals = []
-        try:
-            for piece, source in zip(pieces, sources, strict=True):
-                arrivals.append(self._start(piece, source))
-        except BaseException:
-            self.abandon(arrivals)
-            raise
-        events = [event for piece, (_, event) in zip(pieces, arrivals, strict=True) if piece.home.tier != Tier.PINNED]
-        self.staged += [event for event in events if event is not None][-1:]
-        return arrivals
-
-    def _source(self, piece: Piece) -> Tensor | None:
-        """Pinned bytes to copy from, if there can be any."""
-        home = piece.home
-        if home.tier == Tier.PINNED:
-            return as_bytes(home.tensor)
-        staging = self.store.pinned(home.tensor.nbytes, self.streams.device)
-        if staging is not None:
-            home.load()
-            staging.copy_(as_bytes(home.tensor))
-            home.drop()
-        return staging
-
-    def _start(self, piece: Piece, source: Tensor | None) -> tuple[Tensor, Any]:
-        destination = self.streams.empty(piece.home.tensor.nbytes)
-        if source is None:  # in the compute stream's own order
-            piece.home.load()
-            destination.copy_(as_bytes(piece.home.tensor))
-            piece.home.drop()
-            return destination, None
-        self.streams.wait_for_compute()  # wait 3
-        return destination, self.streams.copy(destination, source)
-
-    def receive(self, pieces: Pieces, arrivals: Arrivals) -> None:
-        if (event := _last_event(arrivals)) is not None:
-            self.streams.make_compute_wait(event)  # wait 4
-        for piece, (data, _) in zip(pieces, arrivals, strict=True):
-            piece.put(viewed_like(data, piece.home.tensor))
-
-    def abandon(self, arrivals: Arrivals) -> None:
-        if (event := _last_event(arrivals)) is not None:
-            self.streams.make_compute_wait(event)  # wait 4
-
-    def drop(self, pieces: Pieces) -> None:
-        for piece in pieces:
-            piece.put(piece.home.tensor)
-
-    def keep_changes(self, pieces: Pieces) -> None:
-        for piece in pieces:
-            current = piece.read().cpu()
-            if not as_bytes(current).equal(as_bytes(piece.home.tensor)):
-                piece.home = self.store.home_of(current.contiguous(), MappedFiles())
-            piece.home.drop()
-
-
-def _last_event(arrivals: Arrivals) -> object:
-    return next((event for _, event in reversed(arrivals) if event is not None), None)
 
 
 class Streamer:
     def __init__(self, layers: Sequence[nn.Module], store: Store, device: torch.device) -> None:
         self.store, self.device, self.copies = store, device, store.streams_of is not None
-        self.mover = Mapper() if store.streams_of is None else Copier(store.streams_of(device), store)
+        self.mover = mover_for(store, device)
         self.layers = [StreamedLayer(self, index, module) for index, module in enumerate(layers)]
         self.ends = Ends(device)
         self.bytes_moved = 0
@@ -169,7 +64,7 @@ class Streamer:
                 staying.append(layer)
         for layer in self.layers:
             if layer.stays and layer not in staying:
-                self.mover.keep_changes(layer.pieces)
+                layer.keep_changes()
                 layer.stays = False
         self.rest()
         for layer in staying:
@@ -228,19 +123,25 @@ class StreamedLayer:
     def size(self) -> int:
         return sum(piece.home.tensor.nbytes for piece in self.pieces)
 
+    @property
+    def homes(self) -> list[Home]:
+        return [piece.home for piece in self.pieces]
+
     def prefetch(self) -> None:
         if self.is_present or self.arrivals is not None:
             return
         for piece in [each for each in self.pieces if not each.is_at_home()]:
             piece.put(piece.read().to(self.streamer.device))
             self.pieces.remove(piece)
-        self.arrivals = self.streamer.mover.prefetch(self.pieces)
+        self.arrivals = self.streamer.mover.prefetch(self.homes)
 
     def fetch(self) -> None:
         self.prefetch()
         if self.arrivals is not None:
             self.is_present = True  # first, so that an interruption leaves it to be dropped
-            self.streamer.mover.receive(self.pieces, self.arrivals)
+            for piece, data in zip(self.pieces, self.streamer.mover.receive(self.homes, self.arrivals), strict=True):
+                if self.streamer.copies:
+                    piece.put(data)
             self.arrivals = None
             self.streamer.bytes_moved += self.size
 
@@ -249,8 +150,18 @@ class StreamedLayer:
             self.streamer.mover.abandon(self.arrivals)
             self.arrivals = None
         if self.is_present and not self.stays:
-            self.streamer.mover.drop(self.pieces)
+            for piece in self.pieces if self.streamer.copies else ():
+                piece.put(piece.home.tensor)
+            self.streamer.mover.drop(self.homes)
             self.is_present = False
+
+    def keep_changes(self) -> None:
+        """Before a layer that has been on the device between steps is dropped."""
+        for piece in self.pieces if self.streamer.copies else ():
+            current = piece.read().cpu()
+            if not as_bytes(current).equal(as_bytes(piece.home.tensor)):
+                piece.home = self.streamer.store.home_of(current.contiguous(), MappedFiles())
+            piece.home.drop()
 
     def drop_pages(self) -> None:
         if not self.stays or self.streamer.copies:
