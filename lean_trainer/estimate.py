@@ -34,8 +34,7 @@ from .loss.chunked import default_chunk_tokens
 from .memory.activations import room_for_offload
 from .memory.footprint import DEVICE_RESERVE, Footprint, footprint, head_cost
 from .memory.layer_scope import Layers
-from .memory.movers import Copier, Mapper
-from .memory.pieces import SLICE_BYTES
+from .memory.movers import Copier, Mapper, slice_bytes
 from .memory.tiling import Tiler
 from .modules.parts import find_backbone, find_head, input_embeddings, lora_layers, text_config, without_peft
 from .modules.trial import find_repeats
@@ -84,8 +83,8 @@ def streamable_bytes(model: nn.Module, layers: Sequence[nn.Module], quantised: b
         sum(size(each) for each in layer.parameters() if each.ndim > 1 and not each.requires_grad) for layer in layers
     ]
     ends: set[Any] = {each.weight for each in (input_embeddings(model), find_head(model)) if each is not None}
-    mover, kind = (Mapper, "cpu") if device.type == "cpu" else (Copier, "accelerator")
-    in_flight = mover.layers_in_flight * max(sizes) + 2 * SLICE_BYTES[kind]
+    mover = Mapper if device.type == "cpu" else Copier
+    in_flight = mover.layers_in_flight * max(sizes) + 2 * slice_bytes(device)
     return max(0, int(sum(sizes) + sum(each.nbytes for each in ends) - in_flight))
 
 

@@ -1,11 +1,13 @@
 """The store's last tier: unlinked temporary files, of which a killed process leaves none behind.
 
-One background thread writes activations and reads them back, and at most two writes wait at a time. A weight is mapped
-instead. One from a checkpoint or from `load_model`'s cache lies in a file already, which is never written to.
+One background thread writes activations and reads them back, and at most two writes wait at a time. Weights, gradients
+and optimizer state are mapped instead. A frozen weight from a checkpoint or from `load_model`'s cache lies in a file
+already, which is never written to.
 """
 
 import mmap
 import os
+import shutil
 import tempfile
 from collections import deque
 from collections.abc import Callable
@@ -18,8 +20,10 @@ import torch
 from torch import Tensor
 
 from ..config import format_bytes
+from ..utils.system import Mapping
 
 _MAX_WAITING = 2
+_FILE_BYTES, _ZEROS_AT_ONCE = 256 << 20, 4 << 20
 
 
 class Files:
@@ -123,19 +127,67 @@ def default_folder() -> str:
     return usual
 
 
-def mapped_copy(data: Tensor, folder: str) -> Tensor:
-    """A weight's bytes in a new file."""
-    try:
-        if is_ram_backed(folder):
+class Shelf:
+    """Room in mapped files for tensors that last. Many share a file, as each mapping takes a file descriptor."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.file: IO[bytes] | None = None
+        self.mapped: mmap.mmap | None = None
+        self.used = 0
+
+    def __del__(self) -> None:
+        self._close()
+
+    def _close(self) -> None:
+        """The file lasts as long as any of its tensors."""
+        if self.file is not None:
+            self.file.close()
+        self.file = self.mapped = None
+
+    def require_room(self, size: int) -> None:
+        try:
+            self._prepare_folder()
+            if size > (free := shutil.disk_usage(self.folder).free):
+                raise OSError(f"only {format_bytes(free)} are free")
+        except OSError as error:
+            raise self._refusal(size, error) from error
+
+    def add(self, size: int, data: Tensor | None = None) -> tuple[Tensor, Mapping]:
+        """The bytes of `data`, or zeros. They are written out, since a full disk would kill a write to the mapping."""
+        try:
+            if self.mapped is None or self.used + size > len(self.mapped):
+                self._open(max(size, _FILE_BYTES))
+            assert self.file is not None and self.mapped is not None
+            self.file.seek(self.used)
+            if data is not None:
+                self.file.write(data.numpy().data)
+            else:
+                self.file.writelines(bytes(min(_ZEROS_AT_ONCE, size - at)) for at in range(0, size, _ZEROS_AT_ONCE))
+            self.file.flush()
+        except OSError as error:
+            self._close()
+            raise self._refusal(size, error) from error
+        tensor = torch.frombuffer(self.mapped, dtype=torch.uint8, count=size, offset=self.used)
+        start = tensor.data_ptr() - self.used
+        self.used += -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+        return tensor, Mapping(start, start + len(self.mapped), self.folder, is_shared=True)
+
+    def _prepare_folder(self) -> None:
+        if is_ram_backed(self.folder):
             raise OSError("that folder is kept in memory")
-        os.makedirs(folder, exist_ok=True)
-        with tempfile.TemporaryFile(dir=folder) as file:
-            file.write(data.numpy().data)
-            file.flush()
-            return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
-    except OSError as error:
-        raise OSError(
-            f"A frozen weight of {format_bytes(data.nbytes)} could not be written to {folder} ({error}). "
-            "Free some disk space, set LeanConfig(offload_dir=...) to a folder that has more, or raise "
-            "memory_budget. The model is unharmed."
-        ) from error
+        os.makedirs(self.folder, exist_ok=True)
+
+    def _open(self, size: int) -> None:
+        self._close()
+        self._prepare_folder()
+        self.file = tempfile.TemporaryFile(dir=self.folder)  # noqa: SIM115
+        self.file.truncate(size)
+        self.mapped, self.used = mmap.mmap(self.file.fileno(), size), 0
+
+    def _refusal(self, size: int, error: OSError) -> OSError:
+        return OSError(
+            f"{format_bytes(size)} that do not fit on the device could not be written to {self.folder} ({error}). "
+            "Free some disk space, set LeanConfig(offload_dir=...) to a folder that has more, or raise memory_budget. "
+            "The model is unharmed."
+        )

@@ -1,8 +1,9 @@
-"""Bringing tensors from their homes in a store to the device. `store.py` explains the numbered waits."""
+"""Moving tensors between their homes in a store and the device. `store.py` explains the numbered waits."""
 
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,12 @@ from .store import Home, Store, Streams, Tier, as_bytes, viewed_like
 
 Homes = Sequence[Home]
 Arrivals = list[tuple[Tensor, Any]]  # the memory of each tensor, and the event after which it holds the tensor
+SLICE_BYTES = {"cpu": 8 << 20, "accelerator": 64 << 20}  # of a large tensor, moved at a time
+SLICES_LEAVING = 4
+
+
+def slice_bytes(device: torch.device) -> int:
+    return SLICE_BYTES["cpu" if device.type == "cpu" else "accelerator"]
 
 
 class Mapper:
@@ -41,6 +48,25 @@ class Mapper:
             home.drop()
         self.heap()
 
+    def send(self, home: Home, values: Tensor, adds: bool = False) -> None:
+        """Write the values to their home, or add them to it. They may lie there already."""
+        if values.data_ptr() == home.tensor.data_ptr():
+            home.drop()
+        else:
+            home.write(values, adds)
+        self.heap()
+
+    def settle(self) -> None:
+        pass
+
+
+class _Leaving(NamedTuple):
+    source: Tensor
+    event: Any
+    staging: Tensor | None  # from which the host has yet to write to the home
+    home: Home
+    adds: bool
+
 
 class Copier:
     """On an accelerator each fetch is a copy on a side stream."""
@@ -50,6 +76,14 @@ class Copier:
     def __init__(self, streams: Streams, store: Store) -> None:
         self.streams, self.store = streams, store
         self.staged: deque[Any] = deque()  # the last event of each fetch that went through staging buffers
+        self.leaving: deque[_Leaving] = deque()
+        self.last_sent: Any = None
+
+    @cached_property
+    def outward(self) -> Streams:
+        """A second stream, as a card copies in both directions at once."""
+        assert self.store.make_streams is not None
+        return self.store.make_streams(self.streams.device)
 
     def prefetch(self, homes: Homes) -> Arrivals:
         while len(self.staged) > 1:
@@ -98,6 +132,39 @@ class Copier:
 
     def drop(self, homes: Homes) -> None:
         pass
+
+    def send(self, home: Home, values: Tensor, adds: bool = False) -> None:
+        """Start to write the values to their home, or to add them to it. Only `settle` makes the home readable."""
+        is_direct = home.tier == Tier.PINNED and not adds
+        values = (values.to(home.tensor.dtype) if is_direct else values).contiguous()
+        buffer = as_bytes(home.tensor) if is_direct else self.store.pinned(values.nbytes, self.streams.device)
+        if buffer is None:
+            self.settle()
+            home.write(values, adds)
+            return
+        self.outward.wait_for_compute()  # wait 1
+        self.last_sent = self.outward.copy(buffer, as_bytes(values))
+        staging = None if is_direct else viewed_like(buffer, values)
+        self.leaving.append(_Leaving(values, self.last_sent, staging, home, adds))
+        self._finish(leave=SLICES_LEAVING * slice_bytes(self.streams.device))
+
+    def _finish(self, leave: int) -> None:
+        """Let go of the earliest sources, until the others take at most this many bytes."""
+        held = sum(each.source.nbytes for each in self.leaving)
+        while self.leaving and held > leave:
+            first = self.leaving[0]
+            if first.staging is None:
+                self.outward.make_compute_wait(first.event)  # wait 2
+            else:
+                self.outward.make_host_wait(first.event)
+                first.home.write(first.staging, first.adds)
+            held -= self.leaving.popleft().source.nbytes
+
+    def settle(self) -> None:
+        self._finish(leave=0)
+        if self.last_sent is not None:
+            self.outward.make_host_wait(self.last_sent)
+            self.last_sent = None
 
 
 def mover_for(store: Store, device: torch.device) -> Mapper | Copier:

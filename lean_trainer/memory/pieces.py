@@ -28,9 +28,9 @@ from ..modules.parts import ENDS, is_4bit, is_quantised
 from ..ops.tensors import wide_dtype
 from ..utils.nf4 import NF4Stack
 from ..utils.patch import swap_item
+from .movers import slice_bytes
 from .store import Home, Tier
 
-SLICE_BYTES = {"cpu": 8 << 20, "accelerator": 64 << 20}
 aten = torch.ops.aten
 
 
@@ -128,7 +128,7 @@ class SlicedWeight(Tensor):
 
     @property
     def slice_bytes(self) -> int:
-        return min(self.source.nbytes, SLICE_BYTES["cpu" if self.is_cpu else "accelerator"])
+        return min(self.source.nbytes, slice_bytes(self.device))
 
     def on_host(self) -> Tensor:
         return self.source.to(self.dtype)

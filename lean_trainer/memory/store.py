@@ -1,7 +1,7 @@
-"""Where activations and weights wait while they are off the device: pinned host memory first, and then files.
+"""Where tensors wait while they are off the device: pinned host memory first, and then files.
 
-One ledger counts the host memory of every store in the process, so activations and weights cannot each take all that
-may be pinned. Copies run on a side stream while the device computes.
+One ledger counts the host memory of every store in the process, so activations, weights, gradients and optimizer state
+cannot each take all that may be pinned. Copies run on a side stream while the device computes.
 
 The four waits
     The host runs far ahead of the device, and the allocator hands a freed block straight back to the compute stream.
@@ -9,7 +9,8 @@ The four waits
     2. Compute waits for that copy before the source is dropped. This comes a layer late, for the overlap.
     3. A copy back waits for compute, which may still be using the block that was just allocated for it.
     4. Compute waits for that copy before it reads the result, or before an unused prefetch is dropped.
-    The host never reads or writes a pinned buffer, and torch's pinned allocator reuses none while a copy is pending.
+    The host touches a pinned buffer only after it has waited for that buffer's copy itself, and torch's pinned
+    allocator reuses none while a copy is pending.
 """
 
 import functools
@@ -22,12 +23,13 @@ from enum import StrEnum
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
-from ..utils.system import MappedFiles, Pages, host_available
-from .files import Files, is_ram_backed, mapped_copy
+from ..utils.system import MappedFiles, Mapping, Pages, can_drop_pages, host_available
+from .files import Files, Shelf, is_ram_backed
 
 SHARE_OF_HOST = 0.4  # freed pinned blocks stay cached by size, which can double what is held
+_SHARE_RESERVED = 0.25
 
 
 class Parcel(Protocol):
@@ -79,9 +81,18 @@ class Home:
     tier: Tier
     pages: Pages | None = None
 
-    def load(self) -> None:
+    def load(self, for_writing: bool = False) -> None:
         if self.pages is not None:
-            self.pages.load()
+            self.pages.load(for_writing)
+
+    def write(self, values: Tensor, adds: bool = False) -> None:
+        """By the host, at once."""
+        self.load(for_writing=True)
+        if adds:
+            self.tensor.add_(values.cpu())
+        else:
+            self.tensor.copy_(values)
+        self.drop()
 
     def drop(self) -> None:
         if self.pages is not None:
@@ -93,6 +104,24 @@ class Home:
             return Home(view, self.tier)
         span = 1 + sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
         return Home(view, self.tier, self.pages._replace(tensor=view.as_strided((span,), (1,))))
+
+
+_OWN: weakref.WeakKeyDictionary[UntypedStorage, tuple[Tier, Mapping | None]] = weakref.WeakKeyDictionary()
+
+
+def own_home(tensor: Tensor) -> Home | None:
+    """The home of a contiguous tensor that lies in memory which a store has made, and so may write to."""
+    if not tensor.is_cpu or hasattr(tensor, "__tensor_flatten__") or tensor.untyped_storage() not in _OWN:
+        return None
+    tier, mapping = _OWN[tensor.untyped_storage()]
+    return Home(tensor.detach(), tier, None if mapping is None else Pages(tensor.detach(), mapping))
+
+
+def _new_home(data: Tensor, like: Tensor, tier: Tier, mapping: Mapping | None = None) -> Home:
+    _OWN[data.untyped_storage()] = tier, mapping if can_drop_pages() else None
+    home = own_home(viewed_like(data, like))
+    assert home is not None
+    return home
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -142,7 +171,8 @@ class Store:
     ) -> None:
         self.limit, self.folder, self.on_slowdown = limit, folder, on_slowdown
         self.streams_of = None if make_streams is None else functools.cache(make_streams)
-        self.may_pin = make_streams is not None
+        self.make_streams, self.may_pin = make_streams, make_streams is not None
+        self.shelf = Shelf(folder)
         self.files = None if is_ram_backed(folder) else Files(folder, on_failure)
         self._leaving: deque[tuple[Streams, Tensor, Any]] = deque()
 
@@ -194,16 +224,33 @@ class Store:
             return Home(weight, Tier.FILE, pages)
         if weight.is_cpu and self.streams_of is not None:
             return Home(weight, Tier.HOST)
-        if (home := self.pinned_home(weight, weight.device)) is not None:
+        return self.new_home(weight, weight.device)
+
+    def new_home(self, tensor: Tensor, device: torch.device) -> Home:
+        """A copy that may be written to, for use on this device. That of a meta tensor has no values yet."""
+        if (home := self.pinned_home(tensor, device, self.reserved)) is not None:
             return home
-        copy = viewed_like(mapped_copy(as_bytes(weight.cpu()), self.folder), weight)
-        return Home(copy, Tier.FILE, Pages.of_whole_file(copy, self.folder))
+        data, mapping = self.shelf.add(tensor.nbytes, None if tensor.is_meta else as_bytes(tensor.cpu()))
+        return _new_home(data, tensor, Tier.FILE, mapping)
+
+    @property
+    def reserved(self) -> float:
+        """The host memory that new homes leave to activations and to the staging of files."""
+        return _SHARE_RESERVED * self.limit
+
+    def require_room(self, size: int) -> None:
+        """For new homes of this many bytes. Up to half of a pinned block is unused."""
+        pinned = max(0, self.limit - self.reserved - LEDGER.held) / 2 if self.may_pin else 0
+        if size > pinned:
+            self.shelf.require_room(int(size - pinned))
 
     def pinned_home(self, weight: Tensor, device: torch.device, reserved: float = 0) -> Home | None:
         """None unless the ledger has room for it beside the `reserved` bytes."""
         if not self.has_room(weight.nbytes, reserved) or (buffer := self.pinned(weight.nbytes, device)) is None:
             return None
-        return Home(viewed_like(buffer, weight).copy_(weight), Tier.PINNED)
+        if not weight.is_meta:
+            viewed_like(buffer, weight).copy_(weight)
+        return _new_home(buffer, weight, Tier.PINNED)
 
 
 def block_size(size: int) -> int:

@@ -2,9 +2,9 @@
 
 Mapped pages
     The memory pages of tensors that lie in a mapped file, which count as the process's memory once they are read.
-    Dropping them frees that memory and leaves the tensor valid: the next read maps them again. A page that has been
-    written to is no longer the file's, and is never dropped. This needs Linux; elsewhere no tensor is known to be
-    mapped.
+    Dropping them frees that memory and leaves the tensor valid: the next read maps them again. A page of a private
+    mapping that has been written to is no longer the file's, and is never dropped. This needs Linux; elsewhere no
+    tensor is known to be mapped.
 """
 
 import ctypes
@@ -16,8 +16,8 @@ import os
 import sys
 import threading
 from bisect import bisect_right
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,7 +28,8 @@ from torch import Tensor
 
 _PAGE = mmap.PAGESIZE
 _MARGIN = 2 << 20  # a read also maps its neighbours, up to this far
-_WILL_NEED, _DONT_NEED, _POPULATE = 3, 4, 22
+_WILL_NEED, _DONT_NEED, _POPULATE, _POPULATE_FOR_WRITING = 3, 4, 22, 23
+_SWEEP_SECONDS = 0.002
 _PRESENT, _SWAPPED, _OF_A_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
 _MAPS, _PAGEMAP = Path("/proc/self/maps"), Path("/proc/self/pagemap")
 _CGROUP_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")
@@ -68,6 +69,7 @@ class Mapping(NamedTuple):
     start: int
     stop: int
     path: str
+    is_shared: bool = False  # so what is written to it goes to the file
 
 
 class Pages(NamedTuple):
@@ -77,13 +79,6 @@ class Pages(NamedTuple):
     mapping: Mapping
     margin: int = _MARGIN  # the bytes on either side that are dropped with it
 
-    @staticmethod
-    def of_whole_file(tensor: Tensor, path: str) -> "Pages | None":
-        mapping = Mapping(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes, path)
-        if not can_drop_pages():
-            return None
-        return Pages(tensor, mapping)
-
     def _range(self, margin: int = 0) -> tuple[int, int]:
         start = self.tensor.data_ptr()
         stop = min(start + self.tensor.nbytes + margin, self.mapping.stop)
@@ -91,7 +86,7 @@ class Pages(NamedTuple):
 
     def drop(self) -> None:
         start, stop = self._range(self.margin)
-        kept = np.flatnonzero(_written(_states(start, stop)))
+        kept: Iterable[int] = () if self.mapping.is_shared else np.flatnonzero(_written(_states(start, stop)))
         for before, after in zip([-1, *kept], [*kept, (stop - start) // _PAGE], strict=True):
             if after > before + 1:
                 _advise(start + int(before + 1) * _PAGE, start + int(after) * _PAGE, _DONT_NEED)
@@ -108,13 +103,39 @@ class Pages(NamedTuple):
         """Have the system read them from the disk in the background. They are not the process's memory yet."""
         _advise(*self._range(), _WILL_NEED)
 
-    def load(self) -> None:
-        """Reading a page that the file no longer has would kill the process. This raises instead."""
-        if _advise(*self._range(), _POPULATE) in (errno.EFAULT, errno.EIO):
+    def load(self, for_writing: bool = False) -> None:
+        """Touching a page that the file no longer has would kill the process. This raises instead."""
+        if _advise(*self._range(), _POPULATE_FOR_WRITING if for_writing else _POPULATE) in (errno.EFAULT, errno.EIO):
+            if self.mapping.is_shared:
+                raise UnreadableWeights(
+                    f"A temporary file in {self.mapping.path} can no longer be read or written. Check that the disk "
+                    "has room, and resume from the last checkpoint."
+                )
             raise UnreadableWeights(
                 f"{self.mapping.path} has been cut short or cannot be read, and the model's frozen weights lie in it. "
                 "Put the file back as it was; the adapters are unharmed, and can be saved."
             )
+
+
+@contextmanager
+def sweeping(swept: Sequence[Pages]) -> Iterator[None]:
+    """Keep dropping these pages, while a library's code reads or writes them all in one call."""
+    done = threading.Event()
+
+    def sweep() -> None:
+        while not done.wait(_SWEEP_SECONDS):
+            for pages in swept:
+                pages.drop()
+
+    sweeper = threading.Thread(target=sweep, name="lean_trainer_sweeper")
+    sweeper.start()
+    try:
+        yield
+    finally:
+        done.set()
+        sweeper.join()
+        for pages in swept:
+            pages.drop()
 
 
 class MappedFiles:
@@ -124,9 +145,9 @@ class MappedFiles:
         lines = _MAPS.read_text(errors="replace").splitlines() if can_drop_pages() else []
         rows = [row for row in (line.split(maxsplit=5) for line in lines) if len(row) == 6 and row[4] != "0"]
         self.all: list[Mapping] = []
-        for addresses, *_, path in rows:
+        for addresses, rights, *_, path in rows:
             start, stop = addresses.split("-")
-            self.all.append(Mapping(int(start, 16), int(stop, 16), path))
+            self.all.append(Mapping(int(start, 16), int(stop, 16), path, is_shared=rights.endswith("s")))
 
     def pages_of(self, tensor: Tensor) -> Pages | None:
         """None unless it is one stretch of a mapped file."""
@@ -140,8 +161,12 @@ class MappedFiles:
 
     def whole_files(self, tensors: Iterable[Tensor]) -> list[Pages]:
         """For each file in which some of the tensors lie, all of its pages."""
-        found = {pages.mapping: pages for pages in map(self.pages_of, tensors) if pages is not None}
-        return [pages._replace(margin=mapping.stop - mapping.start) for mapping, pages in found.items()]
+        return whole_mappings(map(self.pages_of, tensors))
+
+
+def whole_mappings(some: Iterable[Pages | None]) -> list[Pages]:
+    found = {pages.mapping: pages for pages in some if pages is not None}
+    return [pages._replace(margin=mapping.stop - mapping.start) for mapping, pages in found.items()]
 
 
 def resident_bytes() -> int:

@@ -15,8 +15,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 from lean_trainer import load_model, save_merged
-from lean_trainer.memory import pieces as sliced
-from lean_trainer.memory import placement
+from lean_trainer.memory import movers, placement
 from lean_trainer.memory.footprint import footprint
 from lean_trainer.modules.parts import streamer_of
 from lean_trainer.utils import system
@@ -53,7 +52,7 @@ ROWS = make_rows([14, 9, 20, 11])
 
 @pytest.fixture(autouse=True)
 def the_budget_is_the_models_alone(tensors_only, monkeypatch):  # noqa: F811
-    monkeypatch.setitem(sliced.SLICE_BYTES, "cpu", 1 << 18)
+    monkeypatch.setitem(movers.SLICE_BYTES, "cpu", 1 << 18)
 
 
 def budget(model, share):

@@ -5,8 +5,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AutoModelForCausalLM
 
 from lean_trainer import load_model, save_merged
-from lean_trainer.memory import pieces as sliced
-from lean_trainer.memory import placement
+from lean_trainer.memory import movers, placement
 from lean_trainer.memory.footprint import DEVICE_RESERVE, footprint
 from lean_trainer.memory.store import Streams
 from lean_trainer.modules.forwards import has_default_kernel
@@ -30,7 +29,7 @@ BUILDS = MODELS | {"deep": lambda: llama(**SIZES | {"vocab_size": 160}, intermed
     ],
 )
 def test_a_step_verify_generation_and_export(name, in_4_bits, share, monkeypatch):
-    monkeypatch.setitem(sliced.SLICE_BYTES, "accelerator", 1 << 17)
+    monkeypatch.setitem(movers.SLICE_BYTES, "accelerator", 1 << 17)
     folder, fetched, most, empty = saved(BUILDS[name]()), [], [], Streams.empty
 
     def note(streams, size):
