@@ -4,7 +4,6 @@ Everything is written to a hidden folder first. That is loaded and compared with
 take the place of any earlier model.
 """
 
-import json
 import os
 import re
 import zlib
@@ -13,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
@@ -21,7 +19,6 @@ from .. import compat
 from ..config import parse_bytes
 from ..modules.parts import dense_weight, is_4bit, keep_4bit_trainable, sharding_of, streamer_of, without_peft
 from ..ops.tensors import round_stochastically
-from ..utils import system
 from ..utils.distributed import all_agree, is_first_rank, world_size
 from ..utils.replacing import replacing
 from .companions import (
@@ -37,6 +34,7 @@ from .load import load_briefly
 from .merge import Merged, Ties, merged_tensors, skipped_on_loading, under_stored_names
 from .note import CONFIG, Outputs, difference_from, frozen_dtype, outputs_of, own_class, plain_attention
 from .saved import adapter_folder, load_adapter
+from .shards import write_shards
 from .source import mapped_files, provenance_of
 
 
@@ -146,10 +144,6 @@ class _Writer:
         self, base: PreTrainedModel, dtype: torch.dtype | None, shard_size: int, expected: Outputs | None
     ) -> None:
         self.base, self.casts_all, self.shard_size, self.expected = base, dtype is not None, shard_size, expected
-        self.streamer = streamer_of(base)
-        if self.streamer is not None and self.streamer.device.type == "cpu":  # a shard counts against the budget there
-            self.streamer.keep(0)
-            self.shard_size = min(shard_size, int(self.streamer.room / 3))
         self.dtype = dtype or frozen_dtype(base)
         self.kept_in_fp32 = compat.kept_in_fp32(base, self.dtype)
         self.ties = Ties(base)
@@ -184,7 +178,7 @@ class _Writer:
         source, template = complete_source(self.base), provenance_of(self.base).chat_template
         has_a_model = (folder / "config.json").is_file()
         with replacing(folder, is_a_models_file if has_a_model or tokenizer else is_a_weight_file) as new:
-            self._write_shards(tensors, new)
+            write_shards(tensors, new, self.shard_size, streamer_of(self.base))
             write_configs(self.base, new, tokenizer, self.dtype, tied=self.ties.hold)
             write_companions(new, source, tokenizer)
             if template:
@@ -202,42 +196,3 @@ class _Writer:
                 f"The merged model is not the trained one: {problem}. {folder} is as it was. A checkpoint cannot hold "
                 "a hook, a replaced module or a setting that is not in the config, so undo any such change first."
             )
-
-    def _write_shards(self, tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
-        shard: dict[str, Tensor] = {}
-        names: list[list[str]] = []
-        size = total = parameters = 0
-
-        def flush() -> None:
-            save_file(shard, folder / str(len(names)), metadata={"format": "pt"})
-            names.append(list(shard))
-            shard.clear()
-            if self.streamer is not None:
-                self.streamer.drop_pages()
-                system.trim_heap()
-
-        storages: set[int] = set()
-        for name, tensor in tensors:
-            if shard and size + tensor.nbytes > self.shard_size:
-                flush()
-                size, storages = 0, set()
-            address = tensor.untyped_storage().data_ptr()
-            shard[name] = tensor.clone() if address in storages else tensor  # a file's tensors may not share memory
-            storages.add(address)
-            size += tensor.nbytes
-            total += tensor.nbytes
-            parameters += tensor.numel()
-        flush()
-        count = len(names)
-        files = (
-            ["model.safetensors"]
-            if count == 1
-            else [f"model-{at + 1:05}-of-{count:05}.safetensors" for at in range(count)]
-        )
-        for index, file in enumerate(files):
-            (folder / str(index)).rename(folder / file)
-        if count > 1:
-            places = {name: file for file, own in zip(files, names, strict=True) for name in own}
-            metadata = {"total_parameters": parameters, "total_size": total}
-            listing = json.dumps({"metadata": metadata, "weight_map": places}, indent=2)
-            (folder / "model.safetensors.index.json").write_text(listing)

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lean_trainer import get_qalora_model, load_model, prepare_for_training, save_merged
-from lean_trainer.models import export
+from lean_trainer.models import shards
 
 from ..adapters.bases import FORMATS, quantised
 from ..helpers import Allocations, llama, pretrained, with_lora
@@ -152,14 +152,14 @@ def contents(folder):
 @pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()])
 def test_a_failure_leaves_nothing_new_and_the_earlier_model_whole(error, monkeypatch):
     save_merged(llama(), "earlier", max_shard_size="40KB")
-    before, save_file = contents("earlier"), export.save_file
+    before, save_file = contents("earlier"), shards.save_file
 
     def fail_second(tensors, path, **options):
         save_file(tensors, path, **options)
         if path.name == "1":
             raise error
 
-    monkeypatch.setattr(export, "save_file", fail_second)
+    monkeypatch.setattr(shards, "save_file", fail_second)
     for folder in ("earlier", "fresh"):
         with pytest.raises(type(error)):
             save_merged(with_lora(llama()), folder, max_shard_size="40KB")
