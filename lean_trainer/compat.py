@@ -26,6 +26,7 @@ CHECKPOINTS = "whole and checked checkpoints"
 LOADING, EXPORTING, ESTIMATING = "load_model's own way of loading", "save_merged", "estimate_memory"
 CPU_ATTENTION, GPU_ATTENTION, CPU_TUNING = "its CPU attention", "variable-length attention", "its tuning for CPUs"
 LAYOUTS, KEPT_PREFIXES = "packing", "keeping prefixes between micro-batches"
+PARKING = "offload_optimizer"
 _CONVERTING = CHECKPOINTS, LOADING, EXPORTING
 
 # A path `module:a.b` binds that object. One that ends in `~name` stands for an attribute that this class sets or
@@ -44,7 +45,7 @@ NAMES: dict[str, tuple[str, ...]] = {
     "view_base": ("torch:Tensor._base.__get__", EVERYTHING),
     "tensor_hooks": ("torch:Tensor._backward_hooks.__get__", "fused_loss", KEPT_PREFIXES),
     "gradient_hooks": ("torch:Tensor._post_accumulate_grad_hooks.__get__", KEPT_PREFIXES),
-    "storageless": ("torch:Tensor._make_wrapper_subclass", "fused_loss", "stream_weights", LOADING),
+    "storageless": ("torch:Tensor._make_wrapper_subclass", "fused_loss", "stream_weights", PARKING, LOADING),
     "tree_flatten": ("torch.utils._pytree:tree_flatten", EVERYTHING),
     "tree_leaves": ("torch.utils._pytree:tree_leaves", EVERYTHING),
     "tree_map_only": ("torch.utils._pytree:tree_map_only", EVERYTHING),
@@ -64,7 +65,8 @@ NAMES: dict[str, tuple[str, ...]] = {
     "nll_reduction": ("torch._C:_functions.NllLossBackward0._saved_reduction.__get__", EVERYTHING),
     "nll_weight": ("torch._C:_functions.NllLossBackward0._saved_weight.__get__", EVERYTHING),
     "nll_total": ("torch._C:_functions.NllLossBackward0._saved_total_weight.__get__", EVERYTHING),
-    "check_and_unscale": ("torch:_amp_foreach_non_finite_check_and_unscale_", "regroup", "share_prefixes"),
+    "check_and_unscale": ("torch:_amp_foreach_non_finite_check_and_unscale_", "regroup", "share_prefixes", PARKING),
+    "check_and_unscale_operator": ("torch:ops.aten._amp_foreach_non_finite_check_and_unscale_.default", PARKING),
     "FakeTensorMode": ("torch._subclasses.fake_tensor:FakeTensorMode", ESTIMATING),
     "grouped_mm_operator": ("torch:ops.aten._grouped_mm", ESTIMATING),
     "flash_forward": ("torch:ops.aten._flash_attention_forward", GPU_ATTENTION),

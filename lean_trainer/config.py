@@ -62,6 +62,9 @@ class LeanConfig:
         None, "Run LoRA on stacked experts in factored form; by default as fused_lora."
     )
     stream_weights: bool = _option(True, "May keep frozen weights off the device, when the budget needs it.")
+    offload_optimizer: bool = _option(
+        True, "May keep optimizer state, gradients and trained weights off the device, when the budget needs it."
+    )
 
     def __post_init__(self) -> None:
         for name in ("fused_layers", "fused_experts"):
@@ -75,6 +78,7 @@ class LeanConfig:
             "share_prefixes",
             "audit",
             "stream_weights",
+            "offload_optimizer",
         ):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
         for name in ("loss_chunk_tokens", "max_tokens_per_forward"):

@@ -40,6 +40,7 @@ class RunContext:
     steps_in_backward: bool = False
     wants_offload: bool = False
     weights_stay: str | None = None  # why they cannot be streamed
+    parking: Any = None  # the trainer's `Parking`, which knows what of the optimizer is off the device
     reserved_share: float = 0.0  # of the device, which an engine for generation holds
     accumulates: bool = False  # a global batch has several micro-batches
     trainer_passes_count: bool = False  # Trainer would give the model `num_items_in_batch`

@@ -15,8 +15,8 @@ logger = logging.getLogger("lean_trainer")
 
 # From the largest saving to the smallest, as they usually are. The other rows follow.
 _ORDER = (
-    *("share_prefixes", "regroup", "unpad", "fused_loss", "stream_weights", "checkpointing", "offload", "tile_mlp"),
-    *("fused_experts", "fused_lora", "fused_layers"),
+    *("share_prefixes", "regroup", "unpad", "fused_loss", "offload_optimizer", "stream_weights", "checkpointing"),
+    *("offload", "tile_mlp", "fused_experts", "fused_lora", "fused_layers"),
 )
 
 

@@ -22,6 +22,8 @@ from .data.preview import Preview, preview
 from .data.tokenize import trained_template
 from .memory import placement
 from .memory.layer_scope import refuses_checkpointing
+from .memory.parking import Parking
+from .memory.store import sweeping_homes
 from .models import checkpoints
 from .models.checkpoints import restore
 from .models.note import Note, note_base, proof_of
@@ -34,10 +36,11 @@ from .saving import Counts, Decision, Idle, Record
 from .step import optimizer
 from .step.contract import contract_of
 from .step.evaluation import Evaluation
-from .step.half_precision import ROW as HALF_PRECISION
-from .step.half_precision import HalfPrecision
+from .step.piecewise import ROW as HALF_PRECISION
+from .step.piecewise import Piecewise
 from .step.retry import History
 from .step.run import Meter, Run, read_context, read_setup, start_run
+from .step.separable import why_inseparable
 from .step.step import Place, Step
 from .step.verify import Verification, verify_trainer
 from .utils.distributed import is_first_rank
@@ -76,7 +79,8 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         self._lean_proof: Note = {}  # while the model is saved
         self._lean_lost = compat.why_lost(compat.EVERYTHING)  # why every step has to be the stock trainer's own
         self._lean_meter = Meter()
-        self._lean_halves = HalfPrecision()
+        self._lean_parking = Parking(lambda each: why_inseparable(each, self.args.device))
+        self._lean_pieces = Piecewise(self._lean_parking)
         self._lean_embedding_rate = Decision(False, Idle("the optimizer has not been made yet"))
         with contract_of(self).constructing(args, kwargs):
             super().__init__(*args, **kwargs)
@@ -116,7 +120,7 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         if self._lean_lost:
             return Status(dict.fromkeys(self.plan, Decision(False, self._lean_lost)), Counts())
         own = {"label_check": self._lean_label_check.status(), "embedding_learning_rate": self._lean_embedding_rate}
-        own[HALF_PRECISION] = self._lean_halves.status()
+        own[HALF_PRECISION] = self._lean_pieces.status()
         rows, counts = (self._lean_run or start_run(self, read_context(self))).status()
         return Status({**rows, **own}, counts)
 
@@ -255,17 +259,26 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         else:
             created = stock()
         self._lean_watch_optimizer()
+        if not self._lean_lost:
+            placement.place_optimizer(self.model, read_context(self))
         return created
 
     def _lean_watch_optimizer(self) -> None:
         if not self.is_deepspeed_enabled:  # it keeps fp32 master weights of its own
-            self._lean_halves.attach(self.optimizer, self.state.global_step)
+            self._lean_pieces.attach(self.optimizer, self.state.global_step)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is not None and not (self.is_deepspeed_enabled or self.is_fsdp_enabled):
             optimizer.check_saved_state(self.optimizer, checkpoint)
         self._lean_watch_optimizer()
-        super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint is not None and self._lean_parking.holds_state:
+            optimizer.load_into_store(self.optimizer, self.lr_scheduler, checkpoint, self._lean_parking)
+        else:
+            super()._load_optimizer_and_scheduler(checkpoint)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        with sweeping_homes():
+            super()._save_optimizer_and_scheduler(output_dir)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         if self._lean_loads_as_stock():
@@ -301,7 +314,7 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
             save(output_dir, *args, **kwargs)
             return
         folder = Path(output_dir or self.args.output_dir)
-        checkpoints.save_model(self, folder, lambda new: save(new, *args, **kwargs), self._lean_proof)
+        checkpoints.save_model(self, folder, lambda new, **own: save(new, *args, **kwargs | own), self._lean_proof)
 
     def log(self, logs: dict[str, float], *args: object, **kwargs: object) -> None:
         if "loss" in logs or "train_runtime" in logs:

@@ -34,7 +34,7 @@ from .pieces import LARGEST_COMPARED, Nodes, sample_error
 _LENGTHS = (13, 10, 7)
 _FOREIGN_LENGTHS = (64, 48, 40, 32, 32, 24)
 SHARED = 4  # tokens that the second sequence has in common with the first
-_SAMPLED = 12  # parameters
+_SAMPLED, _MOST_SAMPLED = 12, 2 * LARGEST_COMPARED  # parameters, and the elements of them all
 _WHOLE_MODEL = Bounds.AUDIT_VALUE, Bounds.AUDIT_GRADIENT, Bounds.AUDIT_SCALE, Bounds.AUDIT_WORST
 _TILE = 12  # tokens
 _PLAIN_KEYS = {"input_ids", "attention_mask", "labels"}
@@ -267,7 +267,9 @@ class _Audit:
             stack.enter_context(self.savings.in_every_check())
             stack.enter_context(known.watcher.noticing_hooks())
             trained = [p for p in model.parameters() if p.requires_grad and not known.context.sharding]
-            twins = stack.enter_context(detached_twins(model, trained))  # all: a reversible layer calls backward itself
+            resident = self.sampled.intersection(map(id, trained))
+            # All get twins, as a reversible layer calls backward itself.
+            twins = stack.enter_context(detached_twins(model, trained, resident))
             yield [twin for twin, own in zip(twins, trained, strict=True) if id(own) in self.sampled]
             self.was_random = before.torch_has_moved()
         known.subject.objective.begin()
@@ -321,4 +323,7 @@ def _sampled_parameters(model: nn.Module, foreign: Sequence[nn.Module]) -> set[i
     plain = [parameter for parameter in plain if parameter.numel() <= LARGEST_COMPARED]
     own = {id(p) for module in foreign for p in module.parameters(recurse=False)}
     step = max(1, len(plain) // _SAMPLED) | 1  # odd, so that it meets both halves of the adapters
-    return {id(parameter) for index, parameter in enumerate(plain) if index % step == 0 or id(parameter) in own}
+    chosen = [parameter for index, parameter in enumerate(plain) if index % step == 0 or id(parameter) in own]
+    chosen.sort(key=Tensor.numel)
+    totals = itertools.accumulate(map(Tensor.numel, chosen))
+    return {id(parameter) for parameter, total in zip(chosen, totals, strict=True) if total <= _MOST_SAMPLED}

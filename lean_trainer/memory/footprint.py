@@ -1,6 +1,6 @@
 """The memory that a run holds whatever its batches: weights, gradients and optimizer state."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -30,10 +30,22 @@ class Footprint:
     other: int = 0  # the libraries and the data, or the device's own context
     is_quantised: bool = False
     trains_adapters: bool = False
+    stepping: int = 0  # that the optimizer's step holds for a moment, when the activations are gone
 
     @property
     def total(self) -> int:
         return self.weights + self.gradients + self.optimizer + self.other
+
+    def less(self, relief: "Footprint", earlier: "Footprint | None" = None) -> "Footprint":
+        """Without the `relief` that is off the device, of which the `earlier` part has been taken off already."""
+        earlier = earlier or Footprint(0, 0, 0)
+        return replace(
+            self,
+            weights=self.weights - relief.weights + earlier.weights,
+            gradients=self.gradients - relief.gradients + earlier.gradients,
+            optimizer=self.optimizer - relief.optimizer + earlier.optimizer,
+            stepping=relief.stepping,
+        )
 
     def __str__(self) -> str:
         names = {"weights": "weights", "gradients": "gradients", "optimizer": "optimizer state", "other": "libraries"}

@@ -1,4 +1,4 @@
-"""The frozen tensors that can be streamed: those of a layer, and the embeddings and the head.
+"""The tensors that can be streamed: those of a layer, and frozen embeddings and a frozen head.
 
 Sliced weights
     Frozen embeddings or a frozen head that look as if they were on the device, and are read from the host in parts. An
@@ -29,6 +29,7 @@ from ..ops.tensors import wide_dtype
 from ..utils.nf4 import NF4Stack
 from ..utils.patch import swap_item
 from .movers import slice_bytes
+from .parking import is_movable
 from .store import Home, Tier
 
 aten = torch.ops.aten
@@ -41,6 +42,7 @@ class Piece:
     owner: Any
     name: str
     home: Home
+    trains: bool = False  # so its home is one that may be written to
 
     def read(self) -> Tensor:
         return getattr(self.owner, self.name)
@@ -49,20 +51,27 @@ class Piece:
         setattr(self.owner, self.name, tensor)
 
     def is_at_home(self) -> bool:
-        """False if the user has moved or replaced the weight, or has made it trainable."""
-        return self.read().data_ptr() == self.home.tensor.data_ptr() and not getattr(self.owner, "requires_grad", False)
+        """False if the user has moved or replaced the weight, or has made a frozen one trainable."""
+        is_unfrozen = getattr(self.owner, "requires_grad", False) and not self.trains
+        return self.read().data_ptr() == self.home.tensor.data_ptr() and not is_unfrozen
 
 
-def streamable(model: nn.Module, layers: Sequence[nn.Module]) -> list[list[tuple[nn.Module, str]]]:
-    """For each layer, the module and name of each frozen matrix that no other layer uses."""
+def streamable(model: nn.Module, layers: Sequence[nn.Module], trained: bool) -> list[list[tuple[nn.Module, str]]]:
+    """For each layer, the module and name of each frozen matrix, or each trained one, that no other layer uses."""
     users = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
     adapters = set(map(id, adapter_weights(model)))
+
+    def is_chosen(module: nn.Module, weight: Any) -> bool:
+        if trained:
+            return is_movable(weight) and weight.ndim > 1 and not weight.is_meta
+        return _is_frozen_matrix(module, weight) and id(weight) not in adapters
+
     return [
         [
             (module, name)
             for module in layer.modules()
             for name, weight in compat.own_parameters(module).items()
-            if _is_frozen_matrix(module, weight) and users[id(weight)] == 1 and id(weight) not in adapters
+            if is_chosen(module, weight) and users[id(weight)] == 1
         ]
         for layer in layers
     ]

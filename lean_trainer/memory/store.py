@@ -17,7 +17,8 @@ import functools
 import os
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple, Protocol
@@ -25,7 +26,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, UntypedStorage
 
-from ..utils.system import MappedFiles, Mapping, Pages, can_drop_pages, host_available
+from ..utils.system import MappedFiles, Mapping, Pages, can_drop_pages, host_available, sweeping, whole_mappings
 from .files import Files, Shelf, is_ram_backed
 
 SHARE_OF_HOST = 0.4  # freed pinned blocks stay cached by size, which can double what is held
@@ -115,6 +116,15 @@ def own_home(tensor: Tensor) -> Home | None:
         return None
     tier, mapping = _OWN[tensor.untyped_storage()]
     return Home(tensor.detach(), tier, None if mapping is None else Pages(tensor.detach(), mapping))
+
+
+def sweeping_homes(others: Iterable[Pages] = ()) -> AbstractContextManager[None]:
+    """While a library reads or writes many homes in one call, keep their pages out of memory, and the `others`."""
+    own = [(storage, mapping) for storage, (_, mapping) in list(_OWN.items()) if mapping is not None]
+    pages = [Pages(torch.empty(0, dtype=torch.uint8).set_(storage), mapping) for storage, mapping in own]
+    if not pages:
+        return nullcontext()
+    return sweeping([*whole_mappings(pages), *others])
 
 
 def _new_home(data: Tensor, like: Tensor, tier: Tier, mapping: Mapping | None = None) -> Home:
@@ -225,6 +235,13 @@ class Store:
         if weight.is_cpu and self.streams_of is not None:
             return Home(weight, Tier.HOST)
         return self.new_home(weight, weight.device)
+
+    def writable_home_of(self, weight: Tensor, mapped: MappedFiles, device: torch.device) -> Home:
+        """For a weight that trains, which must not stay in the checkpoint's file."""
+        home = own_home(weight) or self.new_home(weight, device)
+        if (pages := mapped.pages_of(weight)) is not None:
+            pages.drop()
+        return home
 
     def new_home(self, tensor: Tensor, device: torch.device) -> Home:
         """A copy that may be written to, for use on this device. That of a meta tensor has no values yet."""

@@ -5,13 +5,15 @@ They stay on the model after training, so that it can still generate. A streamed
 what it saves for backward would keep its weights on the device.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from .. import compat
+from ..utils.patch import swap
 from ..utils.system import MappedFiles
 from .layer_scope import listen
 from .movers import Arrivals, mover_for
@@ -82,6 +84,24 @@ class Streamer:
                 earlier.drop()
                 if piece.home is earlier:
                     return
+
+    @contextmanager
+    def serving(self, twins: Mapping[int, Tensor]) -> Iterator[None]:
+        """Stream these twins in place of the weights with those ids. A twin that is elsewhere is left alone."""
+        self.rest()
+        try:
+            with ExitStack() as stack:
+                for layer in (each for each in self.layers if not each.stays):
+                    pieces = [replace(each, owner=twins.get(id(each.owner), each.owner)) for each in layer.pieces]
+                    stack.enter_context(swap(layer, "pieces", pieces))
+                stack.callback(self.rest)
+                yield
+        finally:
+            self.drop_pages()
+
+    @property
+    def trained_bytes(self) -> int:
+        return sum(piece.home.tensor.nbytes for layer in self.layers for piece in layer.pieces if piece.trains)
 
     @property
     def kept_bytes(self) -> int:
@@ -159,7 +179,11 @@ class StreamedLayer:
         """Before a layer that has been on the device between steps is dropped."""
         for piece in self.pieces if self.streamer.copies else ():
             current = piece.read().cpu()
-            if not as_bytes(current).equal(as_bytes(piece.home.tensor)):
+            if piece.trains and (current.shape, current.dtype) == (piece.home.tensor.shape, piece.home.tensor.dtype):
+                piece.home.write(current)
+            elif piece.trains:
+                piece.home = self.streamer.store.new_home(current.contiguous(), self.streamer.device)
+            elif not as_bytes(current).equal(as_bytes(piece.home.tensor)):
                 piece.home = self.streamer.store.home_of(current.contiguous(), MappedFiles())
             piece.home.drop()
 
@@ -184,6 +208,7 @@ class StreamedLayer:
 
     def after_forward(self, hidden: Tensor | None) -> None:
         self.drop()
+        torch.clear_autocast_cache()  # which would keep a cast of each weight that trains
         if hidden is None:
             self.streamer.rest()
         elif hidden.grad_fn is not None and self.streamer.copies and not self.stays:

@@ -22,15 +22,20 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from .. import compat
 from ..adapters.prepare import adapters_of, describe_unsaved, unsaved_weights
-from ..modules.parts import sharding_of, without_peft
+from ..memory.store import sweeping_homes
+from ..modules.parts import sharding_of, streamer_of, without_peft
 from ..utils.patch import swap
 from ..utils.replacing import move_in, replacing
+from ..utils.system import MappedFiles
 from .companions import is_a_weight_file, write_chat_template
+from .merge import under_stored_names
 from .note import CONFIG, Note, active_adapters, folder_of_adapter, note_base_in
+from .shards import write_shards
 from .source import ONE_AT_A_TIME, Checkpoint, provenance_of, weight_files
 
 PROMPT_ENCODER = "prompt_encoder.safetensors"  # the weights behind a tuned prompt, of which PEFT saves only the result
 _STAGING = "_partial_checkpoint"  # Trainer does not upload what begins with an underscore
+_LARGEST_SHARD = 2 << 30
 _SECRET_NAME = re.compile(r"token|.*(hub|auth)_token")
 
 
@@ -65,7 +70,9 @@ def load_adapter_weights(model: Any, adapters: Mapping[str, Path], folder: Path)
                 for parameter in trained:
                     parameter.requires_grad_(True)
                 continue
-            unplaced += _load_adapter(model, name, load_peft_weights(str(place), device="cpu"))
+            stored = load_peft_weights(str(place), device="cpu")
+            with sweeping_homes(MappedFiles().whole_files(stored.values())):
+                unplaced += _load_adapter(model, name, stored)
         if (folder / PROMPT_ENCODER).is_file():
             unplaced += model.load_state_dict(load_file(folder / PROMPT_ENCODER), strict=False).unexpected_keys
 
@@ -133,6 +140,8 @@ def _copy_in(checkpoint: Checkpoint, module: nn.Module, name: str, value: Tensor
     own = getattr(module, name)
     if own.requires_grad or not own.is_cpu or not own.equal(value):
         own.copy_(value)
+    if type(own.data) is Tensor and (pages := checkpoint.mapped.pages_of(own.data)) is not None:
+        pages.drop()
     checkpoint.release()
 
 
@@ -168,18 +177,40 @@ def hide_tokens(args: object) -> None:
             hide_tokens(value)
 
 
-def save_model(trainer: Trainer, folder: Path, stock: Callable[[str], None], proof: Note) -> None:
+def save_model(trainer: Trainer, folder: Path, stock: Callable[..., None], proof: Note) -> None:
     """Save the model, on the rank that writes. `stock` is Trainer's own way to save the model to a folder."""
     model, base = trainer.model, without_peft(trainer.model)
     with replacing(folder, is_a_weight_file) as new:
         if (folder / "README.md").is_file():  # which PEFT adds to
             shutil.copy(folder / "README.md", new)
         keep_unfrozen_weights(model, will_be_sharded=False)  # a callback may have unfrozen some
-        stock(str(new))
+        if _is_saved_in_shards(model):
+            _save_in_shards(model, new, stock)
+        else:
+            with sweeping_homes():
+                stock(str(new))
         note_base_in(new, model, proof)
         _add_prompt_encoder(new, model)
         if isinstance(base, PreTrainedModel) and (template := provenance_of(base).chat_template):
             write_chat_template(new, template)
+
+
+def _is_saved_in_shards(model: nn.Module) -> bool:
+    """`save_pretrained` would hold all the weights of a streamed model at once."""
+    is_whole = isinstance(model, PreTrainedModel) and not adapters_of(model)
+    is_dense = getattr(model, "hf_quantizer", None) is None
+    return is_whole and is_dense and streamer_of(model) is not None and not compat.why_lost(compat.EXPORTING)
+
+
+def _save_in_shards(model: Any, folder: Path, stock: Callable[..., None]) -> None:
+    stock(str(folder), state_dict={})  # the configs, the tokenizer and the arguments
+    for file in folder.glob("model*.safetensors"):
+        file.unlink()
+    copies = getattr(model, "all_tied_weights_keys", None) or {}
+    tensors = model.state_dict(keep_vars=True)
+    own = ((name, each.detach().cpu()) for name, each in tensors.items() if tensors.get(copies.get(name)) is not each)
+    stored = ((name, each.contiguous()) for name, each in under_stored_names(model, own))
+    write_shards(stored, folder, _LARGEST_SHARD, streamer_of(model))
 
 
 def keep_unfrozen_weights(model: nn.Module, will_be_sharded: bool) -> None:

@@ -23,7 +23,7 @@ from ..core import Repeat
 from ..ops.tensors import borrowed_randomness
 from ..utils.patch import swap_item
 from .forwards import has_class_forward
-from .parts import configs, input_embeddings, input_vocab
+from .parts import configs, input_embeddings, input_vocab, streamer_of
 from .snapshot import Snapshot
 
 _STATISTICS = 1 << 16  # a larger buffer of a known module is a table, which a forward does not update
@@ -135,10 +135,23 @@ def trial_ids(model: nn.Module, count: int) -> Tensor:
 
 
 @contextmanager
-def detached_twins(model: nn.Module, parameters: list[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
-    """Put parameters with the same storage in their places, so that no hook on the real ones fires."""
+def detached_twins(
+    model: nn.Module, parameters: list[nn.Parameter], resident: Collection[int] = ()
+) -> Iterator[list[nn.Parameter]]:
+    """Put parameters with the same storage in their places, so that no hook on the real ones fires.
+
+    `torch.autograd.grad` cannot find a weight that has changed its device. The streamed weights with the `resident` ids
+    therefore get twins that stay on the device.
+    """
+    streamer = streamer_of(model)
+    if streamer is not None:
+        streamer.rest()
     twins = {id(parameter): nn.Parameter(parameter.detach()) for parameter in parameters}
     with ExitStack() as stack:
+        if streamer is not None:
+            for key in resident:
+                twins[key].data = twins[key].data.to(streamer.device)
+            stack.enter_context(streamer.serving(twins))
         for table in map(compat.own_parameters, model.modules()):
             for name in [name for name, parameter in table.items() if id(parameter) in twins]:
                 stack.enter_context(swap_item(table, name, twins[id(table[name])]))

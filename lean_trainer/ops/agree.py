@@ -75,7 +75,7 @@ def compare(got: Results, expected: Results, floor: float = 0.01) -> Difference:
     gaps, norms, along = {}, {}, 0.0
     for name, tensor in expected.items():
         wanted = tensor.detach().float()
-        gap = got[name].detach().float() - wanted
+        gap = got[name].detach().to(wanted.device, torch.float32) - wanted
         figures = torch.stack([gap.norm(), wanted.norm().nan_to_num(0, 0), (gap * wanted).sum()])
         gaps[name], norms[name], product = figures.nan_to_num(math.inf, math.inf, math.inf).tolist()
         along += product

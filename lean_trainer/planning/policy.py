@@ -24,7 +24,7 @@ from ..loss.chunked import MIN_CHUNK_TOKENS
 from ..memory.activations import SMALLEST_WORTH_MOVING
 from ..memory.footprint import Footprint
 from ..modules.parts import is_quantised
-from ..utils.system import has_own_allocator
+from ..utils.system import card_speed, has_own_allocator
 from .cost import Cost
 
 _ON_A_CPU = 768
@@ -32,7 +32,6 @@ _FEWEST, MOST_TOKENS, _STEP = 1024, 8192, 512
 _FEWEST_WITH_WEIGHT_PASSES = 4096
 # Tokens times a layer's parameters at which an A100 needs one and a half times as long for a layer as the host does.
 _WORK_ON_AN_A100 = 3.3e11
-_BANDWIDTH_OF_AN_A100 = 1.555e12
 HEADROOM = 1.1  # for what an allocator cannot reuse, and what a kernel allocates for itself
 _AFTER_FAILURE = 0.6
 LONG_ENOUGH_TO_KEEP_ATTENTION = 8192  # tokens
@@ -53,17 +52,8 @@ def pack_tokens(layers: Sequence[nn.Module], device: torch.device, quantised: bo
     # Dequantising a weight, or adding to its gradient, costs the same for every pack.
     passes = sum(weight.numel() for weight in weights if weight.requires_grad or is_quantised(weight))
     fewest = _FEWEST_WITH_WEIGHT_PASSES if quantised or passes > size * len(layers) / 2 else _FEWEST
-    tokens = _WORK_ON_AN_A100 * _speed(device) / size
+    tokens = _WORK_ON_AN_A100 * card_speed(device) / size
     return min(MOST_TOKENS, max(fewest, round(tokens / _STEP) * _STEP))
-
-
-def _speed(device: torch.device) -> float:
-    """The card's speed as a multiple of an A100's. Its bandwidth stands for that, as torch reports no matmul rate."""
-    if device.type != "cuda" or not torch.cuda.is_available():
-        return 1.0
-    card = torch.cuda.get_device_properties(device)
-    bandwidth = 2e3 * getattr(card, "memory_clock_rate", 0) * getattr(card, "memory_bus_width", 0) / 8
-    return bandwidth / _BANDWIDTH_OF_AN_A100 or 1.0
 
 
 @dataclass(frozen=True)
@@ -76,7 +66,7 @@ class Choices:
     tile: int | None
     chunk: int | None
     chunk_is_fixed: bool = False
-    streams: bool = False  # the weights, so each pack fetches every layer twice
+    streams: bool = False  # weights or gradients, so each pack moves them all
 
     def usual(self, shape: Shape, cost: Cost) -> MemoryPolicy:
         """The way a pack runs when memory is not short."""
@@ -155,7 +145,9 @@ class Budget:
         return rest
 
     def fits(self, shape: Shape, policy: MemoryPolicy, room: float | None = None) -> bool:
-        return self.cost.peak(shape, policy) <= (self.room if room is None else room)
+        if room is None:
+            return max(self.cost.peak(shape, policy), self.fixed.stepping) <= self.room
+        return self.cost.peak(shape, policy) <= room
 
     def usual(self, shape: Shape) -> MemoryPolicy:
         """As was asked for, or with as few of those layers checkpointed as keep the pack within the stock peak."""
@@ -261,10 +253,12 @@ class Budget:
             return None
         activations, loss = (part * HEADROOM for part in self.cost.parts(shape, self.leanest(shape)))
         limit, remedy = ("memory_budget is", "Raise the budget") if is_given else ("The device has", "Use a larger one")
+        needed = self.fixed.total + max(activations + loss, self.fixed.stepping * HEADROOM)
+        stepping = f", and then the optimizer's step {format_bytes(self.fixed.stepping)}" * bool(self.fixed.stepping)
         return (
             f"{limit} {format_bytes(self.total)}, but a sequence of {shape.longest:,} tokens needs at least "
-            f"{format_bytes(self.fixed.total + activations + loss)}: {self.fixed}, activations "
-            f"{format_bytes(activations)}, loss {format_bytes(loss)}. {remedy}, or {self.remedies(shape)}."
+            f"{format_bytes(needed)}: {self.fixed}, activations "
+            f"{format_bytes(activations)}, loss {format_bytes(loss)}{stepping}. {remedy}, or {self.remedies(shape)}."
         )
 
     def remedies(self, shape: Shape) -> str:

@@ -19,7 +19,7 @@ from .. import compat
 from ..core import Repeat, RunContext
 from ..memory.footprint import DEVICE_RESERVE, Footprint, Head, footprint, head_cost
 from ..memory.layer_scope import Checkpointing, Tiling
-from ..memory.placement import Tiers
+from ..memory.tiers import Tiers
 from ..modules.parts import find_head, input_embeddings, lora_layers, text_config
 from ..modules.trial import trial, without_repeats
 from ..ops.attention import has_flash
@@ -138,7 +138,7 @@ def run_footprint(models: Sequence[nn.Module], context: RunContext, tiers: Tiers
     """What the run holds whatever its batches. The first of the models is the one that trains."""
     all_models = nn.ModuleList(models)
     fixed = footprint(models[0], context.optimizer)
-    fixed = replace(fixed, weights=footprint(all_models, "sgd").weights - tiers.relief)
+    fixed = replace(fixed, weights=footprint(all_models, "sgd").weights).less(tiers.relief())
     if system.has_own_allocator(context.device):
         other = DEVICE_RESERVE * devices
     else:

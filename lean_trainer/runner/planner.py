@@ -15,7 +15,7 @@ from ..config import format_bytes, parse_bytes
 from ..core import Counted, MemoryPolicy, MicroBatch, Pack, Regrouped, RunContext, Shape
 from ..loss.chunked import default_chunk_tokens
 from ..memory.layer_scope import LayerScope, Remedies
-from ..memory.placement import Tiers
+from ..memory.tiers import Tiers
 from ..modules.parts import find_backbone
 from ..plan import Notices
 from ..planning.cost import Cost, dense_copies, pack_allowance
@@ -123,7 +123,7 @@ class Planner:
             tile=tile_tokens(context.device) if self.tiling.is_on else None,
             chunk=None if self.builds_logits else chunk,
             chunk_is_fixed=config.loss_chunk_tokens is not None,
-            streams=self.tiers.streamer is not None,
+            streams=self.tiers.streamer is not None or self.tiers.parking.holds_gradients,
         )
 
     @property
@@ -177,7 +177,7 @@ class Planner:
         if self.is_rough and shapes and (is_given or is_short):  # a few tokens overstate a model that pads inside
             self.is_rough = False
             budget.cost = self._measure(max(shape.longest for shape in shapes))
-        if is_given:
+        if is_given or not self.costing.guessed:
             self._stream_for(shapes)
 
     def assign(self, packs: Sequence[AnyPack]) -> list[AnyPack]:
@@ -191,6 +191,8 @@ class Planner:
             self.budget.usual(pack.shape) if is_late else budget.choose_for_pack(pack.shape, is_given)
             for pack, is_late in zip(packs, late, strict=True)
         ]
+        if not self.context.is_trial:
+            self.tiers.require_disk()
         if self.tiers.streamer is not None and not self.context.is_trial:
             self._keep_layers(packs, policies, is_priced=not any(late))
         return [replace(pack, policy=policy) for pack, policy in zip(packs, self._agreed(policies), strict=True)]
@@ -198,21 +200,24 @@ class Planner:
     def _keep_layers(self, packs: Sequence[Pack], policies: Sequence[MemoryPolicy], is_priced: bool) -> None:
         """Streamed layers stay on the device as far as the step leaves room."""
         cost, shapes = self.budget.cost, [pack.shape for pack in packs]
-        spare = max(0, self.budget.room - self.kept_bytes - max(map(cost.peak, shapes, policies)))
+        peak = max(self.budget.fixed.stepping, *map(cost.peak, shapes, policies))
+        spare = max(0, self.budget.room - self.kept_bytes - peak)
         share = _SHARE_FOR_LAYERS if is_priced else _SHARE_FOR_LAYERS / 2
         self.tiers.keep(share * spare, max(map(cost.offloaded, shapes, policies)))
 
     def _stream_for(self, shapes: Sequence[Shape]) -> None:
-        """Stream weights while one of these shapes cannot fit in any other way."""
+        """Move more off the device while one of these shapes cannot fit in any other way."""
         while not all(self.budget.fits(shape, self.budget.leanest(shape)) for shape in shapes):
             if self.context.is_trial or not self._stream_more():
                 return
 
     def _stream_more(self) -> bool:
-        fixed, before = self.budget.fixed, self.tiers.relief
-        if self.checkpointing.stateful or not self.tiers.stream_more(self.budget.total - fixed.other):
+        fixed, before = self.budget.fixed, self.tiers.relief()
+        available = self.budget.total - fixed.other
+        if not self.tiers.move_more(available, may_stream=not self.checkpointing.stateful):
             return False
-        self.budget.refix(replace(fixed, weights=fixed.weights + before - self.tiers.relief))
+        self.tiers.arrange(available)
+        self.budget.refix(fixed.less(self.tiers.relief(), before))
         self.budget.choices = self._choices()
         return True
 
@@ -239,15 +244,8 @@ class Planner:
         self.held: list[float] = []  # what each of the objective's forwards keeps until backward
         if pack.policy.chunk:
             counts.loss_chunks.add(pack.policy.chunk)
-        if (streamer := self.tiers.streamer) is None:
+        with self.tiers.around_pack(counts):
             yield
-            return
-        before = streamer.all_bytes_moved
-        try:
-            yield
-        finally:
-            streamer.rest()
-        counts.streamed_bytes += streamer.all_bytes_moved - before
 
     def priced_forward(self, call: PricedCall, /, *args: object, **kwargs: object) -> object:
         """Price a forward of a micro-batch from what reaches the backbone, whatever the batch's keys are.
@@ -303,6 +301,7 @@ class Planner:
         if self.context.config.memory_budget is None:
             return
         problem = next(filter(None, map(self.budget.shortfall, shapes)), None)
+        problem = problem and problem + self.tiers.note_on_optimizer()
         if together and not self.steps and any(gather([problem is not None], self.context.device)[0]):
             raise ValueError(problem or "memory_budget cannot be met on another rank; see its error.")
         if problem:
@@ -315,7 +314,7 @@ class Planner:
             for shape in shapes:
                 self._stream_for([shape])
                 if not budget.fits(shape, budget.leanest(shape), _SURELY_TOO_MUCH * budget.room) and budget.room > 0:
-                    problem = budget.shortfall(shape, is_given=False)
+                    problem = f"{budget.shortfall(shape, is_given=False)}{self.tiers.note_on_optimizer()}"
         if any(gather([problem is not None], self.context.device)[0]):
             raise ValueError(problem or "A sequence does not fit the device of another rank; see its error.")
 
@@ -343,12 +342,16 @@ class Planner:
         )
 
     def review(self, step: int) -> None:
-        """After each step: if it set a new peak above the budget, say so and plan for less."""
+        """After each step: if it set a new peak above the budget, say so and plan for less.
+
+        A card's size is a budget too, as under Windows the driver spills to the host instead of failing.
+        """
         before, self.peak = self.peak, system.peak_bytes(self.context.device)
         self.steps += 1
         if self.offload.slowdown:
             self.notices.warn("pinning", f"offload: {self.offload.slowdown}. The result is the same.")
-        if self.context.config.memory_budget is None or self.attempt is None:
+        is_given = self.context.config.memory_budget is not None
+        if self.attempt is None or not (is_given or system.has_own_allocator(self.context.device)):
             return
         if self.builds_logits:  # this step may have been planned before they were known to be needed
             self.make_room([self.attempt.shape])
@@ -356,9 +359,10 @@ class Planner:
         held = self.peak + (self.budget.fixed.other if system.has_own_allocator(self.context.device) else 0)
         if self.peak > before and held > self.budget.total:
             self.budget.room = max(self.budget.room - (held - self.budget.total), self.budget.room / 4)
+            limit = "memory_budget of" if is_given else "device's"
             self.notices.warn(
                 "over budget",
-                f"Step {step} peaked at {format_bytes(held)}, above the memory_budget of "
+                f"Step {step} peaked at {format_bytes(held)}, above the {limit} "
                 f"{format_bytes(self.budget.total)}. Later steps are planned more tightly. If that is not enough, "
                 "lower the batch size or raise the budget.",
             )

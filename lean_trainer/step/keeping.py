@@ -35,6 +35,7 @@ def why_no_trunk(run: Run, model: nn.Module) -> str | None:
     trained = [weight for weight in run.contract.trainer.model.parameters() if weight.requires_grad]
     return compat.why_lost(compat.KEPT_PREFIXES) or first_reason(
         (context.sharding or not context.may_discard_gradients, "the engine takes each micro-batch's gradient"),
+        (context.parking.holds_gradients, "the gradients leave the device"),
         (getattr(model, "static_graph", False), "DDP's graph is static"),
         (any(map(compat.tensor_hooks, trained)) or any(map(compat.gradient_hooks, trained)), "a gradient has a hook"),
     )

@@ -11,14 +11,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from transformers import Trainer, TrainingArguments
 
+from .. import compat
 from ..config import format_bytes
 from ..memory.footprint import optimizer_bytes
+from ..memory.parking import Parking, is_movable
 from ..modules.parts import find_head, input_embeddings
 from ..ops.tensors import borrowed_randomness
 from ..saving import Decision, Idle
 from ..utils.patch import swap
-from ..utils.system import refusal
-from .half_precision import is_steppable
+from ..utils.system import MappedFiles, refusal
+from .separable import is_known
 
 FALLBACK = "adamw_torch"
 # Optimizers that need another library or a kernel, for a smaller or faster state.
@@ -38,7 +40,7 @@ def create(trainer: Trainer, stock: Callable[[], Any]) -> tuple[Any, Decision]:
         decision = Decision(False, Idle("not set") if rate is None else "neither embeddings nor head train")
     if trainer.optimizer_cls_and_kwargs is None and hasattr(created, "bf16_stochastic_round"):  # torchao's
         created.bf16_stochastic_round = True
-    if not (trainer.is_deepspeed_enabled or is_steppable(created)):  # DeepSpeed keeps fp32 master weights
+    if not (trainer.is_deepspeed_enabled or is_known(created)):  # DeepSpeed keeps fp32 master weights
         _warn_if_updates_round_away(created)
     return created, decision
 
@@ -142,3 +144,26 @@ def check_saved_state(optimizer: Optimizer, checkpoint: str) -> None:
             f"The optimizer state in {checkpoint} {problem}. Resume with the same `optim`, embedding_learning_rate "
             "and trainable weights, on a machine where that optimizer runs; or load only the weights and start anew."
         )
+
+
+def load_into_store(optimizer: Any, scheduler: Any, checkpoint: str, parking: Parking) -> None:
+    """As Trainer resumes the two, but one large weight's state at a time, each of which then goes to the store."""
+    paths = [os.path.join(checkpoint, name) for name in ("optimizer.pt", "scheduler.pt")]
+    if not all(map(os.path.isfile, paths)):
+        return
+    optimizer = getattr(optimizer, "optimizer", optimizer)
+    saved = torch.load(paths[0], map_location="cpu", mmap=True, weights_only=True)
+    files = MappedFiles().whole_files(each for each in compat.tree_leaves(saved) if type(each) is Tensor)
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    numbers = [number for group in saved["param_groups"] for number in group["params"]]
+    large = [number for number, weight in zip(numbers, weights, strict=True) if is_movable(weight)]
+    loaded = {}
+    for chosen in (saved["state"].keys() - large, *({number} for number in saved["state"].keys() & large)):
+        part = copy.deepcopy({number: saved["state"][number] for number in chosen})
+        for pages in files:
+            pages.drop()
+        optimizer.load_state_dict(saved | {"state": part})
+        parking.gather_state()
+        loaded.update(optimizer.state)
+    optimizer.state.update(loaded)
+    scheduler.load_state_dict(torch.load(paths[1], weights_only=True))

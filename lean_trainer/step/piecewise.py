@@ -1,49 +1,39 @@
-"""Stepping bf16 and fp16 weights in fp32, a piece at a time, and rounding the result back stochastically.
+"""The optimizer's step, a piece at a time: for weights in half precision, and for those whose state is off the device.
 
-Rounding to the nearest value drops any update below about 1/512 of a bf16 weight, which is most of them. Stochastic
-rounding keeps each on average, and needs no master copy. The optimizer's own `step` does the arithmetic, on fp32
-stand-ins. Its state for each element is kept in bf16, as fp16 cannot hold a squared gradient.
+The optimizer's own `step` does the arithmetic. While it runs on one piece, the next arrives and the last one leaves.
+
+Half precision
+    Rounding to the nearest value drops any update below about 1/512 of a bf16 weight, which is most of them. So such a
+    weight is stepped in fp32 and rounded back stochastically, which keeps each update on average and needs no master
+    copy. Its state for each element is kept in bf16, as fp16 cannot hold a squared gradient.
 
 Stand-ins
-    A parameter cannot change its dtype for a moment, since it would lose the node on which DDP has its hook. A stand-in
-    takes its place in the group, by which some optimizers find a weight's settings.
+    A parameter cannot change its dtype or shape for a moment, since it would lose the node on which DDP has its hook. A
+    stand-in takes its place in the group, by which some optimizers find a weight's settings. An unknown optimizer may
+    read anything off a parameter, so it gets the parameter itself.
 """
 
-import inspect
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..memory.gradients import ParkedGradient, give_gradient
+from ..memory.parking import Fetch, Parking, State, large_tensors, piece_elements
 from ..ops.tensors import round_stochastically
 from ..plan import counted
 from ..saving import Decision, Idle
 from ..utils.patch import swap, swap_item
+from .separable import is_by_element, is_known, runs_hooks, step_without_hooks
 
 ROW = "half_precision"
-# The modules of the optimizers that treat each element alone, and of those that treat each parameter alone.
-_BY_ELEMENT = {
-    f"torch.optim.{name}" for name in ("adam", "sgd", "rmsprop", "adagrad", "adadelta", "adamax", "nadam", "radam")
-}
-_BY_PARAMETER = {torch.optim.Adafactor.step.__module__, "transformers.optimization", "bitsandbytes.optim.optimizer"}
-_ON_A_CPU, _ON_A_CARD = 1 << 20, 1 << 23  # elements in a piece, each of which takes about 50 bytes for a moment
 _HALVES = torch.bfloat16, torch.float16
-
-
-def _home(optimizer: object) -> str | None:
-    """The module of the code that steps."""
-    if not isinstance(optimizer, Optimizer):
-        return None
-    return inspect.unwrap(type(optimizer).step).__module__
-
-
-def is_steppable(optimizer: object) -> bool:
-    return _home(optimizer) in _BY_ELEMENT | _BY_PARAMETER
 
 
 def _local(tensor: Any) -> Tensor:
@@ -55,32 +45,52 @@ def _local(tensor: Any) -> Tensor:
 
 @dataclass(frozen=True)
 class _Slice:
-    """Some rows of the weight at a `place` in a group. `state` is the weight's from before the step."""
+    """Some rows of the weight at a `place` in a group, or with `rows` None all of it.
+
+    `state` is a copy of the table of the weight's state from before the step.
+    """
 
     group: dict[str, Any]
     place: int
     weight: Tensor
     gradient: Tensor
-    state: dict[str, Any]
-    rows: slice
+    state: State
+    rows: slice | None
+    is_widened: bool
 
     def of(self, tensor: Tensor) -> Tensor:
         values = _local(tensor).detach()
-        if not values.ndim:
+        if not values.ndim or self.rows is None:
             return values
         return values[self.rows]
 
+    @cached_property
+    def tables(self) -> dict[tuple[str, str], State]:
+        """Those of the state that has a value for each element, or for a whole weight those of the large tensors."""
+        if self.rows is None:
+            return large_tensors(self.state)
+        return {(name, name): self.state for name, value in self.state.items() if _is_like(value, self.weight)}
 
-class HalfPrecision:
-    """Hooks that step an optimizer's half-precision weights first. Its own step then finds them without a gradient."""
+    @cached_property
+    def stored(self) -> dict[tuple[str, str], Tensor]:
+        return {key: table[key[1]] for key, table in self.tables.items()}
 
-    def __init__(self) -> None:
+    def reads(self) -> list[Tensor]:
+        gradient = self.gradient.total.home.tensor if isinstance(self.gradient, ParkedGradient) else self.gradient
+        return list(map(self.of, (self.weight, gradient, *self.stored.values())))
+
+
+class Piecewise:
+    """Hooks that step some of an optimizer's weights first. Its own step then finds those without a gradient."""
+
+    def __init__(self, parking: Parking) -> None:
+        self.parking = parking
         self.hooks = ExitStack()
         self.step = 0
         self.generators: dict[torch.device, torch.Generator] = {}
         self.hidden: dict[Tensor, Tensor] = {}  # the gradients of the weights that have been stepped
         self.loading: dict[str, Any] = {}
-        self.count = 0  # of those weights
+        self.widened = 0  # of those weights
 
     def attach(self, optimizer: Any, step: int) -> None:
         """Call this before each step, so that the user's own hooks come first. The step's number seeds the rounding."""
@@ -88,79 +98,176 @@ class HalfPrecision:
         if step != self.step:
             self.step, self.generators = step, {}
         optimizer = getattr(optimizer, "optimizer", optimizer)  # inside accelerate's wrapper
-        if is_steppable(optimizer):
+        self.parking.optimizer = optimizer
+        if runs_hooks(optimizer):
             self.hooks.enter_context(optimizer.register_step_pre_hook(self._before_step))
             self.hooks.enter_context(optimizer.register_step_post_hook(self._after_step))
+        if is_known(optimizer):
             self.hooks.enter_context(optimizer.register_load_state_dict_pre_hook(self._before_loading))
             self.hooks.enter_context(optimizer.register_load_state_dict_post_hook(self._after_loading))
 
     def status(self) -> Decision:
-        if not self.count:
+        if not self.widened:
             return Decision(False, Idle("no weight in half precision has been stepped"))
-        return Decision(True, f"{counted(self.count, 'weight')} stepped in fp32, and rounded back stochastically")
+        return Decision(True, f"{counted(self.widened, 'weight')} stepped in fp32, and rounded back stochastically")
 
     @torch.no_grad()
     def _before_step(self, optimizer: Optimizer, args: Sequence[object], kwargs: dict[str, object]) -> None:
         if any(closure is not None for closure in (*args[1:], *kwargs.values())):  # it makes the gradients anew
             return
-        if not (pieces := list(_pieces(optimizer))):
+        self.parking.gather_state()
+        slices = list(self._slices(optimizer))
+        if not slices:
             return
-        self.hidden = {each.weight: each.gradient for piece in pieces for each in piece}
-        self.count = len(self.hidden)
+        self.hidden = {each.weight: each.gradient for each in slices}
+        self.widened = len({each.weight for each in slices if each.is_widened})
         gradients = {weight: weight.grad for group in optimizer.param_groups for weight in group["params"]}
         try:
             for weight in gradients:
                 weight.grad = None
-            _step_without_hooks(optimizer)  # in its first step, bitsandbytes looks for the real embeddings
-            for piece in pieces:
-                self._step_piece(optimizer, piece)
+            with swap(optimizer, "state", defaultdict(dict)):  # which bitsandbytes would move to the device
+                step_without_hooks(optimizer)  # in its first step, bitsandbytes looks for the real embeddings
+            for is_widened in (True, False):
+                self._step_pieces(optimizer, self._pieces(each for each in slices if each.is_widened == is_widened))
         finally:
+            self.parking.settle()
             for weight in gradients.keys() - self.hidden.keys():
                 weight.grad = gradients[weight]
 
     def _after_step(self, *_: object) -> None:
         for weight, gradient in self.hidden.items():
-            weight.grad = gradient
+            give_gradient(weight, gradient)
         self.hidden = {}
 
-    def _step_piece(self, optimizer: Optimizer, piece: Sequence[_Slice]) -> None:
-        stand_ins = _widened([each.of(each.weight) for each in piece])
-        gradients = _widened([each.of(each.gradient) for each in piece])
-        states = _widened_states(optimizer, piece)
-        overrides = getattr(getattr(optimizer, "mng", None), "pid2config", {})  # bitsandbytes', by the weight's id
+    def _slices(self, optimizer: Optimizer) -> Iterator[_Slice]:
+        by_element, may_widen = is_by_element(optimizer), is_known(optimizer)
+        for group in optimizer.param_groups:
+            for place, weight in enumerate(group["params"]):
+                gradient, is_widened = weight.grad, may_widen and weight.dtype in _HALVES
+                if gradient is None or gradient.is_sparse or not (is_widened or self.parking.takes(weight)):
+                    continue
+                is_shard = hasattr(weight, "placements") and weight.placements == gradient.placements
+                if type(weight) is not nn.Parameter and not (is_shard and by_element):
+                    continue
+                if isinstance(gradient, ParkedGradient) and not gradient.is_whole:
+                    gradient = gradient.plain()
+                state = optimizer.state.get(weight, {})
+                for name, value in state.items():
+                    if by_element and _is_like(value, weight) and value.dtype == torch.float16:
+                        state[name] = value.bfloat16()
+                for rows in self._rows(weight) if by_element else [None]:
+                    yield _Slice(group, place, weight, gradient, dict(state), rows, is_widened)
+
+    def _device_of(self, weight: Tensor) -> torch.device:
+        if self.parking.takes(weight):
+            return self.parking.device
+        return weight.device
+
+    def _rows(self, weight: Tensor) -> list[slice]:
+        values = torch.atleast_1d(_local(weight))
+        count = max(len(values), 1)
+        rows = max(1, piece_elements(self._device_of(weight)) * count // max(values.numel(), 1))
+        return [slice(start, start + rows) for start in range(0, count, rows)]
+
+    def _pieces(self, slices: Iterable[_Slice]) -> Iterator[list[_Slice]]:
+        """A piece has small weights of one device, or a part of a large one."""
+        piece: list[_Slice] = []
+        size = 0
+        for each in slices:
+            elements, device = each.of(each.weight).numel(), self._device_of(each.weight)
+            is_apart = piece and (each.weight is piece[-1].weight or device != self._device_of(piece[-1].weight))
+            if piece and (is_apart or size + elements > piece_elements(device)):
+                yield piece
+                piece, size = [], 0
+            piece.append(each)
+            size += elements
+        if piece:
+            yield piece
+
+    def _step_pieces(self, optimizer: Optimizer, pieces: Iterator[list[_Slice]]) -> None:
         with ExitStack() as stack:
-            stack.enter_context(swap(optimizer, "state", defaultdict(dict, zip(stand_ins, states, strict=True))))
+            fetches = ((piece, stack.enter_context(closing(self._fetch(piece)))) for piece in pieces)
+            following = next(fetches, None)
+            while following is not None:
+                (piece, fetch), following = following, next(fetches, None)
+                self._step_piece(optimizer, piece, fetch.get())
+                fetch.close()
+
+    def _fetch(self, piece: Sequence[_Slice]) -> Fetch:
+        return Fetch(self.parking, [tensor for each in piece for tensor in each.reads()])
+
+    def _step_piece(self, optimizer: Optimizer, piece: Sequence[_Slice], tensors: list[Tensor]) -> None:
+        stand_ins, gradients = self._prepare(piece, tensors)
+        overrides = getattr(getattr(optimizer, "mng", None), "pid2config", {})  # bitsandbytes', by the weight's id
+        states: dict[Tensor, State] = defaultdict(dict)
+        with ExitStack() as stack:
+            stack.enter_context(swap(optimizer, "state", states))
             for each, stand_in, gradient in zip(piece, stand_ins, gradients, strict=True):
-                stand_in.grad = gradient
+                if not is_known(optimizer):
+                    stack.callback(setattr, each.weight, "data", each.weight.data)
+                    each.weight.data, stand_in = stand_in, each.weight
+                stand_in.grad, states[stand_in] = gradient.to(stand_in.dtype), each.state
+                stack.callback(setattr, stand_in, "grad", None)
                 each.group["params"][each.place] = stand_in
                 stack.callback(each.group["params"].__setitem__, each.place, each.weight)
                 if id(each.weight) in overrides:
                     stack.enter_context(swap_item(overrides, id(stand_in), overrides[id(each.weight)]))
-            _step_without_hooks(optimizer)
-            states = [optimizer.state[each] for each in stand_ins]
+            step_without_hooks(optimizer)
+            stepped = [(each.group["params"][each.place], each) for each in piece]
+            results = [(each, stand_in.detach(), states[stand_in]) for stand_in, each in stepped]
+        places = [pair for result in results for pair in self._keep_state(optimizer, *result)]
+        self._put_back([*((each.of(each.weight), values) for each, values, _ in results), *places])
+        for each in piece:
+            each.state.clear()
 
-        results = [(each.of(each.weight), stand_in) for each, stand_in in zip(piece, stand_ins, strict=True)]
-        for each, stand_in, state in zip(piece, stand_ins, states, strict=True):
-            for name, value in state.items():
-                kept = optimizer.state[each.weight]
-                if not _is_by_element(optimizer, value, stand_in):
-                    kept[name] = value
-                    continue
-                if kept.get(name) is None:
-                    kept[name] = torch.empty_like(each.weight, dtype=torch.bfloat16)
-                results.append((each.of(kept[name]), value))
-        self._round_back(results)
+    def _prepare(self, piece: Sequence[_Slice], tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """The stand-ins and their gradients, from what the slices read. Each slice's state is made to match."""
+        weights, gradients, tables, values = [], [], [], []
+        for each in piece:
+            weight, gradient, *stored = (tensors.pop(0) for _ in range(2 + len(each.stored)))
+            if isinstance(each.gradient, ParkedGradient) and each.gradient.total.factor is not None:
+                gradient = gradient * each.gradient.total.factor
+            weights.append(weight)
+            gradients.append(gradient)
+            tables += [(table, key[1]) for key, table in each.tables.items()]
+            values += stored
+            _adapt_other_state(each, weight.device)
+        if piece[0].is_widened:
+            weights, gradients = _widened(weights), _widened(gradients)
+            values = [*map(_at_least_fp32, values)] if piece[0].rows is None else _widened(values)
+        for (table, name), value in zip(tables, values, strict=True):
+            table[name] = value
+        return weights, gradients
 
-    def _round_back(self, results: Sequence[tuple[Tensor, Tensor]]) -> None:
-        """Each pair is a place, and its new values in fp32. All ranks draw alike, so their copies stay equal."""
-        device = results[0][0].device
+    def _keep_state(
+        self, optimizer: Optimizer, each: _Slice, stand_in: Tensor, state: State
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Take over a stand-in's state. Gives each part that has a value for each element, beside its place."""
+        kept, is_parked = optimizer.state[each.weight], self.parking.takes(each.weight)
+        for name, value in state.items():
+            if each.rows is None or not _is_like(value, stand_in):
+                kept[name] = value
+                continue
+            dtype = torch.bfloat16 if each.is_widened else value.dtype
+            if kept.get(name) is None and is_parked:
+                kept[name] = self.parking.new_home(each.weight.shape, dtype).tensor
+            elif kept.get(name) is None:
+                kept[name] = torch.empty_like(each.weight, dtype=dtype)
+            yield each.of(kept[name]), value
+        if each.rows is None and is_parked:
+            self.parking.put_state(kept, each.stored)
+
+    def _put_back(self, results: Sequence[tuple[Tensor, Tensor]]) -> None:
+        """Each pair is a place and its new values. All ranks draw alike when they round, so their copies stay equal."""
+        device = results[0][1].device
         if device not in self.generators:
             self.generators[device] = torch.Generator(device).manual_seed(self.step)
-        for dtype in dict.fromkeys(place.dtype for place, _ in results):
-            places, values = zip(*(pair for pair in results if pair[0].dtype == dtype), strict=True)
-            rounded = round_stochastically(_joined(values), dtype, self.generators[device])
-            for place, part in zip(places, _parted(rounded, places), strict=True):
-                place.copy_(part)
+        for dtypes in dict.fromkeys((place.dtype, values.dtype) for place, values in results):
+            places, values = zip(*(pair for pair in results if (pair[0].dtype, pair[1].dtype) == dtypes), strict=True)
+            if dtypes[0] != dtypes[1]:
+                values = _parted(round_stochastically(_joined(values), dtypes[0], self.generators[device]), places)
+            for place, part in zip(places, values, strict=True):
+                self.parking.put(place, part)
 
     def _before_loading(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
         self.loading = saved
@@ -176,86 +283,46 @@ class HalfPrecision:
                         optimizer.state[weight][name] = value.to(loaded.device)
 
 
-def _step_without_hooks(optimizer: Optimizer) -> None:
-    step: Any = type(optimizer).step
-    step.__wrapped__(optimizer)
+def _is_like(value: object, weight: Tensor) -> bool:
+    return isinstance(value, Tensor) and value.ndim > 0 and value.shape == weight.shape
 
 
-def _is_by_element(optimizer: Optimizer, value: object, weight: Tensor) -> bool:
-    """Whether this state has a value for each element, and would be in half precision under Trainer."""
-    is_like_weight = isinstance(value, Tensor) and value.ndim > 0 and value.shape == weight.shape
-    return is_like_weight and _home(optimizer) in _BY_ELEMENT
+def _adapt_other_state(each: _Slice, device: torch.device) -> None:
+    """The state that is not fetched. A count of steps is copied, as each slice of a weight advances it.
+
+    Loading puts a streamed weight's state on the host, where only the count of an optimizer that is not fused belongs.
+    """
+    fetched = {name for name, _ in each.tables}
+    is_last = each.rows is None or each.rows.stop >= len(torch.atleast_1d(_local(each.weight)))
+    for name, value in each.state.items():
+        if name in fetched or not isinstance(value, Tensor) or getattr(value, "is_paged", False):
+            continue
+        if value.ndim or each.group.get("fused") or each.group.get("capturable"):
+            value = value.to(device)
+        if each.is_widened:
+            value = _at_least_fp32(value)
+        each.state[name] = value if is_last else value.clone()
 
 
-def _pieces(optimizer: Optimizer) -> Iterator[list[_Slice]]:
-    """A piece has small weights of one device, or a part of a large one."""
-    piece: list[_Slice] = []
-    size = 0
-    for each in _slices(optimizer):
-        values = each.of(each.weight)
-        is_apart = piece and (each.weight is piece[-1].weight or values.device != piece[-1].weight.device)
-        if piece and (is_apart or size + values.numel() > _piece_size(values)):
-            yield piece
-            piece, size = [], 0
-        piece.append(each)
-        size += values.numel()
-    if piece:
-        yield piece
-
-
-def _piece_size(weight: Tensor) -> int:
-    return _ON_A_CPU if weight.is_cpu else _ON_A_CARD
-
-
-def _slices(optimizer: Optimizer) -> Iterator[_Slice]:
-    is_by_element = _home(optimizer) in _BY_ELEMENT
-    for group in optimizer.param_groups:
-        for place, weight in enumerate(group["params"]):
-            gradient = weight.grad
-            if weight.dtype not in _HALVES or gradient is None or gradient.is_sparse:
-                continue
-            is_shard = hasattr(weight, "placements") and weight.placements == gradient.placements
-            if type(weight) is not nn.Parameter and not (is_shard and is_by_element):
-                continue
-            values, state = torch.atleast_1d(_local(weight)), optimizer.state.get(weight, {})
-            for name, value in state.items():
-                if _is_by_element(optimizer, value, weight) and value.dtype == torch.float16:
-                    state[name] = value.bfloat16()
-            count = max(len(values), 1)
-            rows = max(1, _piece_size(values) * count // max(values.numel(), 1)) if is_by_element else count
-            before = dict(state)
-            for start in range(0, count, rows):
-                yield _Slice(group, place, weight, gradient, before, slice(start, start + rows))
-
-
-def _widened_states(optimizer: Optimizer, piece: Sequence[_Slice]) -> list[dict[str, Any]]:
-    """A count of steps is copied, as each slice of a weight advances it."""
-    states, places, tensors = [dict(each.state) for each in piece], [], []
-    for each, state in zip(piece, states, strict=True):
-        for name, value in each.state.items():
-            if _is_by_element(optimizer, value, each.weight):
-                places.append((state, name))
-                tensors.append(each.of(value))
-            elif isinstance(value, Tensor) and value.dtype in _HALVES:
-                state[name] = value.float()
-            elif isinstance(value, Tensor) and each.rows.stop < len(torch.atleast_1d(_local(each.weight))):
-                state[name] = value.clone()
-    for (state, name), value in zip(places, _widened(tensors), strict=True):
-        state[name] = value
-    return states
+def _at_least_fp32(value: Tensor) -> Tensor:
+    if value.dtype in _HALVES:
+        return value.float()
+    return value
 
 
 def _widened(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Copies in fp32, made together, as a card pays for each call."""
+    """In fp32. They are cast together, as a card pays for each call."""
     if not tensors:
         return []
-    return _parted(_joined(tensors).float(), tensors)
+    return list(_parted(_joined(tensors).float(), tensors))
 
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:
+    if len(tensors) == 1:
+        return tensors[0].flatten()
     return torch.cat([each.flatten() for each in tensors])
 
 
-def _parted(flat: Tensor, likes: Sequence[Tensor]) -> list[Tensor]:
+def _parted(flat: Tensor, likes: Sequence[Tensor]) -> tuple[Tensor, ...]:
     parts = flat.split([each.numel() for each in likes])
-    return [part.view(like.shape) for part, like in zip(parts, likes, strict=True)]
+    return tuple(part.view(like.shape) for part, like in zip(parts, likes, strict=True))

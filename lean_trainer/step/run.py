@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel, Trainer
+from transformers import PreTrainedModel, Trainer, TrainingArguments
 
 from .. import compat
 from ..checks.knowledge import Knowledge, Subject
@@ -28,7 +28,7 @@ def read_context(trainer: Trainer) -> RunContext:
     name = getattr(args.optim, "value", args.optim)
     # The class tells what a fallback or the user put there; only the name tells how many bits bitsandbytes keeps.
     kept_as = name if optimizer is None or "bitsandbytes" in type(optimizer).__module__ else type(optimizer).__name__
-    steps_in_backward = "lomo" in name or "layerwise" in name
+    steps_in_backward = _steps_in_backward(args)
     unsupported = _unsupported(trainer)
     zero = getattr(accelerator.state.deepspeed_plugin, "zero_stage", 0) if trainer.is_deepspeed_enabled else 0
     sharding = sharding_of(trainer.model)
@@ -53,11 +53,17 @@ def read_context(trainer: Trainer) -> RunContext:
         steps_in_backward=steps_in_backward,
         wants_offload=bool(options.get("offload")) or contract.wants_offload(),
         weights_stay=contract.why_weights_stay(),
+        parking=trainer._lean_parking,
         reserved_share=contract.reserved_share(),
         accumulates=args.gradient_accumulation_steps * args.world_size > 1,
         trainer_passes_count=trainer.model_accepts_loss_kwargs,
         trainer_counts_first_label=not compat.counts_shifted_labels(trainer),
     )
+
+
+def _steps_in_backward(args: TrainingArguments) -> bool:
+    name = getattr(args.optim, "value", args.optim)
+    return "lomo" in name or "layerwise" in name
 
 
 def read_setup(trainer: Trainer, model: nn.Module) -> RunContext:
@@ -71,6 +77,8 @@ def read_setup(trainer: Trainer, model: nn.Module) -> RunContext:
         sharding="DeepSpeed" if trainer.is_deepspeed_enabled else sharding_of(model),
         compiled=args.torch_compile or any(map(compat.is_compiled, model.modules())),
         weights_stay=contract_of(trainer).why_weights_stay(),
+        parking=trainer._lean_parking,
+        steps_in_backward=_steps_in_backward(args),
     )
 
 

@@ -23,6 +23,7 @@ from ..checks.knowledge import Knowledge
 from ..config import LeanConfig, format_bytes
 from ..core import IGNORE, MemoryPolicy
 from ..data.peek import first_batches, loader_of
+from ..memory.gradients import ParkedGradient
 from ..memory.layer_scope import Layers
 from ..modules.parts import find_backbone, input_embeddings, precision_of, reshard, sharding_of, streamer_of
 from ..modules.trial import detached_twins, dithered, switch_off_dropout, trial
@@ -217,6 +218,8 @@ def verify_trainer(trainer: Trainer) -> Verification:
         elif getattr(trainer.args, compat.checkpointing_flag(trainer.args)) and not layers.obstacle:
             stack.enter_context(layers.checkpointed(layers.enabled() or range(len(layers.all))))
         stack.enter_context(torch.enable_grad())
+        parking = trainer._lean_parking  # both ways' gradients are held at once
+        stack.enter_context(swap(parking, "holds_gradients", parking.holds_state))
         return _compare(trainer, batches)
 
 
@@ -311,7 +314,7 @@ def _step(trainer: Trainer, run: Run, batches: list[Batch]) -> Result:
 
 @contextmanager
 def _collecting(model: nn.Module, sharding: str | None, gradients: dict[str, Tensor], scale: float) -> Iterator[None]:
-    """Fill `gradients` with the ranks' average, on the host, leaving the model's own gradients and hooks alone."""
+    """Fill `gradients` with the ranks' average, off the device, leaving the model's own gradients and hooks alone."""
     named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     if sharding == "ZeRO-3":
         yield
@@ -327,6 +330,9 @@ def _collecting(model: nn.Module, sharding: str | None, gradients: dict[str, Ten
             named = dict(zip(named, stack.enter_context(detached_twins(model, list(named.values()))), strict=True))
         yield
         for name, parameter in named.items():
+            if isinstance(parameter.grad, ParkedGradient):
+                gradients[name] = parameter.grad.div_(scale)
+                continue
             gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             gradient = (cast("DTensor", gradient).full_tensor() if sharding else gradient).float()
             if world_size() > 1 and not sharding:

@@ -34,6 +34,7 @@ _PRESENT, _SWAPPED, _OF_A_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
 _MAPS, _PAGEMAP = Path("/proc/self/maps"), Path("/proc/self/pagemap")
 _CGROUP_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")
 _HEAP_SLACK = 96 << 20
+_BANDWIDTH_OF_AN_A100 = 1.555e12
 
 
 class UnreadableWeights(OSError):
@@ -198,6 +199,15 @@ def capacity(device: torch.device) -> int:
     if has_own_allocator(device):
         return torch.get_device_module(device).get_device_properties(device).total_memory
     return host_capacity() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def card_speed(device: torch.device) -> float:
+    """The card's speed as a multiple of an A100's. Its bandwidth stands for that, as torch reports no matmul rate."""
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return 1.0
+    card = torch.cuda.get_device_properties(device)
+    bandwidth = 2e3 * getattr(card, "memory_clock_rate", 0) * getattr(card, "memory_bus_width", 0) / 8
+    return bandwidth / _BANDWIDTH_OF_AN_A100 or 1.0
 
 
 def peak_bytes(device: torch.device) -> int:

@@ -36,8 +36,8 @@ class FakeStreams:
     def copy(self, destination, source):
         self.log.append("out" if _weak(destination) in self.buffers else "back")
         pinned = [each for each in (destination, source) if _weak(each) in self.buffers]  # torch reuses none meanwhile
-        span = slice(source.storage_offset(), source.storage_offset() + len(source))
-        self.pending.append((_weak(destination), _weak(source), span, self.caught_up, pinned))
+        spans = [slice(each.storage_offset(), each.storage_offset() + len(each)) for each in (destination, source)]
+        self.pending.append((_weak(destination), _weak(source), spans, self.caught_up, pinned))
         self.caught_up, self.copies = False, self.copies + 1
         return self.copies
 
@@ -48,16 +48,18 @@ class FakeStreams:
         self.run(event)
 
     def make_host_wait(self, event):
+        if sys._getframe(1).f_code.co_name == self.ignored:
+            return
         self.run(event)
 
     def run(self, event):
         while self.pending and self.copies - len(self.pending) < event:
-            destination, source, span, in_order, _ = self.pending.pop(0)
+            destination, source, spans, in_order, _ = self.pending.pop(0)
             destination, source = _strong(destination), _strong(source)
             if destination is None:
                 self.faults.append("wrote to freed memory")
             elif source is not None and in_order:
-                destination.copy_(source[span])
+                destination[spans[0]].copy_(source[spans[1]])
 
 
 def _weak(tensor):

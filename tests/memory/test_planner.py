@@ -183,7 +183,7 @@ def test_weights_that_have_not_been_read_yet_do_not_hide_the_libraries(streams, 
     def before_and_after_reading(models, context, tiers, devices):
         head = models[0].get_output_embeddings().weight.data
         if streams:  # with so much room that the head is not streamed
-            assert tiers.stream_more(2**40)
+            assert tiers.move_more(2**40)
         system.MappedFiles().pages_of(head).drop()
         found.append(run_footprint(models, context, tiers, devices))
         head.max()

@@ -15,7 +15,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 from lean_trainer import load_model, save_merged
-from lean_trainer.memory import movers, placement
+from lean_trainer.memory import movers, tiers
 from lean_trainer.memory.footprint import footprint
 from lean_trainer.modules.parts import streamer_of
 from lean_trainer.utils import system
@@ -65,8 +65,11 @@ def streamed(model, share=0.5, **options):
 
 
 def resident_weights(model):
+    return resident_bytes_of([part for weight in model.parameters() for part in tiers.parts_of(weight)])
+
+
+def resident_bytes_of(parts):
     """By the kernel's own page tables."""
-    parts = [part for weight in model.parameters() for part in placement._parts(weight)]
     size = os.sysconf("SC_PAGE_SIZE")
     spans = [(each.data_ptr() // size * size, (each.data_ptr() + each.nbytes) // size * size) for each in parts]
     return size * sum(int((pages._states(*span) >> 63).sum()) for span in spans)
@@ -132,7 +135,7 @@ def test_it_starts_only_when_the_budget_needs_it():
 
 def test_full_fine_tuning_that_cannot_fit_names_the_remedy():
     with pytest.raises(ValueError, match="train LoRA adapters"):
-        streamed(MODELS["dense"]()).train()
+        streamed(MODELS["dense"](), lean={"offload_optimizer": False}).train()
 
 
 def test_a_device_map_with_a_layer_on_disk_names_the_remedy():
@@ -206,8 +209,8 @@ def test_a_full_disk_gives_the_remedy_and_leaves_the_model_whole():
 
 def with_fake_streams(monkeypatch, pinned_room=1 << 40, **options):
     streams = FakeStreams(**options)
-    monkeypatch.setattr(placement, "streams_for", lambda device: lambda device: streams)
-    monkeypatch.setattr(placement.LEDGER, "limit", lambda: placement.LEDGER.held + pinned_room)
+    monkeypatch.setattr(tiers, "streams_for", lambda device: lambda device: streams)
+    monkeypatch.setattr(tiers.LEDGER, "limit", lambda: tiers.LEDGER.held + pinned_room)
     model = with_lora(load_model(saved(MODELS["dense"]())), r=1)
     return streams, model, reference(model, collate(ROWS))[1]
 
@@ -218,8 +221,8 @@ def test_copies_are_ordered_from_every_tier(pinned_room, monkeypatch):
     (trainer := streamed(model, 0.7)).train()
     assert_same(trainer.kept.gradients, expected, 1e-4)
     assert not streams.faults and not streams.pending
-    tiers = trainer.plan["stream_weights"].reason.split(";")[0].split(", ")
-    assert [not each.startswith("0 layers") for each in tiers] == [True, pinned_room > 0, pinned_room < 1 << 40]
+    places = trainer.plan["stream_weights"].reason.split(";")[0].split(", ")
+    assert [not each.startswith("0 layers") for each in places] == [True, pinned_room > 0, pinned_room < 1 << 40]
 
 
 @pytest.mark.falls_back

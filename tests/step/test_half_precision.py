@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from transformers import Adafactor, Trainer
 
-from lean_trainer.step import half_precision
-from lean_trainer.step.half_precision import HalfPrecision
+from lean_trainer.memory.parking import PIECE_ELEMENTS, Parking
+from lean_trainer.step.piecewise import Piecewise
 
 from ..helpers import Allocations, arguments, collate, llama, make_rows, make_trainer, pretrained, train, weights
 
@@ -63,10 +63,10 @@ def stepped(make, dtype, steps=10, resume_at=None):
     start = [each.bfloat16().float() for each in start]
     start[1] = start[1].T
     parameters = [nn.Parameter(each.to(dtype if each.ndim != 1 else torch.float32, copy=True)) for each in start]
-    optimizer, hooks = make(parameters), HalfPrecision()
+    optimizer, hooks = make(parameters), Piecewise(Parking(None))
     for step in range(steps):
         if step == resume_at:
-            saved, optimizer, hooks = copy.deepcopy(optimizer.state_dict()), make(parameters), HalfPrecision()
+            saved, optimizer, hooks = copy.deepcopy(optimizer.state_dict()), make(parameters), Piecewise(Parking(None))
             hooks.attach(optimizer, 0)
             optimizer.load_state_dict(saved)
         hooks.attach(optimizer, step)
@@ -80,7 +80,7 @@ def stepped(make, dtype, steps=10, resume_at=None):
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_each_optimizer_moves_the_weights_as_in_fp32_and_resumes_exactly(name, dtype, monkeypatch):
-    monkeypatch.setattr(half_precision, "_ON_A_CPU", 20_000)
+    monkeypatch.setitem(PIECE_ELEMENTS, "cpu", 20_000)
     expected, _ = stepped(OPTIMIZERS[name], torch.float32)
     moves, optimizer = stepped(OPTIMIZERS[name], dtype)
     assert moves[0].mean().item() == pytest.approx(expected[0].mean().item(), rel=0.03)
@@ -90,11 +90,11 @@ def test_each_optimizer_moves_the_weights_as_in_fp32_and_resumes_exactly(name, d
 
 
 def test_the_state_is_no_larger_than_trainers_and_a_step_holds_one_piece(monkeypatch):
-    monkeypatch.setattr(half_precision, "_ON_A_CPU", 1 << 12)
+    monkeypatch.setitem(PIECE_ELEMENTS, "cpu", 1 << 12)
     weight = nn.Parameter(torch.ones(1024, 512, dtype=torch.bfloat16))
     weight.grad = torch.ones_like(weight)
     optimizer = torch.optim.AdamW([weight], fused=True)
-    HalfPrecision().attach(optimizer, 0)
+    Piecewise(Parking(None)).attach(optimizer, 0)
     with Allocations() as allocations:
         optimizer.step()
     assert 2 * weight.nbytes <= allocations.peak <= 2 * weight.nbytes + 64 * (1 << 12)

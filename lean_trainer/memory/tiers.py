@@ -1,0 +1,328 @@
+"""What of a run is off the device. It leaves in the order in which a step touches it least.
+
+That is the optimizer's state, the gradients, the frozen weights, and last the weights that train. Where little trains,
+the frozen weights go first, since moving the rest would free next to nothing.
+"""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import compat
+from ..config import format_bytes
+from ..core import RunContext
+from ..modules.forwards import choose_kernels_for
+from ..modules.parts import find_head, input_embeddings, keep_4bit_trainable, streamer_of, without_peft
+from ..plan import counted
+from ..saving import Counts, Decision, Idle, first_reason, switched_off
+from ..utils import system
+from ..utils.distributed import world_size
+from ..utils.patch import swap
+from ..utils.system import MappedFiles, can_drop_pages
+from .files import default_folder
+from .footprint import Footprint, footprint, local_bytes
+from .layer_scope import Layers
+from .parking import Movable, Parking, stepping_bytes
+from .pieces import Piece, attributes_of, streamable
+from .store import LEDGER, Home, Store, Streams, Tier
+from .streamer import Streamer
+from .traffic import Stored, Traffic
+
+STREAMING, PARKING = "stream_weights", compat.PARKING
+_LARGEST_SHARE_OF_THE_HEAD = 1 / 3  # of the budget that is free once the layers are streamed
+LITTLE_TRAINS = 1 / 8  # the gradients and the state, as a share of the weights
+
+
+def streams_for(device: torch.device) -> Callable[[torch.device], Streams] | None:
+    if device.type == "cpu":
+        return None
+    return Streams
+
+
+def parts_of(weight: Any) -> list[Tensor]:
+    if hasattr(weight, "__tensor_flatten__"):
+        return [getattr(weight, name) for name in weight.__tensor_flatten__()[0]]
+    return [weight.data, *([weight.quant_state.absmax] if getattr(weight, "quant_state", None) else [])]
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"Off the device, {message}. The result is the same.", stacklevel=2)
+
+
+def slice_ends(model: nn.Module, streamer: Streamer, largest_head: float) -> bool:
+    """Stream frozen embeddings, which costs nearly nothing, and a frozen head above this size. False if none is new."""
+    embeddings, head = (getattr(each, "weight", None) for each in (input_embeddings(model), find_head(model)))
+    chosen = [head] if head is not None and local_bytes(head) > largest_head else []
+    if embeddings is not head:
+        chosen.append(embeddings)
+    chosen = [each for each in chosen if type(each) is nn.Parameter and not each.requires_grad and each.ndim == 2]
+    chosen = [each for each in chosen if not streamer.ends.holds(each)]
+    for weight in chosen:
+        streamer.ends.add(model, weight, streamer.store.home_of(weight.data.contiguous(), MappedFiles()))
+    return bool(chosen)
+
+
+def _streamed_ids(streamer: Streamer | None) -> set[int]:
+    if streamer is None:
+        return set()
+    in_layers = {id(piece.owner) for layer in streamer.layers for piece in layer.pieces}
+    return in_layers | {id(end.piece.owner) for end in streamer.ends.all}
+
+
+def _move_the_rest(model: nn.Module, streamer: Streamer, device: torch.device) -> None:
+    streamed = _streamed_ids(streamer)
+    for module in model.modules():
+        parameters = compat.own_parameters(module)
+        others = {name: weight for name, weight in parameters.items() if id(weight) not in streamed}
+        with swap(module, compat.PARAMETERS, others):
+            compat.move_own_tensors(module, device)
+        parameters.update(others)
+
+
+class Tiers:
+    def __init__(self, model: nn.Module, context: RunContext) -> None:
+        self.model, self.context = model, context
+        self.parking: Parking = context.parking
+        self.streamer: Streamer | None = streamer_of(model)
+        self.least_spare = float("inf")  # at any step so far. Layers only ever leave, so none moves to and fro
+        self.is_arranged, self.has_disk = True, False
+        if self.streamer is not None and self.streamer.trained_bytes and not self.parking.holds_gradients:
+            self._hold(gradients=True)  # an earlier trainer has streamed them
+
+    def relief(self) -> Footprint:
+        """The bytes that need no room, if no layer stays."""
+        model, context, parking, streamer = self.model, self.context, self.parking, self.streamer
+        stepping = stepping_bytes(model, context.optimizer, context.device, parking.holds_state)
+        weights = 0 if streamer is None else streamer.own_bytes - streamer.bytes_in_flight
+        if not parking.holds_state:
+            return Footprint(weights, 0, 0, stepping=stepping)
+        movable = self._movable()
+        return Footprint(weights, movable.gradients * parking.holds_gradients, movable.state, stepping=stepping)
+
+    def resident(self) -> Footprint:
+        return footprint(self.model, self.context.optimizer).less(self.relief())
+
+    def _movable(self) -> Movable:
+        return Movable.of(self.model, self.context.optimizer, self.context.device)
+
+    @property
+    def kept_bytes(self) -> int:
+        if self.streamer is None:
+            return 0
+        return self.streamer.kept_bytes
+
+    def unread_bytes(self, models: nn.Module) -> int:
+        """The weights that need room, but that the resident size lacks, as they lie unread in a mapped file."""
+        streamed = _streamed_ids(self.streamer)
+        weights = [weight for weight in models.parameters() if id(weight) not in streamed]
+        parts = [part for weight in weights for part in parts_of(weight) if type(part) is Tensor]
+        return sum(pages.unread_bytes() for pages in map(MappedFiles().pages_of, parts) if pages is not None)
+
+    def _why_nothing_leaves(self) -> str | None:
+        context, device = self.context, self.context.device
+        if world_size() > 1 or context.sharding or getattr(self.model, "hf_device_map", None):
+            return "it needs one process and one device, and a model that is loaded without a device_map over several"
+        if not system.has_own_allocator(device) and not (device.type == "cpu" and can_drop_pages()):
+            return "it needs a GPU with its own memory, or a CPU under Linux"
+        return context.unsupported
+
+    def why_optimizer_stays(self) -> str | None:
+        why = first_reason(
+            (not self.context.config.offload_optimizer, switched_off(PARKING)),
+            (self.context.steps_in_backward, "this optimizer steps during backward"),
+        )
+        return why or compat.why_lost(PARKING) or self._why_nothing_leaves()
+
+    def _why_layers_stay(self) -> str | None:
+        why = self.context.weights_stay or compat.why_lost(STREAMING) or self._why_nothing_leaves()
+        if why or not self.context.compiled:
+            return why or Layers(self.model).obstacle
+        return "torch.compile cannot follow weights that move"
+
+    def why_weights_stay(self) -> str | None:
+        if not any(streamable(self.model, Layers(self.model).all, trained=False)):
+            return self._why_layers_stay() or self.why_optimizer_stays() or "no layer has frozen dense or 4-bit weights"
+        if not self.context.config.stream_weights:
+            return switched_off(STREAMING)
+        return self._why_layers_stay()
+
+    def note_on_optimizer(self) -> str:
+        """For a message that says that the run does not fit."""
+        if self.parking.holds_state or not self._movable().state:
+            return ""
+        why = self.why_optimizer_stays() or self.parking.obstacle()
+        return f" The optimizer stays on the device: {why}." if why else ""
+
+    def move_more(self, available: float, may_stream: bool = True) -> bool:
+        """Take the next thing off the device. False if nothing is left. `available` is for the model and its step."""
+        whole = footprint(self.model, self.context.optimizer)
+        parking: list[Callable[[], bool]] = [self._park_state, self._park_gradients]
+        frozen: list[Callable[[], bool]] = (
+            [partial(self._stream_frozen, available), self._slice_head] if may_stream else []
+        )
+        is_little = whole.gradients + whole.optimizer < LITTLE_TRAINS * whole.weights
+        moves = [*frozen, *parking] if is_little else [*parking, *frozen]
+        return any(move() for move in moves) or (may_stream and self._stream_trained())
+
+    def _may_park(self) -> bool:
+        return not (self.why_optimizer_stays() or self.parking.obstacle())
+
+    def _park_state(self) -> bool:
+        return not self.parking.holds_state and self._movable().state > 0 and self._may_park() and self._hold(False)
+
+    def _park_gradients(self) -> bool:
+        is_worth_it = not self.parking.holds_gradients and self._movable().gradients > 0
+        return is_worth_it and self._may_park() and self._hold(gradients=True)
+
+    def _hold(self, gradients: bool) -> bool:
+        if self.parking.store is None:
+            self.parking.open(self._new_store(), self.context.device)
+        self.parking.holds_state, self.parking.holds_gradients = True, gradients
+        self.has_disk = False
+        self.parking.gather_state()
+        return True
+
+    def _new_store(self) -> Store:
+        folder = str(self.context.config.offload_dir or default_folder())
+        return Store(LEDGER.limit(), folder, streams_for(self.context.device), _warn, _warn)
+
+    def require_disk(self) -> None:
+        """Before a step that will make homes for the state and the gradients."""
+        parking = self.parking
+        if parking.store is not None and parking.holds_state and not self.has_disk:
+            movable, made = self._movable(), [*parking.state_homes(), *parking.gradient_homes()]
+            wanted = movable.state + movable.sums * parking.holds_gradients
+            parking.store.require_room(wanted - sum(home.tensor.nbytes for home in made))
+            self.has_disk = True
+
+    def _stream_frozen(self, available: float) -> bool:
+        if not self.context.config.stream_weights or not self._stream(trained=False):
+            return False
+        assert self.streamer is not None
+        slice_ends(self.model, self.streamer, _LARGEST_SHARE_OF_THE_HEAD * (available - self.resident().total))
+        return True
+
+    def _slice_head(self) -> bool:
+        if self.streamer is None or not self.context.config.stream_weights:
+            return False
+        return slice_ends(self.model, self.streamer, 0)
+
+    def _stream_trained(self) -> bool:
+        return self.parking.holds_gradients and self._stream(trained=True)
+
+    def _stream(self, trained: bool) -> bool:
+        """Hand the layers' weights of one kind to the streamer. False if it has them already, or cannot take any."""
+        model, device, streamer = self.model, self.context.device, self.streamer
+        if streamer is not None and any(piece.trains == trained for each in streamer.layers for piece in each.pieces):
+            return False
+        layers = Layers(model).all
+        chosen = streamable(model, layers, trained)
+        if self._why_layers_stay() or not any(chosen):
+            return False
+        keep_4bit_trainable(model)
+        if streamer is not None:
+            streamer.keep(0)
+        store, mapped = self._new_store() if streamer is None else streamer.store, MappedFiles()
+        found: list[list[Piece]] = []
+        for weights in chosen:
+            found.append([])
+            for owner, name in (each for weight in weights for each in attributes_of(*weight, device)):
+                data = getattr(owner, name)
+                home = store.writable_home_of(data, mapped, device) if trained else store.home_of(data, mapped)
+                found[-1].append(piece := Piece(owner, name, home, trained))
+                piece.put(home.tensor)  # at once, so that the memory is freed as the files are written
+                home.drop()
+        self.streamer = streamer or Streamer(layers, store, device)
+        for layer, pieces in zip(self.streamer.layers, found, strict=True):
+            layer.pieces += pieces
+        self.is_arranged = False
+        return True
+
+    def arrange(self, available: float) -> None:
+        """After `move_more`: put all that is not streamed on the device."""
+        if self.streamer is not None and not self.is_arranged:
+            self.streamer.room = max(0.0, available - self.resident().total)
+            _move_the_rest(self.model, self.streamer, self.context.device)
+            choose_kernels_for(without_peft(self.model), self.context.device)
+            system.trim_heap()
+        self.is_arranged = True
+
+    def keep(self, spare: float, offloaded: float = 0) -> None:
+        """Let as many layers stay as fit in these bytes. The others leave pinned room for the `offloaded` bytes."""
+        self.least_spare = min(self.least_spare, spare)
+        if self.streamer is None:
+            return
+        try:
+            self.streamer.keep(self.least_spare)
+        except (RuntimeError, MemoryError) as error:
+            if not system.is_out_of_memory(error):
+                raise
+            self.least_spare = self.kept_bytes / 2
+            self.streamer.keep(self.least_spare)
+        self.streamer.pin(2 * offloaded)  # their blocks come in powers of two
+
+    @contextmanager
+    def around_pack(self, counts: Counts) -> Iterator[None]:
+        streamer = self.streamer
+        with self.parking.collecting(self.model):
+            if streamer is None:
+                yield
+                return
+            before = streamer.all_bytes_moved
+            try:
+                yield
+            finally:
+                streamer.rest()
+            counts.streamed_bytes += streamer.all_bytes_moved - before
+
+    def status(self, counts: Counts, steps: int) -> dict[str, Decision]:
+        return {STREAMING: self._weights_row(counts, steps), PARKING: self._optimizer_row(counts, steps)}
+
+    def _weights_row(self, counts: Counts, steps: int) -> Decision:
+        if self.streamer is None:
+            return Decision(False, Idle(self.why_weights_stay() or "the weights fit in the budget"))
+        layers: Counter[str] = Counter()
+        sizes: Counter[str] = Counter()
+        for layer in (each for each in self.streamer.layers if each.pieces):
+            places = ["on the device" if layer.stays else piece.home.tier for piece in layer.pieces]
+            layers[places[-1]] += 1
+            for place, piece in zip(places, layer.pieces, strict=True):
+                sizes[place] += piece.home.tensor.nbytes
+        shown = ["on the device", Tier.PINNED, *[Tier.HOST] * bool(sizes[Tier.HOST]), Tier.FILE]
+        text = ", ".join(f"{counted(layers[place], 'layer')} ({format_bytes(sizes[place])}) {place}" for place in shown)
+        if ends := self.streamer.bytes_of_the_ends:
+            text += f"; {format_bytes(ends)} of the embeddings and head are read in parts"
+        if steps:
+            text += f"; a step moves {format_bytes(counts.streamed_bytes / steps)}"
+        return Decision(True, text)
+
+    def _optimizer_row(self, counts: Counts, steps: int) -> Decision:
+        parking = self.parking
+        if not parking.holds_state:
+            if why := parking.verdicts.get(parking.optimizer) if parking.optimizer is not None else None:
+                return Decision(False, why)
+            return Decision(False, Idle(self.why_optimizer_stays() or "the optimizer fits in the budget"))
+        layers = [] if self.streamer is None else [each for each in self.streamer.layers if not each.stays]
+        pieces = [piece for layer in layers for piece in layer.pieces]
+        traffic = Traffic(
+            frozen=_stored([piece.home for piece in pieces if not piece.trains]),
+            trained=_stored([piece.home for piece in pieces if piece.trains]),
+            gradients=_stored(parking.gradient_homes()),
+            state=_stored(parking.state_homes()),
+            packs=max(1, round(counts.packs / max(steps, 1))),
+            on_a_cpu=self.context.device.type == "cpu",
+        )
+        parameters = sum(weight.numel() for weight in self.model.parameters())
+        tokens = counts.computed_positions / steps if steps else None
+        return Decision(True, f"{traffic.places()}; {traffic.cost(parameters, self.context.device, tokens)}")
+
+
+def _stored(homes: list[Home]) -> Stored:
+    on_disk = sum(home.tensor.nbytes for home in homes if home.tier == Tier.FILE)
+    return Stored(sum(home.tensor.nbytes for home in homes) - on_disk, on_disk)
