@@ -1,5 +1,6 @@
 """Moving tensors between their homes in a store and the device. `store.py` explains the numbered waits."""
 
+import threading
 from collections import deque
 from collections.abc import Sequence
 from functools import cached_property
@@ -12,7 +13,7 @@ from ..utils.system import HeapWatch
 from .store import Home, Store, Streams, Tier, as_bytes, viewed_like
 
 Homes = Sequence[Home]
-Arrivals = list[tuple[Tensor, Any]]  # the memory of each tensor, and the event after which it holds the tensor
+Arrivals = list[tuple[Any, Any]]  # memory on the device, if there is any, and the event or thread that fills it
 SLICE_BYTES = {"cpu": 8 << 20, "accelerator": 64 << 20}  # of a large tensor, moved at a time
 SLICES_LEAVING = 4
 
@@ -31,17 +32,20 @@ class Mapper:
         self.heap = HeapWatch(ceiling=0)
 
     def prefetch(self, homes: Homes) -> Arrivals:
-        for pages in filter(None, (home.pages for home in homes)):
-            pages.read_ahead()
-        return []
+        """A thread reads the files while the cores compute."""
+        reader = threading.Thread(target=_read_ahead, args=[homes], name="lean_trainer_reader")
+        reader.start()
+        return [(None, reader)]
 
     def receive(self, homes: Homes, arrivals: Arrivals) -> list[Tensor]:
+        self.abandon(arrivals)
         for home in homes:
             home.load()
         return [home.tensor for home in homes]
 
     def abandon(self, arrivals: Arrivals) -> None:
-        pass
+        for _, reader in arrivals:
+            reader.join()
 
     def drop(self, homes: Homes) -> None:
         for home in homes:
@@ -58,6 +62,11 @@ class Mapper:
 
     def settle(self) -> None:
         pass
+
+
+def _read_ahead(homes: Homes) -> None:
+    for pages in filter(None, (home.pages for home in homes)):
+        pages.read_ahead()
 
 
 class _Leaving(NamedTuple):

@@ -181,7 +181,7 @@ class SlicedWeight(Tensor):
         self.home.within(self.source[-1:]).load()  # which raises if the file has been cut short
         distinct, places = ids.cpu().unique(return_inverse=True)
         parts = []
-        for some in distinct.split(max(1, self.slice_bytes >> 18)):  # a read maps many pages around its row
+        for some in distinct.split(max(1, self.slice_bytes >> 21)):  # a read maps up to 2 MiB around its row
             parts.append(self.source[some])
             self.home.within(self.source[int(some[0]) : int(some[-1]) + 1]).drop()
         return self._read(torch.cat(parts)[places])

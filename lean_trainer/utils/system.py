@@ -28,7 +28,8 @@ from torch import Tensor
 
 _PAGE = mmap.PAGESIZE
 _MARGIN = 2 << 20  # a read also maps its neighbours, up to this far
-_WILL_NEED, _DONT_NEED, _POPULATE, _POPULATE_FOR_WRITING = 3, 4, 22, 23
+_DONT_NEED, _HUGE_PAGES, _POPULATE, _POPULATE_FOR_WRITING = 4, 14, 22, 23
+_READ_AT_A_TIME = 4 << 20
 _SWEEP_SECONDS = 0.002
 _PRESENT, _SWAPPED, _OF_A_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
 _MAPS, _PAGEMAP = Path("/proc/self/maps"), Path("/proc/self/pagemap")
@@ -72,6 +73,11 @@ class Mapping(NamedTuple):
     path: str
     is_shared: bool = False  # so what is written to it goes to the file
 
+    def read_in_large_pieces(self) -> None:
+        """Have the system read and map it 2 MiB at a time, where it can."""
+        if can_drop_pages():
+            _advise(self.start, self.stop, _HUGE_PAGES)
+
 
 class Pages(NamedTuple):
     """It keeps its tensor alive, so that the addresses stay that tensor's."""
@@ -101,8 +107,16 @@ class Pages(NamedTuple):
         return min(self.tensor.nbytes, _PAGE * int((_states(*self._range()) & _PRESENT == 0).sum()))
 
     def read_ahead(self) -> None:
-        """Have the system read them from the disk in the background. They are not the process's memory yet."""
-        _advise(*self._range(), _WILL_NEED)
+        """Bring them from the disk to the system's cache, without keeping them in the process's memory.
+
+        The system's own advice for that stops after the first few MB. Another thread may be writing to a neighbour
+        meanwhile, so only pages that lie wholly inside are dropped.
+        """
+        for part in self.tensor.reshape(-1).split(_READ_AT_A_TIME // self.tensor.itemsize):
+            pages = self._replace(tensor=part, margin=-_PAGE)
+            _advise(*pages._range(), _POPULATE)
+            if part.nbytes > 2 * _PAGE:
+                pages.drop()
 
     def load(self, for_writing: bool = False) -> None:
         """Touching a page that the file no longer has would kill the process. This raises instead."""
