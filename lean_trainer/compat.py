@@ -231,6 +231,13 @@ def any_not_finite(tensors: list[Tensor]) -> bool:
     return bool(found)
 
 
+def empty_pinned_cache() -> None:
+    """The private name is retired with torch 2.12."""
+    empty = getattr(torch.accelerator.memory, "empty_host_cache", None) or getattr(torch._C, "_host_emptyCache", None)
+    if empty is not None:
+        empty()
+
+
 def dispatch_mode(handle: Callable[..., object]) -> Any:
     """A mode under which each operator's call goes to `handle(operator, types, args, kwargs)`."""
     mode = _mode_class()()

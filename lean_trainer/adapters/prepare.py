@@ -140,18 +140,22 @@ class _Cast:
         return (x.to(self.dtype), *args[1:])
 
 
+def widen_for_the_scaler(model: nn.Module) -> None:
+    halves = [p for p in model.parameters() if p.requires_grad and p.dtype == torch.float16]
+    for parameter in halves:
+        parameter.data = parameter.data.float()
+    if halves:
+        _bridge_dtypes(model)
+        warnings.warn(
+            f"{len(halves)} trainable fp16 weights were cast to fp32: a gradient scaler cannot step fp16 weights.",
+            stacklevel=2,
+        )
+
+
 def mend_precision(model: nn.Module, accelerator: Accelerator) -> None:
     """Before training: a gradient scaler refuses fp16 gradients, and bf16 is only emulated on older cards."""
     if accelerator.scaler is not None:
-        halves = [p for p in model.parameters() if p.requires_grad and p.dtype == torch.float16]
-        for parameter in halves:
-            parameter.data = parameter.data.float()
-        if halves:
-            _bridge_dtypes(model)
-            warnings.warn(
-                f"{len(halves)} trainable fp16 weights were cast to fp32: a gradient scaler cannot step fp16 weights.",
-                stacklevel=2,
-            )
+        widen_for_the_scaler(model)
     uses_bf16 = accelerator.mixed_precision == "bf16" or any(p.dtype == torch.bfloat16 for p in model.parameters())
     if uses_bf16 and accelerator.device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
         warnings.warn(

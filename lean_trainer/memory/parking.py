@@ -107,6 +107,11 @@ class Parking:
             self.verdicts[self.optimizer] = self.why_inseparable(self.optimizer)
         return self.verdicts[self.optimizer]
 
+    def known_obstacle(self) -> str | None:
+        if self.optimizer is None:
+            return None
+        return self.verdicts.get(self.optimizer)
+
     def open(self, store: Store, device: torch.device) -> None:
         self.store, self.device = store, device
         self.mover: Mapper | Copier = mover_for(store, device)

@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from ..adapters.prepare import widen_for_the_scaler
 from ..config import format_bytes
 from ..core import RunContext
 from ..modules.forwards import is_offloaded
@@ -11,7 +12,8 @@ from ..utils import system
 from ..utils.distributed import world_size
 from ..utils.system import MappedFiles
 from .footprint import DEVICE_RESERVE, budget_of, footprint
-from .tiers import Tiers, parts_of
+from .handover import parts_of
+from .tiers import Tiers
 
 _ROOM_FOR_THE_CHECKS = 96 << 20
 
@@ -29,6 +31,8 @@ def place(model: nn.Module, context: RunContext) -> None:
     if world_size() > 1 or getattr(model, "hf_device_map", None):
         return
     tiers, budget = Tiers(model, context), budget_of(context)
+    if context.autocast == torch.float16 and 2 * footprint(model, context.optimizer).total > budget:
+        widen_for_the_scaler(model)  # now, as what leaves the device depends on it
     if _make_fit(tiers):
         return
     if context.weights_stay:

@@ -16,7 +16,7 @@ The four waits
 import functools
 import os
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -26,10 +26,11 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, UntypedStorage
 
+from .. import compat
 from ..utils.system import MappedFiles, Mapping, Pages, can_drop_pages, host_available, sweeping, whole_mappings
 from .files import Files, Shelf, is_ram_backed
 
-SHARE_OF_HOST = 0.4  # freed pinned blocks stay cached by size, which can double what is held
+SHARE_OF_HOST = 0.4  # the rest is left to the data, the system and its cache of the files
 _SHARE_RESERVED = 0.25
 
 
@@ -50,6 +51,9 @@ class Streams:
 
     def pinned(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+    def empty_pinned_cache(self) -> None:
+        compat.empty_pinned_cache()
 
     def empty(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=self.device)
@@ -147,19 +151,32 @@ class Ledger:
 
     def __init__(self) -> None:
         self.held = 0
+        self.cached: Counter[int] = Counter()  # the freed pinned blocks of each size
 
     def limit(self) -> int:
         """This process's part of what the stores of a machine may hold."""
         return int((host_available() + self.held) * SHARE_OF_HOST) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
-    def charge(self, buffer: Tensor) -> Tensor:
+    def charge(self, buffer: Tensor, is_pinned: bool = False) -> Tensor:
         """Count it for as long as it lives."""
-        self._add(block_size(len(buffer)))
-        weakref.finalize(buffer.untyped_storage(), self._add, -block_size(len(buffer))).atexit = False
+        block = block_size(len(buffer))
+        self.held += block
+        weakref.finalize(buffer.untyped_storage(), self._free, block, is_pinned).atexit = False
         return buffer
 
-    def _add(self, size: int) -> None:
-        self.held += size
+    def _free(self, block: int, is_pinned: bool) -> None:
+        self.held -= block
+        self.cached[block] += is_pinned
+
+    def pin(self, streams: Streams, size: int, limit: int) -> Tensor:
+        """torch keeps a freed pinned block for its own size alone, so they are given back once they crowd the limit."""
+        block, cached = block_size(size), sum(block * count for block, count in list(self.cached.items()))
+        if self.cached[block]:
+            self.cached[block] -= 1
+        elif cached and self.held + cached + block > limit:
+            streams.empty_pinned_cache()
+            self.cached.clear()
+        return self.charge(streams.pinned(size), is_pinned=True)
 
 
 LEDGER = Ledger()
@@ -193,7 +210,7 @@ class Store:
         if self.streams_of is None or not self.may_pin:
             return None
         try:
-            return LEDGER.charge(self.streams_of(device).pinned(size))
+            return LEDGER.pin(self.streams_of(device), size, self.limit)
         except RuntimeError as error:
             self.may_pin = False
             self.on_slowdown(f"pinning host memory failed ({error}), so copies no longer overlap with compute")
@@ -231,6 +248,7 @@ class Store:
         """Where a weight lies, if that is off the device, or else a new place."""
         pages = mapped.pages_of(weight)
         if pages is not None and not pages.is_changed():
+            pages.mapping.read_in_large_pieces()
             return Home(weight, Tier.FILE, pages)
         if weight.is_cpu and self.streams_of is not None:
             return Home(weight, Tier.HOST)
@@ -248,6 +266,7 @@ class Store:
         if (home := self.pinned_home(tensor, device, self.reserved)) is not None:
             return home
         data, mapping = self.shelf.add(tensor.nbytes, None if tensor.is_meta else as_bytes(tensor.cpu()))
+        mapping.read_in_large_pieces()
         return _new_home(data, tensor, Tier.FILE, mapping)
 
     @property
@@ -255,11 +274,16 @@ class Store:
         """The host memory that new homes leave to activations and to the staging of files."""
         return _SHARE_RESERVED * self.limit
 
+    def pinned_room(self) -> int:
+        """About the bytes of new homes that would be pinned. A quarter of the average block is unused."""
+        if not self.may_pin:
+            return 0
+        return int(max(0, self.limit - self.reserved - LEDGER.held) * 3 / 4)
+
     def require_room(self, size: int) -> None:
-        """For new homes of this many bytes. Up to half of a pinned block is unused."""
-        pinned = max(0, self.limit - self.reserved - LEDGER.held) / 2 if self.may_pin else 0
-        if size > pinned:
-            self.shelf.require_room(int(size - pinned))
+        """For new homes of this many bytes."""
+        if size > self.pinned_room():
+            self.shelf.require_room(size - self.pinned_room())
 
     def pinned_home(self, weight: Tensor, device: torch.device, reserved: float = 0) -> Home | None:
         """None unless the ledger has room for it beside the `reserved` bytes."""

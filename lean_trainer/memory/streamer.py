@@ -6,13 +6,16 @@ what it saves for backward would keep its weights on the device.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from .. import compat
+from ..ops.twins import inputs_of_backward
 from ..utils.patch import swap
 from ..utils.system import MappedFiles
 from .layer_scope import listen
@@ -75,6 +78,7 @@ class Streamer:
 
     def pin(self, reserved: float) -> None:
         """Move the streamed weights to pinned memory, as far as there is room beside the `reserved` bytes."""
+        reserved = max(reserved, self.store.reserved)
         for piece in (piece for layer in self.layers if not layer.is_present for piece in layer.pieces):
             if piece.home.tier != Tier.PINNED and self.store.may_pin and piece.is_at_home():
                 earlier = piece.home
@@ -98,6 +102,13 @@ class Streamer:
                 yield
         finally:
             self.drop_pages()
+
+    def refusing_to_be_inputs(self) -> AbstractContextManager[object]:
+        """Around a user's objective."""
+        owners = {id(piece.owner) for layer in self.layers for piece in layer.pieces if piece.trains}
+        if not (self.copies and owners):
+            return nullcontext()
+        return _NoInputs(owners)
 
     @property
     def trained_bytes(self) -> int:
@@ -124,6 +135,23 @@ class Streamer:
     @property
     def all_bytes_moved(self) -> int:
         return self.bytes_moved + sum(end.sliced.meter[0] for end in self.ends.all)
+
+
+class _NoInputs(TorchFunctionMode):
+    """Autograd cannot find a weight that has changed its device since the forward, and may take it for unused."""
+
+    def __init__(self, owners: set[int]) -> None:
+        super().__init__()
+        self.owners = owners
+
+    def __torch_function__(self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> object:
+        kwargs = kwargs or {}
+        if self.owners.intersection(map(id, compat.tree_leaves(inputs_of_backward(func, args, kwargs)))):
+            raise RuntimeError(
+                "Your objective asks autograd for the gradient of single weights, which it cannot give while they are "
+                "streamed. Call backward() and read .grad instead, or raise memory_budget."
+            )
+        return func(*args, **kwargs)
 
 
 class StreamedLayer:

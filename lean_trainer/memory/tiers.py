@@ -5,84 +5,47 @@ the frozen weights go first, since moving the rest would free next to nothing.
 """
 
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import compat
-from ..config import format_bytes
 from ..core import RunContext
 from ..modules.forwards import choose_kernels_for
-from ..modules.parts import find_head, input_embeddings, keep_4bit_trainable, streamer_of, without_peft
-from ..plan import counted
+from ..modules.parts import keep_4bit_trainable, streamer_of, without_peft
 from ..saving import Counts, Decision, Idle, first_reason, switched_off
 from ..utils import system
 from ..utils.distributed import world_size
-from ..utils.patch import swap
 from ..utils.system import MappedFiles, can_drop_pages
 from .files import default_folder
-from .footprint import Footprint, footprint, local_bytes
+from .footprint import Footprint, footprint
+from .handover import hand_over, move_the_rest, parts_of, slice_ends, streamed_ids
 from .layer_scope import Layers
 from .parking import Movable, Parking, stepping_bytes
-from .pieces import Piece, attributes_of, streamable
-from .store import LEDGER, Home, Store, Streams, Tier
+from .pieces import streamable
+from .store import LEDGER, Store, Streams
 from .streamer import Streamer
-from .traffic import Stored, Traffic
+from .traffic import describe_optimizer, describe_weights
 
 STREAMING, PARKING = "stream_weights", compat.PARKING
 _LARGEST_SHARE_OF_THE_HEAD = 1 / 3  # of the budget that is free once the layers are streamed
-LITTLE_TRAINS = 1 / 8  # the gradients and the state, as a share of the weights
+
+
+def trains_little(whole: Footprint) -> bool:
+    return whole.gradients + whole.optimizer < whole.weights / 8
 
 
 def streams_for(device: torch.device) -> Callable[[torch.device], Streams] | None:
-    if device.type == "cpu":
+    if not system.has_own_allocator(device):
         return None
     return Streams
 
 
-def parts_of(weight: Any) -> list[Tensor]:
-    if hasattr(weight, "__tensor_flatten__"):
-        return [getattr(weight, name) for name in weight.__tensor_flatten__()[0]]
-    return [weight.data, *([weight.quant_state.absmax] if getattr(weight, "quant_state", None) else [])]
-
-
 def _warn(message: str) -> None:
     warnings.warn(f"Off the device, {message}. The result is the same.", stacklevel=2)
-
-
-def slice_ends(model: nn.Module, streamer: Streamer, largest_head: float) -> bool:
-    """Stream frozen embeddings, which costs nearly nothing, and a frozen head above this size. False if none is new."""
-    embeddings, head = (getattr(each, "weight", None) for each in (input_embeddings(model), find_head(model)))
-    chosen = [head] if head is not None and local_bytes(head) > largest_head else []
-    if embeddings is not head:
-        chosen.append(embeddings)
-    chosen = [each for each in chosen if type(each) is nn.Parameter and not each.requires_grad and each.ndim == 2]
-    chosen = [each for each in chosen if not streamer.ends.holds(each)]
-    for weight in chosen:
-        streamer.ends.add(model, weight, streamer.store.home_of(weight.data.contiguous(), MappedFiles()))
-    return bool(chosen)
-
-
-def _streamed_ids(streamer: Streamer | None) -> set[int]:
-    if streamer is None:
-        return set()
-    in_layers = {id(piece.owner) for layer in streamer.layers for piece in layer.pieces}
-    return in_layers | {id(end.piece.owner) for end in streamer.ends.all}
-
-
-def _move_the_rest(model: nn.Module, streamer: Streamer, device: torch.device) -> None:
-    streamed = _streamed_ids(streamer)
-    for module in model.modules():
-        parameters = compat.own_parameters(module)
-        others = {name: weight for name, weight in parameters.items() if id(weight) not in streamed}
-        with swap(module, compat.PARAMETERS, others):
-            compat.move_own_tensors(module, device)
-        parameters.update(others)
 
 
 class Tiers:
@@ -119,7 +82,7 @@ class Tiers:
 
     def unread_bytes(self, models: nn.Module) -> int:
         """The weights that need room, but that the resident size lacks, as they lie unread in a mapped file."""
-        streamed = _streamed_ids(self.streamer)
+        streamed = streamed_ids(self.streamer)
         weights = [weight for weight in models.parameters() if id(weight) not in streamed]
         parts = [part for weight in weights for part in parts_of(weight) if type(part) is Tensor]
         return sum(pages.unread_bytes() for pages in map(MappedFiles().pages_of, parts) if pages is not None)
@@ -166,8 +129,7 @@ class Tiers:
         frozen: list[Callable[[], bool]] = (
             [partial(self._stream_frozen, available), self._slice_head] if may_stream else []
         )
-        is_little = whole.gradients + whole.optimizer < LITTLE_TRAINS * whole.weights
-        moves = [*frozen, *parking] if is_little else [*parking, *frozen]
+        moves = [*frozen, *parking] if trains_little(whole) else [*parking, *frozen]
         return any(move() for move in moves) or (may_stream and self._stream_trained())
 
     def _may_park(self) -> bool:
@@ -182,13 +144,13 @@ class Tiers:
 
     def _hold(self, gradients: bool) -> bool:
         if self.parking.store is None:
-            self.parking.open(self._new_store(), self.context.device)
+            self.parking.open(self.new_store(), self.context.device)
         self.parking.holds_state, self.parking.holds_gradients = True, gradients
         self.has_disk = False
         self.parking.gather_state()
         return True
 
-    def _new_store(self) -> Store:
+    def new_store(self) -> Store:
         folder = str(self.context.config.offload_dir or default_folder())
         return Store(LEDGER.limit(), folder, streams_for(self.context.device), _warn, _warn)
 
@@ -228,16 +190,8 @@ class Tiers:
         keep_4bit_trainable(model)
         if streamer is not None:
             streamer.keep(0)
-        store, mapped = self._new_store() if streamer is None else streamer.store, MappedFiles()
-        found: list[list[Piece]] = []
-        for weights in chosen:
-            found.append([])
-            for owner, name in (each for weight in weights for each in attributes_of(*weight, device)):
-                data = getattr(owner, name)
-                home = store.writable_home_of(data, mapped, device) if trained else store.home_of(data, mapped)
-                found[-1].append(piece := Piece(owner, name, home, trained))
-                piece.put(home.tensor)  # at once, so that the memory is freed as the files are written
-                home.drop()
+        store = self.new_store() if streamer is None else streamer.store
+        found = [hand_over(weights, store, device, trained) for weights in chosen]
         self.streamer = streamer or Streamer(layers, store, device)
         for layer, pieces in zip(self.streamer.layers, found, strict=True):
             layer.pieces += pieces
@@ -248,7 +202,7 @@ class Tiers:
         """After `move_more`: put all that is not streamed on the device."""
         if self.streamer is not None and not self.is_arranged:
             self.streamer.room = max(0.0, available - self.resident().total)
-            _move_the_rest(self.model, self.streamer, self.context.device)
+            move_the_rest(self.model, self.streamer, self.context.device)
             choose_kernels_for(without_peft(self.model), self.context.device)
             system.trim_heap()
         self.is_arranged = True
@@ -274,55 +228,26 @@ class Tiers:
             if streamer is None:
                 yield
                 return
-            before = streamer.all_bytes_moved
+            before, is_unknown = (
+                streamer.all_bytes_moved,
+                self.context.users_objective and not self.context.masks_padding,
+            )
             try:
-                yield
+                with streamer.refusing_to_be_inputs() if is_unknown else nullcontext():
+                    yield
             finally:
                 streamer.rest()
             counts.streamed_bytes += streamer.all_bytes_moved - before
 
     def status(self, counts: Counts, steps: int) -> dict[str, Decision]:
-        return {STREAMING: self._weights_row(counts, steps), PARKING: self._optimizer_row(counts, steps)}
-
-    def _weights_row(self, counts: Counts, steps: int) -> Decision:
-        if self.streamer is None:
-            return Decision(False, Idle(self.why_weights_stay() or "the weights fit in the budget"))
-        layers: Counter[str] = Counter()
-        sizes: Counter[str] = Counter()
-        for layer in (each for each in self.streamer.layers if each.pieces):
-            places = ["on the device" if layer.stays else piece.home.tier for piece in layer.pieces]
-            layers[places[-1]] += 1
-            for place, piece in zip(places, layer.pieces, strict=True):
-                sizes[place] += piece.home.tensor.nbytes
-        shown = ["on the device", Tier.PINNED, *[Tier.HOST] * bool(sizes[Tier.HOST]), Tier.FILE]
-        text = ", ".join(f"{counted(layers[place], 'layer')} ({format_bytes(sizes[place])}) {place}" for place in shown)
-        if ends := self.streamer.bytes_of_the_ends:
-            text += f"; {format_bytes(ends)} of the embeddings and head are read in parts"
-        if steps:
-            text += f"; a step moves {format_bytes(counts.streamed_bytes / steps)}"
-        return Decision(True, text)
-
-    def _optimizer_row(self, counts: Counts, steps: int) -> Decision:
-        parking = self.parking
-        if not parking.holds_state:
-            if why := parking.verdicts.get(parking.optimizer) if parking.optimizer is not None else None:
-                return Decision(False, why)
-            return Decision(False, Idle(self.why_optimizer_stays() or "the optimizer fits in the budget"))
-        layers = [] if self.streamer is None else [each for each in self.streamer.layers if not each.stays]
-        pieces = [piece for layer in layers for piece in layer.pieces]
-        traffic = Traffic(
-            frozen=_stored([piece.home for piece in pieces if not piece.trains]),
-            trained=_stored([piece.home for piece in pieces if piece.trains]),
-            gradients=_stored(parking.gradient_homes()),
-            state=_stored(parking.state_homes()),
-            packs=max(1, round(counts.packs / max(steps, 1))),
-            on_a_cpu=self.context.device.type == "cpu",
-        )
-        parameters = sum(weight.numel() for weight in self.model.parameters())
-        tokens = counts.computed_positions / steps if steps else None
-        return Decision(True, f"{traffic.places()}; {traffic.cost(parameters, self.context.device, tokens)}")
-
-
-def _stored(homes: list[Home]) -> Stored:
-    on_disk = sum(home.tensor.nbytes for home in homes if home.tier == Tier.FILE)
-    return Stored(sum(home.tensor.nbytes for home in homes) - on_disk, on_disk)
+        streamer, parking = self.streamer, self.parking
+        if streamer is None:
+            weights = Decision(False, Idle(self.why_weights_stay() or "the weights fit in the budget"))
+        else:
+            weights = Decision(True, describe_weights(streamer, counts, steps))
+        if parking.holds_state:
+            optimizer = Decision(True, describe_optimizer(self.model, parking, self._movable().state, counts, steps))
+        else:
+            idle = Idle(self.why_optimizer_stays() or "the optimizer fits in the budget")
+            optimizer = Decision(False, parking.known_obstacle() or idle)
+        return {STREAMING: weights, PARKING: optimizer}

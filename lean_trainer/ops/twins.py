@@ -214,6 +214,10 @@ def _places_in_graph(func: object, args: Sequence[object], kwargs: dict[str, obj
     """The tensors whose own gradient a call hooks or asks for."""
     if func in (Tensor.register_hook, Tensor.retain_grad):
         return args[0]
+    return inputs_of_backward(func, args, kwargs)
+
+
+def inputs_of_backward(func: object, args: Sequence[object], kwargs: dict[str, object]) -> object:
     if func in _BACKWARDS:
         if func is torch.autograd.grad:
             return args[1:2]

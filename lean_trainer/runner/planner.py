@@ -177,8 +177,10 @@ class Planner:
         if self.is_rough and shapes and (is_given or is_short):  # a few tokens overstate a model that pads inside
             self.is_rough = False
             budget.cost = self._measure(max(shape.longest for shape in shapes))
-        if is_given or not self.costing.guessed:
+        if is_given:
             self._stream_for(shapes)
+        elif not self.costing.guessed:  # a micro-batch may yet lose its padding
+            self._stream_for([Shape.of(1, shape.longest) for shape in shapes])
 
     def assign(self, packs: Sequence[AnyPack]) -> list[AnyPack]:
         """Give each pack its policy. That of a micro-batch is refined when it reaches the backbone."""

@@ -72,6 +72,7 @@ def read_setup(trainer: Trainer, model: nn.Module) -> RunContext:
     return RunContext(
         config=trainer.lean,
         device=args.device,
+        autocast=None if trainer.accelerator.scaler is None else torch.float16,
         optimizer=getattr(args.optim, "value", args.optim),
         unsupported="nn.DataParallel copies the model to each GPU" if args.n_gpu > 1 else None,
         sharding="DeepSpeed" if trainer.is_deepspeed_enabled else sharding_of(model),

@@ -26,6 +26,9 @@ class FakeStreams:
         self.buffers.append(_weak(buffer := self.empty(size)))
         return buffer
 
+    def empty_pinned_cache(self):
+        self.log.append("emptied")
+
     def empty(self, size):
         self.caught_up = False
         return torch.full((size,), POISON, dtype=torch.uint8)

@@ -1,6 +1,7 @@
 """The host store's ordering, against a fake stream and against a real one. See "The four waits"."""
 
 import gc
+from collections import Counter
 from contextlib import contextmanager
 
 import pytest
@@ -141,3 +142,13 @@ def test_weights_and_activations_share_one_ledger():
     activations.held_before += home.tensor.nbytes
     assert_step(activations)
     assert streams.log.count("out") == 1
+
+
+def test_freed_pinned_blocks_count_until_they_are_given_back(monkeypatch):
+    monkeypatch.setattr(LEDGER, "cached", Counter())
+    store = store_for(streams := FakeStreams(), 7 << 15)
+    for size in (1 << 15, 2 << 15, 4 << 15, 2 << 15, 4 << 15):  # each is freed at once
+        store.pinned(size, streams.device)
+    assert "emptied" not in streams.log
+    store.pinned(1 << 14, streams.device)
+    assert streams.log == ["emptied"]

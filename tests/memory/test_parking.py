@@ -332,3 +332,29 @@ def test_removing_a_wait_is_caught(wait, monkeypatch):
     with_fake_streams(monkeypatch, ignored=wait)
     with pytest.raises(AssertionError):
         assert_like_trainer(lambda: MODELS["dense"](num_hidden_layers=4), 2.0, **SHORT)
+
+
+def test_an_objective_that_asks_for_a_copied_weights_own_gradient_is_refused(monkeypatch):
+    class Asking(LeanTrainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            loss = model(**inputs).loss
+            torch.autograd.grad(loss, model.model.layers[1].mlp.up_proj.weight, retain_graph=True, allow_unused=True)
+            return loss
+
+    with_fake_streams(monkeypatch)
+    with pytest.raises(RuntimeError, match="Call backward.. and read .grad instead"):
+        build(MODELS["dense"](), 1.1, Asking).train()
+
+
+def test_a_users_objective_trains_as_under_trainer():
+    class Doubled:
+        def compute_loss(self, model, inputs, **kwargs):
+            first, second = (
+                model(**inputs | {"input_ids": ids}).loss for ids in (inputs["input_ids"], inputs["input_ids"] + 1)
+            )
+            return first * second + model.model.layers[3].mlp.up_proj.weight.square().mean()
+
+    ours = build(MODELS["dense"](), 0.9, type("Ours", (Doubled, LeanTrainer), {}), max_steps=2)
+    stock = type("Stock", (Doubled, Trainer), {})(MODELS["dense"](), ours.args, collate, ROWS)
+    assert_same(update_of(ours), update_of(stock), 1e-3)
+    assert len(kinds_off_the_device(ours)) == 3

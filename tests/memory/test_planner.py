@@ -144,7 +144,7 @@ def test_the_copies_of_a_weight_that_a_layer_holds_for_a_moment_are_priced(way):
 
 
 def test_measuring_the_cost_returns_freed_pages_after_each_layer_that_runs(monkeypatch):
-    planner = train(deep())._lean_run.planner
+    planner = train(deep(), lean={"stream_weights": False, "offload_optimizer": False})._lean_run.planner
     trims, sizes = [], itertools.count(0, 64 << 20)
     monkeypatch.setattr("lean_trainer.utils.system.resident_bytes", lambda: next(sizes))
     monkeypatch.setattr("lean_trainer.utils.system.trim_heap", lambda: trims.append(None))

@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 from lean_trainer import load_model, save_merged
 from lean_trainer.memory import movers, tiers
 from lean_trainer.memory.footprint import footprint
+from lean_trainer.memory.handover import parts_of
 from lean_trainer.modules.parts import streamer_of
 from lean_trainer.utils import system
 from lean_trainer.utils import system as pages
@@ -65,7 +66,7 @@ def streamed(model, share=0.5, **options):
 
 
 def resident_weights(model):
-    return resident_bytes_of([part for weight in model.parameters() for part in tiers.parts_of(weight)])
+    return resident_bytes_of([part for weight in model.parameters() for part in parts_of(weight)])
 
 
 def resident_bytes_of(parts):
@@ -314,3 +315,18 @@ def test_outside_a_step_the_streamed_embeddings_are_the_ordinary_parameter_that_
     (model, update), (_, expected) = run(0.5), run(9)
     assert streamer_of(model) is not None
     assert_same({"": update}, {"": expected}, 1e-4)
+
+
+def test_running_out_of_memory_while_layers_are_kept_keeps_fewer(monkeypatch):
+    streams, model, expected = with_fake_streams(monkeypatch)
+    empty, trainer = streams.empty, streamed(model, 0.95)
+
+    def short_of_memory(size):
+        if sum(layer.stays for layer in streamer_of(model).layers) >= 2:
+            raise torch.OutOfMemoryError("out of memory")
+        return empty(size)
+
+    monkeypatch.setattr(streams, "empty", short_of_memory)
+    trainer.train()
+    assert_same(trainer.kept.gradients, expected, 1e-4)
+    assert sum(layer.stays for layer in streamer_of(model).layers) == 1

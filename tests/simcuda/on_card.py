@@ -160,6 +160,15 @@ def test_layers_on_two_devices_with_a_sliding_window():
     assert not model.model.layers[1].mlp.up_proj.weight.is_cuda and trainer.plan["share_prefixes"].enabled
 
 
+@only_on(80)
+def test_a_peak_above_the_cards_size_tightens_the_plan_as_the_driver_may_have_spilled(monkeypatch):
+    peaks = iter([0, 2 * simcuda.MEMORY])
+    monkeypatch.setattr("lean_trainer.runner.planner.system.peak_bytes", lambda device: next(peaks, 1))
+    with pytest.warns(UserWarning, match="above the device's 15.00 GiB"):
+        trainer = run(loaded(llama()), make_rows())
+    assert trainer._lean_run.planner.budget.room < simcuda.MEMORY / 4
+
+
 def test_verify_runs_on_the_card():
     args = arguments(use_cpu=False, bf16=torch.bfloat16 == HALF, fp16=torch.float16 == HALF)
     result = make_trainer(with_lora(loaded(llama(**GROUPED).to(HALF))), shared_rows(), args=args).verify()

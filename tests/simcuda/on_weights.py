@@ -1,12 +1,14 @@
 """Streamed weights on the card, where a weight that has not been fetched is on the wrong device."""
 
 import pytest
+import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AutoModelForCausalLM
 
 from lean_trainer import load_model, save_merged
 from lean_trainer.memory import movers, placement
 from lean_trainer.memory.footprint import DEVICE_RESERVE, footprint
+from lean_trainer.memory.parking import PIECE_ELEMENTS
 from lean_trainer.memory.store import Streams
 from lean_trainer.modules.forwards import has_default_kernel
 from lean_trainer.modules.parts import streamer_of
@@ -71,3 +73,22 @@ def test_a_model_that_is_on_the_card_already_leaves_it():
         {name: each.cpu() for name, each in trainer.kept.gradients.items()}, reference(twin, collate(ROWS))[1], 1e-4
     )
     assert sum(each.nbytes for each in model.parameters() if each.is_cpu) > footprint(model, "sgd").weights / 2
+
+
+@pytest.mark.filterwarnings("ignore:.*were cast to fp32")
+def test_full_fine_tuning_of_an_fp16_checkpoint_that_does_not_fit(monkeypatch):
+    monkeypatch.setitem(movers.SLICE_BYTES, "accelerator", 1 << 16)
+    monkeypatch.setitem(PIECE_ELEMENTS, "accelerator", 1 << 16)
+    monkeypatch.setattr(placement, "_ROOM_FOR_THE_CHECKS", 1 << 20)
+    folder = saved(llama(**SIZES | {"vocab_size": 160}, intermediate_size=1024).half())
+    twin = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    lean = {"memory_budget": DEVICE_RESERVE + footprint(twin, "sgd").weights, "offload": "off"}
+    options = {"optim": "adamw_torch", "max_grad_norm": 1e9, "save_strategy": "steps", "save_steps": 1}
+    trainer = run(AutoModelForCausalLM.from_pretrained(folder), ROWS, torch.float16, (1, 4), lean=lean, **options)
+    gradients = {name: each.cpu() for name, each in trainer.kept.gradients.items()}
+    assert_same(gradients, reference(twin, collate(ROWS))[1], 0.02)
+    assert "trained weights: " in trainer.plan["offload_optimizer"].reason and trainer.verify().ok
+    trainer.train("out/checkpoint-1")
+    assert all(
+        state["exp_avg"].is_cpu == (weight.numel() >= 1 << 14) for weight, state in trainer.optimizer.state.items()
+    )
