@@ -38,8 +38,7 @@ from .evaluation import require_room_for_metrics
 from .keeping import Keeping, generating
 from .retry import History, LossScale, Retry
 from .run import Run
-
-_MOST_HALF_SUMS = 32
+from .sums import WideSums
 
 
 class Tally(NamedTuple):
@@ -73,12 +72,13 @@ class TokenMeanWork:
         self.global_batch = regrouped(self.run.known, batches, training=True, choose_trunk=keeping.choose_trunk)
         self.packs: Sequence[Pack] = self.global_batch.packs
         self.record = self.global_batch.record
-        self.micro_batches = len(batches)
+        self.sums = WideSums(self.run, len(self.packs), len(batches))
         self.run.known.subject.objective.begin()
 
     def forward_and_backward(self, pack: Pack, index: int) -> Tensor:
         assert isinstance(pack, Counted)
         trainer, contract = self.place.trainer, self.run.contract
+        self.sums.before_pack(index)
         keeping = self.keeping.pack(self.guard.runner, is_last=index == len(self.packs) - 1)
         with self.place.history.recording(), self.guard.running(pack), keeping, contract.around_pack():
             if callable(getattr(trainer.optimizer, "train", None)):  # a schedule-free optimizer
@@ -96,20 +96,7 @@ class TokenMeanWork:
         self.run.known.subject.objective.finish(self.global_batch.real_tokens, training=True)
         if (every := trainer.args.torch_empty_cache_steps) and trainer.state.global_step % every == 0:
             clear_device_cache()
-        self._warn_of_rounding()
         return Tally(self.global_batch.targets, self.global_batch.has_gap)
-
-    def _warn_of_rounding(self) -> None:
-        packs, trainer = len(self.packs), self.place.trainer
-        if packs <= max(_MOST_HALF_SUMS, 2 * self.micro_batches) or trainer.is_deepspeed_enabled:
-            return
-        if any(each.requires_grad and each.dtype.itemsize == 2 for each in trainer.model.parameters()):
-            self.run.notices.warn(
-                "half-precision sums",
-                f"This step summed the gradients of {packs:,} packs in the weights' own half precision (bf16 or fp16), "
-                "which loses accuracy. Keep fp32 master weights with prepare_for_training(model), or raise "
-                "max_tokens_per_forward.",
-            )
 
 
 class UsersWork:

@@ -341,16 +341,6 @@ def test_a_callback_resizes_the_vocabulary(tied):
     assert trainer.plan["fused_loss"].enabled and trainer.plan["regroup"].enabled
 
 
-def test_many_half_precision_sums_give_a_warning():
-    with pytest.warns(UserWarning, match="128 packs in the weights' own half precision"):
-        train(
-            llama(num_hidden_layers=1).bfloat16(),
-            make_rows([6] * 128),
-            args=arguments(128, 1),
-            lean={"max_tokens_per_forward": 6},
-        )
-
-
 @pytest.mark.parametrize("model_type", ["llama", "mixtral", "gemma2", "qwen3_moe", "gpt2", "lfm2", "gpt_oss"])
 def test_the_audit_raises_no_false_alarm_in_bf16_or_with_dropout(model_type):
     model = tiny_model(model_type, attention_dropout=0.3).bfloat16()

@@ -7,10 +7,23 @@ import torch
 from torch import nn
 from transformers import Adafactor, Trainer
 
+from lean_trainer import LeanTrainer
 from lean_trainer.memory.parking import PIECE_ELEMENTS, Parking
+from lean_trainer.ops.agree import compare
 from lean_trainer.step.piecewise import Piecewise
 
-from ..helpers import Allocations, arguments, collate, llama, make_rows, make_trainer, pretrained, train, weights
+from ..helpers import (
+    Allocations,
+    arguments,
+    collate,
+    llama,
+    make_rows,
+    make_trainer,
+    pretrained,
+    reference,
+    train,
+    weights,
+)
 
 HALVES = torch.bfloat16, torch.float16
 
@@ -123,3 +136,17 @@ def test_a_run_resumes_to_the_same_bits_and_trainer_resumes_it_too(dtype):
         trainer.train("out/checkpoint-1")
     assert all(map(torch.equal, weights(resumed.model).values(), weights(whole.model).values()))
     assert stock.state.global_step == 3
+
+
+def error_of_many_packs(kind=LeanTrainer, **options):
+    model, rows = llama(num_hidden_layers=1).bfloat16(), make_rows([6] * 128)
+    truth = reference(copy.deepcopy(model).float(), collate(rows))[1]
+    return compare(train(model, rows, kind, arguments(128, 1), **options).kept.gradients, truth).total
+
+
+def test_a_step_of_128_packs_rounds_no_more_than_trainers(monkeypatch):
+    lean, stock = {"max_tokens_per_forward": 6}, error_of_many_packs(Trainer)
+    assert error_of_many_packs(lean=lean) == pytest.approx(stock, rel=0.03)
+    monkeypatch.setattr("lean_trainer.memory.files.is_ram_backed", lambda folder: True)
+    with pytest.warns(UserWarning, match="128 packs in the weights' own half precision, as .* has no room"):
+        assert error_of_many_packs(lean=lean) > 1.5 * stock
