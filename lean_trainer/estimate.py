@@ -5,11 +5,11 @@ import math
 import os
 import textwrap
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -35,7 +35,10 @@ from .memory.activations import room_for_offload
 from .memory.footprint import DEVICE_RESERVE, Footprint, footprint, head_cost
 from .memory.layer_scope import Layers
 from .memory.movers import Copier, Mapper, slice_bytes
+from .memory.parking import Movable, is_movable, stepping_bytes
+from .memory.tiers import trains_little
 from .memory.tiling import Tiler
+from .memory.traffic import Stored, Traffic
 from .modules.parts import find_backbone, find_head, input_embeddings, lora_layers, text_config, without_peft
 from .modules.trial import find_repeats
 from .plan import html_table
@@ -45,47 +48,71 @@ from .planning.policy import HEADROOM, Choices, Sizing, pack_tokens, tile_tokens
 from .probes.cost import measure, trial_length
 from .utils.nf4 import BYTES_PER_WEIGHT
 
-_FROM_THE_HOST, _FROM_A_DISK = 12e9, 1e9  # bytes a second: PCIe 3 from pinned memory, and an ordinary SSD
 _LONGEST = 1 << 24
 Size = int | str
 
 
 @dataclass(frozen=True, repr=False)
 class Streaming:
-    """The bytes of weights that wait in `host` memory and on `disk`. Each pack fetches them twice, in `seconds`."""
+    """The bytes that wait in `host` memory and on `disk`.
+
+    A step of one pack has `moved` bytes to and from the device and `written` some to disk, which takes `seconds`.
+    The computation of `tokens` takes as long.
+    """
 
     host: int
     disk: int
     seconds: float
+    moved: int = 0
+    written: int = 0
+    tokens: int = 0
+    _text: str = field(default="Nothing has to leave the device.", compare=False)
 
     @staticmethod
-    def of(streamed: int, host_room: int, on_a_cpu: bool) -> "Streaming":
-        """On a CPU, what the host has room for is read from the system's cache at no cost."""
-        host = min(streamed, host_room)
-        disk = streamed - host
-        return Streaming(host, disk, 2 * ((0 if on_a_cpu else streamed) / _FROM_THE_HOST + disk / _FROM_A_DISK))
+    def of(traffic: Traffic, parameters: int, device: torch.device) -> "Streaming":
+        kinds = traffic.frozen, traffic.trained, traffic.gradients, traffic.state
+        host, disk = map(sum, zip(*kinds, strict=True))
+        if not host + disk:
+            return Streaming(0, 0, 0.0)
+        tokens = traffic.tokens_to_hide(parameters, device)
+        text = f"Off the device are {traffic.places()}. With one pack, {traffic.cost()}."
+        text += f" Give a step about {tokens:,} tokens or more, or the moves will dominate."
+        return Streaming(host, disk, traffic.seconds, traffic.moved, traffic.written, tokens, text)
 
     def __repr__(self) -> str:
-        if not self.host + self.disk:
-            return "No weights are streamed."
-        return (
-            f"{format_bytes(self.host)} of weights wait in host memory and {format_bytes(self.disk)} on disk. Fetching "
-            f"them takes about {self.seconds:.1f} s for each pack, at 12 GB/s from the host and 1 GB/s from the disk. "
-            "A pack that computes for longer than that hides it."
-        )
+        return self._text
 
 
-def streamable_bytes(model: nn.Module, layers: Sequence[nn.Module], quantised: bool, device: torch.device) -> int:
+class Leaving(NamedTuple):
+    """The bytes that may leave the device. Those of the weights are less the ones that have to be on it at once."""
+
+    frozen: int = 0
+    trained: int = 0
+    movable: Movable = Movable(0, 0, 0)
+    stepping: int = 0  # once the optimizer has left
+
+
+def _leaving(model: nn.Module, optim: str, device: torch.device, quantised: bool, allowed: set[str]) -> Leaving:
     def size(weight: Tensor) -> float:
         return weight.numel() * (BYTES_PER_WEIGHT if quantised else weight.itemsize)
 
-    sizes = [
-        sum(size(each) for each in layer.parameters() if each.ndim > 1 and not each.requires_grad) for layer in layers
-    ]
+    layers = Layers(model).all if "checkpointing" in allowed else []
+    matrices = [[each for each in layer.parameters() if each.ndim > 1] for layer in layers]
     ends: set[Any] = {each.weight for each in (input_embeddings(model), find_head(model)) if each is not None}
-    mover = Mapper if device.type == "cpu" else Copier
-    in_flight = mover.layers_in_flight * max(sizes) + 2 * slice_bytes(device)
-    return max(0, int(sum(sizes) + sum(each.nbytes for each in ends) - in_flight))
+    in_flight = (Mapper if device.type == "cpu" else Copier).layers_in_flight
+    leaving = Leaving()
+    frozen = [sum(size(each) for each in own if not each.requires_grad) for own in matrices]
+    if "stream_weights" in allowed and any(frozen):
+        held = in_flight * max(frozen) + 2 * slice_bytes(device)
+        leaving = Leaving(max(0, int(sum(frozen) + sum(each.nbytes for each in ends) - held)))
+    if "offload_optimizer" not in allowed:
+        return leaving
+    trained = [sum(each.nbytes for each in filter(is_movable, own)) for own in matrices]
+    return leaving._replace(
+        trained=max(0, sum(trained) - in_flight * max(trained, default=0)),
+        movable=Movable.of(model, optim, device),
+        stepping=stepping_bytes(model, optim, device, is_parked=True),
+    )
 
 
 @dataclass(frozen=True)
@@ -117,15 +144,19 @@ class MemoryEstimate:
     def fits(self, memory: Size, *, host: Size | None = None, disk: Size | None = None) -> bool:
         """Whether `LeanTrainer` fits a device of this size, with room for its driver and allocator.
 
-        Offloaded activations and streamed weights need room in the `host`'s free memory or on the `disk`. With neither
-        given, both are this machine's.
+        What leaves the device needs room in the `host`'s free memory or on the `disk`. With neither given, both are
+        this machine's.
         """
         return self._sides[0].fits(self.lean, parse_bytes(memory), sum(_room(host, disk)))
 
     def streaming(self, memory: Size, *, host: Size | None = None, disk: Size | None = None) -> Streaming:
-        """Which weights a device of this size would have to stream, and what that would cost each pack."""
-        streamed = self._sides[0].streamed(self.lean, parse_bytes(memory))
-        return Streaming.of(streamed, max(0, _room(host, disk)[0] - self.lean.host), self._sides[0].on_a_cpu)
+        """What would have to leave a device of this size, and what that would cost a step."""
+        side, room = self._sides[0], max(0, _room(host, disk)[0] - self.lean.host)
+        moved, stored = side.moved(self.lean, parse_bytes(memory), math.inf)[0], {}
+        for kind in ("frozen", "trained", "gradients", "state"):  # what is touched most gets the host's memory
+            stored[kind] = Stored(min(moved[kind], room), max(0, moved[kind] - room))
+            room -= stored[kind].host
+        return Streaming.of(Traffic(**stored, packs=1, on_a_cpu=side.on_a_cpu), side.parameters, side.device)
 
     def longest_row(
         self, memory: Size, *, stock: bool = False, host: Size | None = None, disk: Size | None = None
@@ -154,8 +185,13 @@ class _Side:
     cost: Cost
     choices: Choices
     is_lean: bool
-    streamable: int = 0  # bytes of weights, less those that have to be on the device at once
-    on_a_cpu: bool = False
+    device: torch.device
+    parameters: int
+    leaving: Leaving = Leaving()
+
+    @property
+    def on_a_cpu(self) -> bool:
+        return self.device.type == "cpu"
 
     def usage(self, shape: Shape) -> Usage:
         """The least that a step needs, for which the planner sends each sequence alone."""
@@ -167,17 +203,37 @@ class _Side:
             policy = self.choices.usual(shape, self.cost)
         activations, loss = self.cost.parts(shape, policy)
         fixed, host = self.fixed, self.cost.offloaded(shape, policy)
+        if fixed.stepping > activations + loss:  # the peak is in the optimizer's step
+            activations, loss = fixed.stepping, 0
         return Usage(fixed.weights, fixed.gradients, fixed.optimizer, int(activations), int(loss), int(host))
 
-    def streamed(self, usage: Usage, device: int) -> int:
-        missing = self.fixed.total + (usage.activations + usage.loss) * HEADROOM - device
-        return min(self.streamable, max(0, math.ceil(missing)))
+    def moved(self, usage: Usage, device: int, elsewhere: float) -> tuple[Counter[str], float]:
+        """The bytes of each kind that leave as `Tiers` would move them, and those that the device then still lacks.
+
+        What has no room `elsewhere` stays on the device.
+        """
+        leaving, moved = self.leaving, Counter[str]()
+        step = usage.activations + usage.loss + max(0, usage.host - elsewhere)
+        missing, room = self.fixed.total + step * HEADROOM - device, max(0, elsewhere - usage.host)
+        order = ["state", "gradients", "frozen"]
+        for kind in [*(order[-1:] + order[:-1] if trains_little(self.fixed) else order), "trained"]:
+            if missing <= 0 or (kind == "trained" and not moved["gradients"]):
+                break
+            if kind == "state":
+                size = relief = leaving.movable.state
+            elif kind == "gradients":
+                size, relief = leaving.movable.sums, leaving.movable.gradients
+            else:  # the layers leave one by one
+                size = relief = int(min(getattr(leaving, kind), math.ceil(missing), room))
+            if not relief or size > room or (kind == "gradients" and moved["state"] < leaving.movable.state):
+                continue
+            if kind in ("state", "gradients") and leaving.stepping > step:
+                missing, step = missing + (leaving.stepping - step) * HEADROOM, leaving.stepping
+            moved[kind], missing, room = size, missing - relief, room - size
+        return moved, missing
 
     def fits(self, usage: Usage, device: int, elsewhere: int) -> bool:
-        """What has no room `elsewhere` stays on the device."""
-        streamed = min(self.streamed(usage, device), max(0, elsewhere - usage.host))
-        kept = usage.activations + usage.loss + max(0, usage.host - elsewhere)
-        return self.fixed.total - streamed + kept * HEADROOM <= device
+        return self.moved(usage, device, elsewhere)[1] <= 0
 
 
 def _room(host: Size | None, disk: Size | None) -> tuple[int, int]:
@@ -199,6 +255,7 @@ def estimate_memory(
     device: str = "cuda",
     compute_capability: tuple[int, int] | None = None,
     stream_weights: bool = True,
+    offload_optimizer: bool = True,
 ) -> MemoryEstimate:
     """Estimate a training step's peak memory under `LeanTrainer` and under `Trainer`, from a config alone.
 
@@ -214,6 +271,7 @@ def estimate_memory(
         device: the kind of device to plan for. It need not be present.
         compute_capability: of the card, such as (7, 5) for a T4. By default that of this machine's card, or (8, 0).
         stream_weights: whether `fits` and `longest_row` may count on streaming frozen weights. It needs checkpointing.
+        offload_optimizer: whether they may count on moving the optimizer's state, gradients and trained weights.
     """
     compat.require(compat.ESTIMATING)
     check_choice("method", method, ("full", "lora", "qlora"))
@@ -229,6 +287,10 @@ def estimate_memory(
         is_present = target.type == "cuda" and torch.cuda.is_available()
         compute_capability = torch.cuda.get_device_capability(target) if is_present else (8, 0)
     lacks_flash = target.type == "cuda" and (compute_capability[0] < 8 or dtype.itemsize > 2)
+    allowed = {"checkpointing": checkpointing and count, "stream_weights": stream_weights}
+    allowed["offload_optimizer"] = offload_optimizer
+    leaving = _leaving(model, optim, target, method == "qlora", {name for name in allowed if allowed[name]})
+    stepping = stepping_bytes(model, optim, target, is_parked=False)
     stock, lean = _costs(model, layers, lacks_flash and batch_size == 1)
     if not getattr(text_config(model), "attention_chunk_size", None):
         on_layout(lean, model, target)
@@ -244,17 +306,17 @@ def estimate_memory(
 
     chunk = default_chunk_tokens(lean.head.vocab, dtype, target)
     choices = Choices(count, tuple(range(count * checkpointing)), "auto", tile_tokens(target), chunk)
-    may_stream = stream_weights and checkpointing and count and method != "full"
-    streamable = streamable_bytes(model, layers.all, method == "qlora", target) if may_stream else 0
+    fixed = replace(fixed, stepping=stepping)
+    parameters = sum(each.numel() for each in model.parameters())
     sides = (
-        _Side(fixed, lean, choices, True, streamable, target.type == "cpu"),
-        _Side(stock_fixed, stock, choices, False),
+        _Side(fixed, lean, choices, True, target, parameters, leaving),
+        _Side(stock_fixed, stock, choices, False, target, parameters),
     )
     shape = Shape.of(batch_size, seq_len)
     title = f"{method}, {batch_size} x {seq_len:,} tokens, checkpointing {'on' if count and checkpointing else 'off'}"
     note = _note_on_packs(sides[0], shape, Sizing(target, pack_tokens(layers.all, target, method == "qlora")))
-    if streamable:
-        note += f" Up to {format_bytes(streamable)} of the weights can be streamed; streaming(memory) gives the cost."
+    if most := leaving.frozen + leaving.trained + leaving.movable.state + leaving.movable.gradients:
+        note += f" Up to {format_bytes(most)} can leave the device; streaming(memory) gives the cost."
     return MemoryEstimate(sides[0].usage(shape), sides[1].usage(shape), title, sides, note.strip())
 
 

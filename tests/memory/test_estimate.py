@@ -5,6 +5,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, Trainer
 
 from lean_trainer import LeanTrainer, estimate_memory, load_model
 from lean_trainer.memory.footprint import footprint
+from lean_trainer.memory.parking import PIECE_ELEMENTS
 
 from ..helpers import Allocations, arguments, collate, make_rows, run_python, train
 from ..zoo import tiny_config, tiny_model
@@ -88,8 +89,28 @@ def test_streamed_weights_need_room_elsewhere_and_cost_time():
     assert estimate.fits("16GB", host="8GB", disk="40GB") and not estimate.fits("16GB", host="8GB", disk="10GB")
     cost = estimate.streaming("16GB", host="8GB")
     assert cost.host == 8e9 - estimate.lean.host and 30e9 < cost.host + cost.disk < 35e9 and 50 < cost.seconds < 65
-    assert "for each pack" in str(cost) and not estimate.streaming("80GB").seconds
+    assert "frozen weights: " in str(cost) and not estimate.streaming("80GB").seconds
     assert not estimate_memory(LlamaConfig(), seq_len=512, stream_weights=False).fits("8GB", disk="1TB")
+
+
+def test_full_fine_tuning_gives_up_its_state_then_its_gradients_and_then_its_weights():
+    estimate = estimate_memory(LlamaConfig(), seq_len=2048, method="full")  # 6.7 billion weights, in bf16
+    weights = estimate.lean.weights
+    assert estimate.lean.gradients + estimate.lean.optimizer == pytest.approx(3 * weights, rel=1e-3)
+    costs = [estimate.streaming(memory, host="30GB") for memory in ("80GB", "40GB", "24GB", "12GB")]
+    stored = [(each.host + each.disk) / weights for each in costs]
+    assert stored[:3] == pytest.approx([0, 2, 4], abs=0.01) and 4.3 < stored[3] < 5
+    assert costs[1].moved == pytest.approx(4 * weights, rel=0.01) and not costs[1].written
+    assert costs[2].written == costs[2].disk > 20e9 and costs[2].tokens > 10 * costs[1].tokens > 0
+    assert estimate.fits("12GB", host="30GB", disk="40GB") and not estimate.fits("12GB", host="30GB", disk="20GB")
+    assert not estimate_memory(LlamaConfig(), seq_len=2048, method="full", offload_optimizer=False).fits("40GB")
+
+
+def test_a_default_full_fine_tune_in_bf16_is_estimated_within_15_percent(monkeypatch):
+    monkeypatch.setitem(PIECE_ELEMENTS, "cpu", 1 << 16)
+    config = tiny_config("llama", **CONFIGS["llama"], dtype=torch.bfloat16)
+    estimate = estimate_memory(config, seq_len=128, method="full", checkpointing=False, device="cpu")
+    assert estimate.lean.total == pytest.approx(measured(config, "full", 128, LeanTrainer, False), rel=0.15)
 
 
 @pytest.mark.parametrize(
