@@ -16,7 +16,6 @@ from typing import Any
 from huggingface_hub import constants, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.modeling_utils import load_state_dict
@@ -25,6 +24,7 @@ from ..utils.system import MappedFiles
 
 _COMPARED_TENSORS = 16
 ONE_AT_A_TIME = {"<no module>": "disk"}  # with this in its map, transformers starts no threads that read ahead
+_TENSORS_AT_A_TIME = 16
 _REMEDY = "Copy or download the checkpoint again; for a model from the Hub, pass force_download=True."
 
 
@@ -165,10 +165,23 @@ def read_file(file: str | Path) -> dict[str, Tensor]:
         raise FileNotFoundError(f"The checkpoint's file {file} is missing. {_REMEDY}")
     try:
         if str(file).endswith(".safetensors"):
-            return load_file(file)
+            return _read_unmapped(file)
         return load_state_dict(str(file))
     except (SafetensorError, RuntimeError, OSError, ValueError) as error:
         raise OSError(f"The checkpoint's file {file} is cut short or damaged ({error}). {_REMEDY}") from error
+
+
+def _read_unmapped(file: str | Path) -> dict[str, Tensor]:
+    """Making each tensor maps the pages around it, which for thousands of small experts is most of the file."""
+    with safe_open(file, "pt") as opened:
+        tensors, names, mapped = {}, opened.offset_keys(), MappedFiles()
+        for start in range(0, len(names), _TENSORS_AT_A_TIME):
+            some = {name: opened.get_tensor(name) for name in names[start : start + _TENSORS_AT_A_TIME]}
+            if found := [pages for pages in map(mapped.pages_of, some.values()) if pages is not None]:
+                reach = abs(found[-1].tensor.data_ptr() - found[0].tensor.data_ptr())
+                found[0]._replace(margin=found[0].margin + reach).drop()
+            tensors.update(some)
+    return tensors
 
 
 class Checkpoint:

@@ -20,7 +20,9 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TorchAoConfig
 from lean_trainer import load_model, prepare_for_training, save_merged
 from lean_trainer.memory.footprint import footprint
 from lean_trainer.models import filling as cache
+from lean_trainer.models.source import read_file
 from lean_trainer.modules.parts import expert_modules
+from lean_trainer.utils import system
 from lean_trainer.utils.nf4 import NF4Stack
 
 from ..helpers import (
@@ -288,3 +290,11 @@ def test_the_cache_is_pruned_and_bounded(monkeypatch):
     monkeypatch.setattr(cache, "_MOST_BYTES", sum(file.stat().st_size for file in entries()[0].iterdir()) + 100)
     load_model("a")
     assert len(entries()) == 2 == len(list(cache.cache_folder().iterdir()))
+
+
+@pytest.mark.skipif(not system.can_drop_pages(), reason="needs Linux")
+def test_reading_a_file_of_many_small_tensors_leaves_none_of_it_in_memory():
+    save_file({str(index): torch.ones(1 << 13) for index in range(200)}, "experts.safetensors")
+    tensors = read_file("experts.safetensors")
+    assert all(pages.unread_bytes() == 1 << 15 for pages in map(system.MappedFiles().pages_of, tensors.values()))
+    assert len(tensors) == 200 and all(each.eq(1).all() for each in tensors.values())
