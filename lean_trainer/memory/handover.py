@@ -23,10 +23,10 @@ def parts_of(weight: Any) -> list[Tensor]:
 
 
 def hand_over(
-    weights: Sequence[tuple[nn.Module, str]], store: Store, device: torch.device, trained: bool
+    weights: Sequence[tuple[nn.Module, str]], store: Store, mapped: MappedFiles, device: torch.device, trained: bool
 ) -> list[Piece]:
     """Give each of a layer's weights a home, and leave it there."""
-    pieces, mapped = [], MappedFiles()
+    pieces = []
     for owner, name in (each for weight in weights for each in attributes_of(*weight, device)):
         data = getattr(owner, name)
         home = store.writable_home_of(data, mapped, device) if trained else store.home_of(data, mapped)

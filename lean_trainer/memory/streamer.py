@@ -6,7 +6,7 @@ what it saves for backward would keep its weights on the device.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -103,12 +103,17 @@ class Streamer:
         finally:
             self.drop_pages()
 
-    def refusing_to_be_inputs(self) -> AbstractContextManager[object]:
-        """Around a user's objective."""
-        owners = {id(piece.owner) for layer in self.layers for piece in layer.pieces if piece.trains}
-        if not (self.copies and owners):
-            return nullcontext()
-        return _NoInputs(owners)
+    @contextmanager
+    def in_a_pack(self, is_users: bool) -> Iterator[None]:
+        """`is_users` says that the objective is unknown code. The layer scope trims the heap, as the budget needs."""
+        with ExitStack() as stack:
+            stack.callback(self.rest)
+            if not self.copies:
+                stack.enter_context(swap(self.mover, "heap", lambda: None))
+            elif is_users and self.trained_bytes:
+                owners = {id(piece.owner) for layer in self.layers for piece in layer.pieces if piece.trains}
+                stack.enter_context(_NoInputs(owners))
+            yield
 
     @property
     def trained_bytes(self) -> int:

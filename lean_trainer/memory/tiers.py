@@ -6,7 +6,7 @@ the frozen weights go first, since moving the rest would free next to nothing.
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -191,7 +191,8 @@ class Tiers:
         if streamer is not None:
             streamer.keep(0)
         store = self.new_store() if streamer is None else streamer.store
-        found = [hand_over(weights, store, device, trained) for weights in chosen]
+        mapped = MappedFiles()
+        found = [hand_over(weights, store, mapped, device, trained) for weights in chosen]
         self.streamer = streamer or Streamer(layers, store, device)
         for layer, pieces in zip(self.streamer.layers, found, strict=True):
             layer.pieces += pieces
@@ -228,15 +229,9 @@ class Tiers:
             if streamer is None:
                 yield
                 return
-            before, is_unknown = (
-                streamer.all_bytes_moved,
-                self.context.users_objective and not self.context.masks_padding,
-            )
-            try:
-                with streamer.refusing_to_be_inputs() if is_unknown else nullcontext():
-                    yield
-            finally:
-                streamer.rest()
+            before = streamer.all_bytes_moved
+            with streamer.in_a_pack(is_users=bool(self.context.users_objective) and not self.context.masks_padding):
+                yield
             counts.streamed_bytes += streamer.all_bytes_moved - before
 
     def status(self, counts: Counts, steps: int) -> dict[str, Decision]:
