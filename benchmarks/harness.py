@@ -5,18 +5,21 @@ import ctypes
 import gc
 import importlib.metadata
 import json
+import mmap
 import os
 import platform
 import statistics
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 _MARK = "RESULT "
 # Large tensors get mappings of their own, so that resident memory is live memory. It slows a run: never time with it.
 LIVE = {"MALLOC_MMAP_THRESHOLD_": "131072"}
+COLD_HELP = "have the system forget each mapped page that the run drops, as if the files were too large for its cache"
 
 
 def parser(description, rounds=3):
@@ -79,8 +82,36 @@ def contest(module, options, names, live=False, deadline=None):
 def serve(options, work):
     """In a worker, run the contender and report. Returns whether this process is one."""
     if options.worker:
-        print("\n" + _MARK + json.dumps(work(argparse.Namespace(**json.loads(options.worker)))), flush=True)
+        own = argparse.Namespace(**json.loads(options.worker))
+        if getattr(own, "cold", False):
+            forget_dropped_pages()
+        print("\n" + _MARK + json.dumps(work(own)), flush=True)
     return bool(options.worker)
+
+
+def forget_dropped_pages():
+    """A thread writes each dropped range to its disk and evicts it, as the system does when its cache is full."""
+    from lean_trainer.utils import system
+
+    files, open_file, drop, thread = {}, mmap.mmap, system.Pages.drop, ThreadPoolExecutor(1)
+
+    def noting(descriptor, size):
+        mapped = open_file(descriptor, size)
+        files[ctypes.addressof(ctypes.c_char.from_buffer(mapped))] = os.dup(descriptor)
+        return mapped
+
+    def evict(descriptor, offset, size):
+        ctypes.CDLL(None).sync_file_range(descriptor, ctypes.c_long(offset), ctypes.c_long(size), 7)
+        os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_DONTNEED)
+
+    def dropping(pages):
+        drop(pages)
+        mapping = pages.mapping
+        if mapping.start not in files:
+            files[mapping.start] = os.open(mapping.path, os.O_RDONLY)
+        thread.submit(evict, files[mapping.start], pages.tensor.data_ptr() - mapping.start, pages.tensor.nbytes)
+
+    mmap.mmap, system.Pages.drop = noting, dropping
 
 
 class Measure:

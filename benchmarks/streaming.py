@@ -12,17 +12,22 @@ from . import contenders, experts, harness, workloads
 
 LLAMA = {"vocab_size": 16000, "num_hidden_layers": 64, "hidden_size": 1024, "intermediate_size": 3584}
 LLAMA |= {"num_attention_heads": 16, "num_key_value_heads": 4}
+THIN = {"num_hidden_layers": 48, "hidden_size": 512, "num_experts": 64, "moe_intermediate_size": 128}
 MODELS = {
     "Llama": (LLAMA, False),
     "Llama, twice the layers": (LLAMA | {"num_hidden_layers": 128}, False),
     "Llama in 4 bits": (LLAMA | {"num_hidden_layers": 128}, True),
     "Qwen3-MoE": (experts.MODEL | {"num_hidden_layers": 8}, False),
+    "Qwen3-MoE, thin layers": (experts.MODEL | THIN, False),
 }
 
 
 def work(options):
     if options.name == "save":
+        from lean_trainer import load_model
+
         contenders.save_random_model(options, options.checkpoint)
+        load_model(options.checkpoint, load_in_4bit=options.in_4_bits, device_map="cpu")  # fills its cache for both
         return {}
     import torch
     from peft import LoraConfig, get_peft_model
@@ -56,7 +61,8 @@ def work(options):
         trainer = LeanTrainer(model, args, contenders.pad, workloads.mixed(options), callbacks=[Watch()], lean=lean)
         trainer.train()
     step = sorted(Watch.times[1:])[(options.steps - 1) // 2]
-    return {"step": step, "mib": run.mib, "losses": Watch.gradients, "plan": trainer.plan["stream_weights"].reason}
+    plan = trainer.plan["stream_weights"].reason
+    return {"step": step, "seconds": run.seconds, "mib": run.mib, "losses": Watch.gradients, "plan": plan}
 
 
 def row(name, results):
@@ -64,11 +70,11 @@ def row(name, results):
     if failure := harness.failure(resident + streamed):
         return [name, failure]
     gap = max(abs(a - b) / max(b, 1e-12) for a, b in zip(streamed[0]["losses"], resident[0]["losses"], strict=True))
-    ratio = harness.median(streamed, "step") / harness.median(resident, "step")
+    ratios = [f"{harness.median(streamed, key) / harness.median(resident, key):.2f}" for key in ("step", "seconds")]
     figures = [
         harness.spread(runs, key, digits) for key, digits in (("mib", 0), ("step", 1)) for runs in results.values()
     ]
-    return [name, *figures, f"{ratio:.2f}", f"{gap:.0e}", streamed[0]["plan"]]
+    return [name, *figures, *ratios, f"{gap:.0e}", streamed[0]["plan"]]
 
 
 def main():
@@ -77,6 +83,7 @@ def main():
     parser.add_argument("--allowance", type=int, default=800, help="the budget, in MiB above the libraries")
     parser.add_argument("--steps", type=int, default=2, help="the first one, with its checks, is not timed")
     parser.add_argument("--max-length", type=int, default=256)
+    parser.add_argument("--cold", action="store_true", help=harness.COLD_HELP)
     parser.set_defaults(batch=1, accumulation=6, rank=4)
     options = parser.parse_args()
     if harness.serve(options, work):
@@ -87,8 +94,8 @@ def main():
         with tempfile.TemporaryDirectory() as options.checkpoint:
             os.environ["HF_ASSETS_CACHE"] = str(Path(options.checkpoint, "cache"))
             harness.launch("benchmarks.streaming", harness.settle(options), "save")
-            results = harness.contest("benchmarks.streaming", options, ["streamed", "resident"])  # the first converts
-        rows.append(row(name, dict(reversed(results.items()))))
+            results = harness.contest("benchmarks.streaming", options, ["resident", "streamed"])
+        rows.append(row(name, results))
     heading = [
         "model",
         "resident, peak MiB",
@@ -96,6 +103,7 @@ def main():
         "resident, s a step",
         "streamed",
         "ratio",
+        "with the start",
         "gradient gap",
         "plan",
     ]
