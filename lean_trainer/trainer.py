@@ -259,13 +259,13 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         else:
             created = stock()
         self._lean_watch_optimizer()
-        if not self._lean_lost:
-            placement.place_optimizer(self.model, read_context(self))
         return created
 
     def _lean_watch_optimizer(self) -> None:
         if not self.is_deepspeed_enabled:  # it keeps fp32 master weights of its own
             self._lean_pieces.attach(self.optimizer, self.state.global_step)
+        if self._lean_parking.holds_state:
+            placement.place_optimizer(self.model, read_setup(self, self.model))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is not None and not (self.is_deepspeed_enabled or self.is_fsdp_enabled):

@@ -68,6 +68,7 @@ class Sum:
             home.load()
             part.copy_(home.tensor)
             home.drop()
+        self.mover.drop([self.home])  # on a CPU this also returns the heap's pages that earlier copies have left
         return values
 
     def norm(self) -> Tensor:

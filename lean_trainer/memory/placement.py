@@ -49,9 +49,9 @@ def place(model: nn.Module, context: RunContext) -> None:
 
 
 def place_optimizer(model: nn.Module, context: RunContext) -> None:
-    """Once the optimizer is known, and before any state is loaded into it."""
+    """Before the optimizer steps or any state is loaded into it. It was not known when the model was placed."""
     parking = context.parking
-    if parking.holds_state and (why := parking.obstacle()):
+    if why := parking.obstacle():
         if (streamer := streamer_of(model)) is not None and streamer.trained_bytes:
             raise ValueError(
                 f"The weights that train do not fit in {format_bytes(budget_of(context))}, and cannot leave the device "

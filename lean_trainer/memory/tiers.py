@@ -98,7 +98,7 @@ class Tiers:
     def why_optimizer_stays(self) -> str | None:
         why = first_reason(
             (not self.context.config.offload_optimizer, switched_off(PARKING)),
-            (self.context.steps_in_backward, "this optimizer steps during backward"),
+            (not self.context.may_discard_gradients, "DeepSpeed or the optimizer takes the gradients during backward"),
         )
         return why or compat.why_lost(PARKING) or self._why_nothing_leaves()
 

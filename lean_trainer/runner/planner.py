@@ -353,7 +353,8 @@ class Planner:
         if self.offload.slowdown:
             self.notices.warn("pinning", f"offload: {self.offload.slowdown}. The result is the same.")
         is_given = self.context.config.memory_budget is not None
-        if self.attempt is None or not (is_given or system.has_own_allocator(self.context.device)):
+        is_own_card = system.has_own_allocator(self.context.device) and not self.context.reserved_share
+        if self.attempt is None or not (is_given or is_own_card):
             return
         if self.builds_logits:  # this step may have been planned before they were known to be needed
             self.make_room([self.attempt.shape])

@@ -79,7 +79,7 @@ def read_setup(trainer: Trainer, model: nn.Module) -> RunContext:
         compiled=args.torch_compile or any(map(compat.is_compiled, model.modules())),
         weights_stay=contract_of(trainer).why_weights_stay(),
         parking=trainer._lean_parking,
-        steps_in_backward=_steps_in_backward(args),
+        may_discard_gradients=not _steps_in_backward(args),
     )
 
 

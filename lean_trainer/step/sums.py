@@ -4,11 +4,14 @@ Each addition in bf16 or fp16 rounds. A step that has many more packs than Train
 than Trainer's step does. Every few packs the gradients move to sums in the store, and come back for the last pack.
 """
 
+from itertools import filterfalse
+
 import torch
 from torch import Tensor
 
 from ..memory.gradients import Sum
 from ..memory.movers import mover_for
+from ..memory.parking import is_movable
 from .run import Run
 
 _PACKS_AT_A_TIME = 4
@@ -20,8 +23,10 @@ class WideSums:
         self.sums: dict[Tensor, Sum] = {}
         self.weights: list[Tensor] = []
         if packs > 2 * self.period and run.context.may_discard_gradients:
-            self.weights = [each for each in run.known.subject.model.parameters() if each.requires_grad]
-            self.weights = [each for each in self.weights if each.itemsize == 2 and each.numel()]
+            trained = [each for each in run.known.subject.model.parameters() if each.requires_grad and each.numel()]
+            if run.context.parking.holds_gradients:  # those are summed in fp32 already
+                trained = list(filterfalse(is_movable, trained))
+            self.weights = [each for each in trained if each.itemsize == 2]
         if self.weights:
             self._make_room()
 
@@ -51,7 +56,6 @@ class WideSums:
             weight.grad = total.read(weight.device).view(weight.shape).to(weight.dtype)
 
     def _take(self, weight: Tensor) -> None:
-        """A gradient that has left the device is summed in fp32 already."""
         if type(weight.grad) is not Tensor or weight.grad.is_sparse or not weight.is_contiguous():
             return
         values, weight.grad = weight.grad.flatten(), None

@@ -148,6 +148,11 @@ class Normalised(Signed):
             weight.sub_(weight.grad / total, alpha=0.1)
 
 
+class WithItsOwnOptimizer(LeanTrainer):
+    def create_optimizer(self):
+        self.optimizer = Normalised(self.model.parameters())
+
+
 def given_optimizer(kind):
     def prepare(trainer):
         trainer.model.model.layers[2].mlp.up_proj.weight.pace = 3
@@ -180,9 +185,8 @@ def test_another_optimizer_stays_and_the_plan_or_the_error_says_why():
     trainer = assert_like_trainer(half_frozen, 1.2, prepare=given_optimizer(Normalised))
     assert trainer.plan["offload_optimizer"].reason == why and trainer.plan["stream_weights"].enabled
     for share in (STATE, WEIGHTS):
-        given_optimizer(Normalised)(trainer := build(MODELS["dense"](), share))
         with pytest.raises(ValueError, match=why):
-            trainer.train()
+            build(MODELS["dense"](), share, WithItsOwnOptimizer).train()
 
 
 @pytest.mark.parametrize("optimizer", ["adamw_torch", "adamw_torch_fused"])
