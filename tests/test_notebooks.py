@@ -68,3 +68,12 @@ def test_larger_than_the_card(tmp_path, monkeypatch):
     check = "assert trainer.plan['stream_weights'].enabled"
     outputs = execute("6_larger_than_the_card", check, tmp_path, monkeypatch)
     assert re.search(r'After: \{"', "".join(output.get("text", "") for output in outputs))
+
+
+def test_full_fine_tuning(tmp_path, monkeypatch):
+    check = (
+        "first, *_, last = (each['loss'] for each in trainer.state.log_history if 'loss' in each)\n"
+        "assert last < first / 2 and 'gradients: ' in trainer.plan['offload_optimizer'].reason"
+    )
+    execute("7_full_fine_tuning", check, tmp_path, monkeypatch)
+    assert (tmp_path / "outputs/tuned/config.json").is_file()
