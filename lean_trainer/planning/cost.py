@@ -58,6 +58,7 @@ class LayerCost:
     in_mixers: float = 0  # per token: the part of `saved` that grows with a mixer's rows
     in_experts: Bytes = field(default_factory=Bytes)  # what their backward holds for a while
     weight_copies: int = 0  # what its linear layers hold for a moment
+    gradient_sums: int = 0  # of a block's weights, which autograd holds while its tiles add to them
     blocks: Blocks | None = None  # where attention runs on a layout
     workspace: float = 0  # per row of `Shape.workspace_rows`
     window: float = math.inf  # past a sliding window, attention saves a mask that a short trial does not show
@@ -85,7 +86,8 @@ class LayerCost:
             wide = max(wide, _SCORE_BYTES * self.blocks.scoring_heads * pairs + 4 * self.boundary * shape.tokens)
         keys = 4 * self.boundary * shape.gathered_keys  # keys, values and their gradients
         keys += self.workspace * shape.workspace_rows
-        largest = max(wide + self.weight_copies, 4 * self.boundary * shape.tokens + keys)
+        copies = self.weight_copies + self.gradient_sums * (whole < shape.tokens)
+        largest = max(wide + copies, 4 * self.boundary * shape.tokens + keys)
         return held, largest + 2 * self.boundary * shape.tokens
 
 
@@ -211,6 +213,7 @@ def price_weight_copies(
             copy = max((_copy_bytes(each, dtype, quantised) for each in linears), default=0)
             gradients = sum(map(_gradient_bytes, linears))  # a fused MLP returns all of its own together
             cost.weight_copies = max(cost.weight_copies, copy + gradients)
+            cost.gradient_sums = max(cost.gradient_sums, gradients)
 
 
 def _is_linear(module: nn.Module) -> bool:
