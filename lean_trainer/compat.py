@@ -378,6 +378,7 @@ LOSS_METHODS = ("compute_loss", "training_step", "_prepare_inputs")
 OBJECTIVE_METHODS = (*LOSS_METHODS, "get_batch_samples", "_get_num_items_in_batch")
 RUN_FOLDER, PUSH_CHECKPOINT = "_get_output_dir", "_push_from_checkpoint"
 PREPARE_INPUTS = "_prepare_inputs"
+CARD_COUNT, BATCH_SIZE = "_n_gpu", "_train_batch_size"
 
 
 def save_checkpoint(trainer: Any) -> str:

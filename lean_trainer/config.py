@@ -65,6 +65,7 @@ class LeanConfig:
     offload_optimizer: bool = _option(
         True, "May keep optimizer state, gradients and trained weights off the device, when the budget needs it."
     )
+    balance_ranks: bool = _option(True, "May deal a global batch's sequences to the ranks anew.")
 
     def __post_init__(self) -> None:
         for name in ("fused_layers", "fused_experts"):
@@ -79,6 +80,7 @@ class LeanConfig:
             "audit",
             "stream_weights",
             "offload_optimizer",
+            "balance_ranks",
         ):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
         for name in ("loss_chunk_tokens", "max_tokens_per_forward"):

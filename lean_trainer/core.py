@@ -31,6 +31,7 @@ class RunContext:
     masks_padding: bool = False  # the objective is a known one, which reads no padded position
     unsupported: str | None = None  # why nothing at all may be swapped
     sharding: str | None = None  # of the weights
+    idle_cards: int = 0  # that this process sees beside its own
     optimizer_shards: int = 1
     optimizer_has_state: bool = False
     compiled: bool = False

@@ -36,6 +36,7 @@ class Counts:
     positions_without_backward: int = 0  # whose gradient was known to be zero
     kept_positions: int = 0  # those that calls read from a trunk, less the ones that the trunk computed
 
+    dealt_sequences: int = 0  # of all ranks
     packs: int = 0
     packed: int = 0  # of those, how many lay end to end
     grouped: int = 0  # and how many held several sequences, padded to one length
@@ -69,6 +70,7 @@ class Counts:
     attention: set[str] = field(default_factory=set)
     mixers: set[str] = field(default_factory=set)
     why_not_shared: set[str] = field(default_factory=set)
+    why_not_dealt: set[str] = field(default_factory=set)
     why_not_kept: set[str] = field(default_factory=set)
     why_padded: set[str] = field(default_factory=set)
     why_left_to_peft: set[str] = field(default_factory=set)

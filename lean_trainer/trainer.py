@@ -33,7 +33,7 @@ from .plan import Plan, Status, show
 from .planning.sequences import Batch, batch_shape
 from .runner.runner import added_names
 from .saving import Counts, Decision, Idle, Record
-from .step import optimizer
+from .step import cards, optimizer
 from .step.contract import contract_of
 from .step.evaluation import Evaluation
 from .step.piecewise import ROW as HALF_PRECISION
@@ -82,8 +82,12 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         self._lean_parking = Parking(lambda each: why_inseparable(each, self.args.device))
         self._lean_pieces = Piecewise(self._lean_parking)
         self._lean_embedding_rate = Decision(False, Idle("the optimizer has not been made yet"))
+        self._lean_idle_cards = 0
+        visible = 1 if self._lean_lost else cards.hide_cards([*args, *kwargs.values()])
         with contract_of(self).constructing(args, kwargs):
             super().__init__(*args, **kwargs)
+        if not self._lean_lost:
+            self._lean_idle_cards = cards.take_all_batches(self, visible, contract_of(self).generates)
         contract_of(self).mend_collator()
         self._lean_place(self.model)
         self._lean_note_provenance()

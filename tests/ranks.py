@@ -1,4 +1,4 @@
-"""What each of two processes does in `test_distributed.py`. Usage: python -m tests.ranks MODE FOLDER."""
+"""What each process does in `test_distributed.py`. Usage: python -m tests.ranks MODE FOLDER."""
 
 import gc
 import sys
@@ -33,6 +33,14 @@ from .zoo import tiny_model
 ROWS = masked(make_rows((60, 50, 4, 6, 40, 33, 9, 5) + (23, 7, 14, 31, 5, 18, 9, 12) * 2), {10, 11, 14, 15})
 PREFIX = "Say one. " * 12  # long enough to be kept from one micro-batch to the next
 EVALUATION = make_rows()[:5]
+PROMPTS = [row["input_ids"] for row in make_rows([300] * 4, seed=1)]
+UNEVEN = {
+    "four prompts": [
+        {"input_ids": PROMPTS[at // 6] + row["input_ids"], "labels": [-100] * 300 + row["input_ids"]}
+        for at, row in enumerate(make_rows([6, 9, 12] * 8))
+    ],
+    "uneven rows": make_rows([200, 180, 10, 12, 160, 150, 9, 20, 140, 90, 30, 7]),
+}
 MODELS = {
     "untied": llama,
     "tied": lambda: llama(tie_word_embeddings=True),
@@ -117,6 +125,19 @@ def averagings(trainer):
     )
     trainer.train()
     return sum(calls), len(calls)
+
+
+def even_step(mode, folder, rows, **lean):
+    """One step over all the rows: its gradient, and the positions that this rank has computed."""
+    shape = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": len(rows) // 2 // dist.get_world_size()}
+    lean = {"max_tokens_per_forward": 2000, **lean}
+    trainer = fresh(mode, folder, long_llama, rows, lean=lean, max_steps=1, **shape)
+    trainer.train()
+    return trainer.kept.gradients, trainer.plan.counts.computed_positions
+
+
+def long_llama():
+    return llama(max_position_embeddings=512)
 
 
 def dpo_trainer(kind, make_arguments, **lean):
@@ -211,6 +232,7 @@ def main(mode, folder):
         results["bf16"] = outcome(trainer, mode)
 
     if mode == "ddp":
+        results["even"] = {name: even_step(mode, folder, rows) for name, rows in UNEVEN.items()}
         results["averagings"] = averagings(fresh(mode, folder, llama, ROWS[:8], max_steps=1))
         results["verified first"] = fresh(mode, folder, llama).verify().gradient_error
         trainer = fresh(mode, folder, with_term(TERMS["halved"], 1), make_rows([12] * 24), lean={"audit": False})
@@ -266,6 +288,18 @@ def sft_run(folder):
     return outcome(trainer, "ddp") | {"log": trainer.state.log_history[1]}
 
 
+def three_ranks(folder):
+    fresh_arguments("ddp", folder)
+    results = {name: even_step("ddp", folder, rows) for name, rows in UNEVEN.items()}
+    results["two rows"] = even_step("ddp", folder, masked(UNEVEN["uneven rows"], range(2, 12)))
+    results["as dealt"] = even_step("ddp", folder, UNEVEN["four prompts"], balance_ranks=False)
+    torch.save(results, folder / f"rank{dist.get_rank()}.pt")
+    dist.barrier()
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    main(sys.argv[1], Path(sys.argv[2]))
+    if sys.argv[1] == "three":
+        three_ranks(Path(sys.argv[2]))
+    else:
+        main(sys.argv[1], Path(sys.argv[2]))

@@ -20,6 +20,7 @@ from .helpers import (
     arguments,
     assert_same,
     collate,
+    distinct,
     llama,
     losses,
     make_rows,
@@ -35,14 +36,15 @@ needs_deepspeed = pytest.mark.skipif(importlib.util.find_spec("deepspeed") is No
 SECONDS = 420
 
 
-def launch(mode, folder):
+def launch(mode, folder, names="01"):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     common = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    common |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "DS_ACCELERATOR": "cpu", "ACCELERATE_TORCH_DEVICE": "cpu"}
+    common |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(len(names)))
+    common |= {"DS_ACCELERATOR": "cpu", "ACCELERATE_TORCH_DEVICE": "cpu"}
     processes, deadline = [], time.monotonic() + SECONDS
-    for rank in "01":
+    for rank in names:
         with open(folder / f"log{rank}", "w") as log:
             environment = os.environ | common | {"RANK": rank, "LOCAL_RANK": rank, "CUDA_VISIBLE_DEVICES": ""}
             command = [sys.executable, "-m", "tests.ranks", mode, str(folder)]
@@ -54,8 +56,8 @@ def launch(mode, folder):
     for process in processes:
         process.kill()
         process.wait()
-    assert codes == [0, 0], "\n".join((folder / f"log{rank}").read_text()[-3500:] for rank in "01")
-    return [torch.load(folder / f"rank{rank}.pt") for rank in "01"]
+    assert set(codes) == {0}, "\n".join((folder / f"log{rank}").read_text()[-3500:] for rank in names)
+    return [torch.load(folder / f"rank{rank}.pt") for rank in names]
 
 
 def assert_like_one_process(got, trainer):
@@ -117,6 +119,56 @@ def test_two_ranks_reach_the_weights_of_one_stock_process(mode, tmp_path):
         assert results["bf16"]["plan"]["half_precision"] and not torch.equal(norms, norms.new_ones(len(norms)))
     if mode == "ddp":
         check_what_needs_only_one_mode(results)
+        for name, rows in ranks.UNEVEN.items():
+            assert slowest([results["even"][name], other["even"][name]], rows) <= 1.1 * distinct(rows) / 2
+
+
+def slowest(outcomes, rows):
+    """The most positions that a rank has computed. Each must have the gradient of one process."""
+    expected = reference(ranks.long_llama(), collate(rows))[1]
+    for gradients, _ in outcomes:
+        assert_same(gradients, expected, 1e-4)
+    return max(positions for _, positions in outcomes)
+
+
+@pytest.mark.slow
+def test_three_ranks_share_uneven_work(tmp_path):
+    outcomes, rows = launch("three", tmp_path, "012"), ranks.UNEVEN["uneven rows"]
+    assert slowest([each["uneven rows"] for each in outcomes], rows) <= 1.1 * distinct(rows) / 3
+    assert slowest([each["two rows"] for each in outcomes], rows[:2]) <= 200
+    dealt, own = (
+        slowest([each[name] for each in outcomes], ranks.UNEVEN["four prompts"])
+        for name in ("four prompts", "as dealt")
+    )
+    assert dealt < 700 and own > 4 * 300
+
+
+def test_a_process_that_sees_two_cards_gets_every_saving_and_trainers_global_batch():
+    trainers = []
+    for kind in (LeanTrainer, Trainer):
+        args = arguments(2, 2, max_steps=2)
+        args._n_gpu = 2  # without GPUs, nn.DataParallel calls the model as it is
+        trainers.append(make_trainer(with_lora(llama()), make_rows() + shared_rows(), kind, args))
+    ours = trainers[0]
+    ours.train()
+    assert ours.args.train_batch_size == trainers[1].args.train_batch_size == 4
+    assert_like_one_process(
+        {"weights": weights(ours.model), "losses": losses(ours)},
+        make_trainer(with_lora(llama()), make_rows() + shared_rows(), Trainer, arguments(4, 2, max_steps=2)),
+    )
+    assert all(ours.plan[name].enabled for name in ("fused_loss", "regroup", "fused_lora"))
+    assert "torchrun --nproc_per_node 2" in ours.plan["balance_ranks"].reason
+
+
+def test_trl_refuses_two_cards_in_one_process_and_its_lean_trainer_takes_them():
+    from trl import SFTConfig
+
+    from lean_trainer import LeanSFTTrainer
+
+    args = arguments(2, 2, SFTConfig, bf16=False)
+    args._n_gpu = 2
+    (trainer := ranks.sft_trainer(LeanSFTTrainer, args)).train()
+    assert_same(weights(trainer.model), weights(train(llama(), ranks.ROWS, Trainer, arguments(8, 1)).model), 1e-5)
 
 
 def check_what_needs_only_one_mode(results):

@@ -20,6 +20,7 @@ from ..planning.policy import Sizing, pack_tokens
 from ..planning.sequences import Batch, HostBatch, TokenSequence, batch_shape, target_mask, to_host
 from ..planning.trunks import Calls
 from ..probes.unpadding import agree
+from ..runner.balance import balanced
 from ..runner.batcher import GlobalBatch
 from ..runner.unpad import Opening
 from ..saving import DIFFERS_AT_REAL_SIZE, Decision, switched_off
@@ -138,6 +139,7 @@ def _planned(
     if not training:
         sizing = Sizing(context.device, pack_tokens([], context.device), context.config.max_tokens_per_forward)
         return batcher.global_batch(parts, sizing.for_evaluation(stock))
+    parts = balanced(parts, batcher, has_foreign_code=bool(known.watcher.origin.foreign))
     planner.stay_within_stock(stock)
     if parts.sequences:
         wanted = Shape.of_pack(planner.budget.sizing.wanted(stock), parts.longest)

@@ -16,6 +16,7 @@ from ..checks.schedule import Evidence
 from ..core import RunContext
 from ..modules.parts import is_causal_lm, sharding_of
 from ..plan import Notices, Status
+from ..runner import balance
 from ..runner.planner import Planner
 from ..runner.runner import ModelSavings, Savings
 from ..utils.system import peak_bytes
@@ -44,6 +45,7 @@ def read_context(trainer: Trainer) -> RunContext:
         masks_padding=contract.masks_padding(),
         unsupported=unsupported,
         sharding=sharding,
+        idle_cards=trainer._lean_idle_cards,
         optimizer_shards=args.world_size if zero in (1, 2) else 1,
         optimizer_has_state=bool(getattr(optimizer, "state", None)),
         compiled=args.torch_compile or any(map(compat.is_compiled, trainer.model.modules())),
@@ -139,6 +141,7 @@ class Run:
     def status(self) -> Status:
         policy = self.savings.policy
         rows = self.savings.status() | self.planner.status(policy.record.counts) | self.evidence.status()
+        rows |= balance.status(self.context, policy.record.counts)
         if why := self.known.why_trainer_differs():
             row = rows[policy.regroup.name]
             note = f"{self.context.stock_trainer}'s gradient differs from this one, as {why}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -13,8 +14,14 @@ def world_size() -> int:
     return 1
 
 
+def own_rank() -> int:
+    if world_size() == 1:
+        return 0
+    return dist.get_rank()
+
+
 def is_first_rank() -> bool:
-    return world_size() == 1 or dist.get_rank() == 0
+    return own_rank() == 0
 
 
 def gather(values: Sequence[float] | Tensor, device: torch.device) -> list[list[float]]:
@@ -25,6 +32,15 @@ def gather(values: Sequence[float] | Tensor, device: torch.device) -> list[list[
     everyone = [torch.empty_like(mine) for _ in range(world_size())]
     dist.all_gather(everyone, mine)
     return torch.stack(everyone, 1).tolist()
+
+
+def gather_arrays(array: np.ndarray, device: torch.device) -> list[np.ndarray]:
+    """Every rank's array, of one dimension and any length. All ranks must call this together."""
+    sizes = list(map(int, gather([len(array)], device)[0]))
+    mine = torch.from_numpy(np.pad(array, (0, max(sizes) - len(array)))).to(device)
+    everyone = [torch.empty_like(mine) for _ in sizes]
+    dist.all_gather(everyone, mine)
+    return [row[:size] for row, size in zip(torch.stack(everyone).cpu().numpy(), sizes, strict=True)]
 
 
 def all_agree(verdict: bool, device: torch.device) -> bool:
