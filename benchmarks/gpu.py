@@ -1,4 +1,4 @@
-"""Everything that needs a GPU, in one command: the tests marked `gpu`, whole steps of a 1B Llama, and the loss.
+"""Everything that needs a GPU, in one command: the short tests marked `gpu`, whole steps of a 1B Llama, and the loss.
 
 It needs no model from the hub, nor trl or datasets. It shrinks each workload until `Trainer` fits the card, and stops
 within the time given. The model is a saved checkpoint that `from_pretrained` loads, and each of our runs ends with
@@ -42,7 +42,7 @@ PEER_STEPS = {"Trainer, flattening": "torch", "Trainer, Liger": "liger_kernel", 
 def run_tests(seconds):
     try:
         done = subprocess.run(
-            [sys.executable, "-m", "pytest", "-q", "-m", "gpu"],
+            [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "--ignore", "tests/gpu"],
             cwd=harness.ROOT,
             text=True,
             capture_output=True,
