@@ -232,7 +232,7 @@ def any_not_finite(tensors: list[Tensor]) -> bool:
 
 
 def empty_pinned_cache() -> None:
-    """The private name is retired with torch 2.12."""
+    """The private name is retired with the last torch that lacks the public one. Without either, the cache stays."""
     empty = getattr(torch.accelerator.memory, "empty_host_cache", None) or getattr(torch._C, "_host_emptyCache", None)
     if empty is not None:
         empty()

@@ -28,7 +28,8 @@ HOMES = {
     "transformers.modeling_utils": "_use_kernels _keys_to_ignore_on_save _auto_class _is_hf_initialized",
     "transformers.core_model_loading": "_weight_conversions",
     "transformers.trainer": "_loss_shifts_labels _get_num_items_in_batch _inner_training_loop "
-    "_load_optimizer_and_scheduler _load_from_checkpoint _load_best_model",
+    "_load_optimizer_and_scheduler _load_from_checkpoint _load_best_model _save_optimizer_and_scheduler "
+    "_n_gpu _train_batch_size",
     "accelerate.hooks": "_hf_hook _old_forward",
     "trl.trainer.sft_trainer": "_metrics _total_train_tokens _prepare_dataset",
     "trl.trainer.grpo_trainer": "_current_train_step_time _step _entropy_window_stats _last_world_entropy "
@@ -40,8 +41,9 @@ HOMES = {
     "datasets.iterable_dataset": "_ex_iterable",
 }
 KERNELS_NAMES = "_kernel_repo _kernel_funcs _CACHED_LAYER"  # their module has moved between versions
-# Our code reaches these only on models that have them, and transformers 5.17 has none.
+# Our code reaches these only where they exist, and the oldest supported libraries have none.
 NEWER_HOMES = {
+    "torch.cuda.graphs": "_host_emptyCache",
     "transformers.integrations.hub_kernels": "_kernels_device",
     "transformers.integrations.moe": "_is_expert_parallel",
     "transformers.models.ergo.modeling_ergo": "_apply_post_expert_norm",

@@ -22,7 +22,7 @@ from ..models.test_load import assert_same_logits, saved
 from ..zoo import tiny_model
 from .fake_streams import FakeStreams
 from .test_planner import tensors_only  # noqa: F401
-from .test_weights import pytestmark, resident_bytes_of  # noqa: F401
+from .test_weights import limit_pinned_memory, pytestmark, resident_bytes_of  # noqa: F401
 
 SIZES = {"hidden_size": 128, "num_hidden_layers": 8, "vocab_size": 256, "num_attention_heads": 8}
 SIZES |= {"num_key_value_heads": 8}
@@ -314,7 +314,7 @@ def with_fake_streams(monkeypatch, pinned_room=1 << 40, **options):
         return made[-1]
 
     monkeypatch.setattr(tiers, "streams_for", lambda device: make)
-    monkeypatch.setattr(tiers.LEDGER, "limit", lambda: tiers.LEDGER.held + pinned_room)
+    limit_pinned_memory(monkeypatch, pinned_room)
     return made
 
 

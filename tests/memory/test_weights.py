@@ -15,7 +15,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 from lean_trainer import load_model, save_merged
-from lean_trainer.memory import movers, tiers
+from lean_trainer.memory import movers, store, tiers
 from lean_trainer.memory.footprint import footprint
 from lean_trainer.memory.handover import parts_of
 from lean_trainer.modules.parts import streamer_of
@@ -208,10 +208,18 @@ def test_a_full_disk_gives_the_remedy_and_leaves_the_model_whole():
     assert_same(trainer.kept.gradients, reference(twin, collate(ROWS))[1], 1e-4)
 
 
+def limit_pinned_memory(monkeypatch, room):
+    """With a new ledger, which does not count what earlier tests still hold."""
+    ledger = store.Ledger()
+    ledger.limit = lambda: room
+    for module in (store, tiers):
+        monkeypatch.setattr(module, "LEDGER", ledger)
+
+
 def with_fake_streams(monkeypatch, pinned_room=1 << 40, **options):
     streams = FakeStreams(**options)
     monkeypatch.setattr(tiers, "streams_for", lambda device: lambda device: streams)
-    monkeypatch.setattr(tiers.LEDGER, "limit", lambda: tiers.LEDGER.held + pinned_room)
+    limit_pinned_memory(monkeypatch, pinned_room)
     model = with_lora(load_model(saved(MODELS["dense"]())), r=1)
     return streams, model, reference(model, collate(ROWS))[1]
 
