@@ -25,6 +25,11 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
+def pytest_configure(config):
+    if config.option.markexpr == "gpu":  # or `from_pretrained` would download kernels
+        os.environ.setdefault("USE_HUB_KERNELS", "0")
+
+
 def pytest_addoption(parser):
     parser.addoption("--fail-on-skip", action="store_true", help="fail a test that is skipped, unless it needs a GPU")
 
