@@ -28,7 +28,8 @@ from .models import checkpoints
 from .models.checkpoints import restore
 from .models.note import Note, note_base, proof_of
 from .models.source import note_training
-from .modules.parts import sharding_of, staying_in_place, streamer_of, without_peft
+from .modules.parts import staying_in_place, streamer_of, without_peft
+from .modules.sharding import sharding_of
 from .plan import Plan, Status, show
 from .planning.sequences import Batch, batch_shape
 from .runner.runner import added_names

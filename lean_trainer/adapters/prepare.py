@@ -11,7 +11,8 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from .. import compat
-from ..modules.parts import find_head, input_embeddings, is_quantised, keep_4bit_trainable, sharding_of
+from ..modules.parts import find_head, input_embeddings, is_quantised, keep_4bit_trainable
+from ..modules.sharding import sharding_of
 from ..ops.tensors import autocast_dtype
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -10,7 +10,7 @@ from torch import nn
 
 from ..core import Capabilities, Objective, Origin, RunContext
 from ..layers.experts import LEFT_WHOLE
-from ..modules.parts import reshard, sharding_of
+from ..modules.sharding import reshard, sharding_of
 from ..ops.tensors import autocast
 from ..plan import Notices
 from ..planning.sequences import has_token_labels

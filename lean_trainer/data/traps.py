@@ -12,7 +12,8 @@ from transformers import PreTrainedTokenizerBase
 
 from ..adapters.prepare import describe_unsaved, unsaved_weights
 from ..core import IGNORE
-from ..modules.parts import find_head, is_causal_lm, placeholder_tokens, sharding_of, streamer_of
+from ..modules.parts import find_head, is_causal_lm, placeholder_tokens, streamer_of
+from ..modules.sharding import sharding_of
 from ..planning.sequences import has_token_labels
 from ..probes.loss import LossProbe
 from ..probes.origin import read_origin

@@ -19,6 +19,7 @@ from .. import compat
 from ..core import Capabilities, Counted, MicroBatch, Pack, Regrouped, RunContext
 from ..modules.forwards import has_class_forward, own_forward, swap_forward
 from ..modules.parts import dequantiser, find_head
+from ..modules.sharding import ZERO_3
 from ..ops.tensors import autocast, autocast_dtype, borrowed_randomness, compute_dtype, wide_dtype
 from ..plan import counted
 from ..saving import Counts, Decision, Record, Saving, Switch, switched_off
@@ -44,7 +45,7 @@ class FusedLoss(Saving):
         if head is None:
             self.obstacle = self.obstacle or "the model has no language-model head"
             return
-        if context.sharding == "ZeRO-3" and not is_linear(head):
+        if context.sharding == ZERO_3 and not is_linear(head):
             self.obstacle = self.obstacle or "a head that is not plainly linear cannot be replayed under ZeRO-3"
         if getattr(vars(self).get("lazy"), "head", None) is not head:
             self.lazy = LazyHead(head, copy=context.sharding == "FSDP")

@@ -27,6 +27,7 @@ from .. import compat
 from ..config import OFFLOAD_CHOICES, check_choice, format_bytes
 from ..core import Capabilities, MemoryPolicy, Pack, RunContext
 from ..modules.parts import STREAMED, feeds_prefix_through_cache, without_peft
+from ..modules.sharding import ZERO_3
 from ..modules.snapshot import Snapshot
 from ..saving import Counts, Decision, Idle, Record, Saving, Switch, first_reason, switched_off
 from ..sequence.attention import running
@@ -337,7 +338,7 @@ class Tiling(Saving):
             self.tiler = Tiler(layers.all, capabilities.origin.around_foreign)
         self.obstacle = first_reason(
             (not context.config.tile_mlp, switched_off(self.name)),
-            (context.sharding == "ZeRO-3", "ZeRO-3 would gather the weights for every slice"),
+            (context.sharding == ZERO_3, "ZeRO-3 would gather the weights for every slice"),
             ("context_fn" in layers.options(), "selective checkpointing decides what is kept"),
             (why_not_recomputed, why_not_recomputed),
             (not any(self.tiler.blocks), "no position-wise block was found"),

@@ -23,7 +23,8 @@ from transformers.trainer_utils import get_last_checkpoint
 from .. import compat
 from ..adapters.prepare import adapters_of, describe_unsaved, unsaved_weights
 from ..memory.store import sweeping_homes
-from ..modules.parts import sharding_of, streamer_of, without_peft
+from ..modules.parts import streamer_of, without_peft
+from ..modules.sharding import sharding_of
 from ..utils.patch import swap
 from ..utils.replacing import move_in, replacing
 from ..utils.system import MappedFiles

@@ -30,6 +30,7 @@ from transformers.pytorch_utils import Conv1D
 from .. import compat
 from ..modules.forwards import is_offloaded
 from ..modules.parts import dense_weight, holding, is_quantised
+from ..modules.sharding import gathered
 from ..ops.agree import Bounds, worst_of
 from ..ops.tensors import wide_dtype
 from ..utils.nf4 import NF4Stack
@@ -110,10 +111,7 @@ def whole(tensor: Tensor) -> Tensor:
     """Dense, and gathered from all the ranks."""
     if isinstance(tensor, NF4Stack):
         return tensor.dequantised()
-    if hasattr(tensor, "ds_id"):
-        with sys.modules["deepspeed"].zero.GatheredParameters([tensor]):
-            return tensor.detach().clone()
-    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach()
+    return gathered(tensor)
 
 
 def _dense_copy(module: Any, name: str) -> Any:

@@ -267,25 +267,6 @@ def ends_in_slices(model: nn.Module) -> AbstractContextManager[None]:
     return ends.sliced()
 
 
-def sharding_of(model: torch.nn.Module) -> str | None:
-    """Which library has split this model's weights between the ranks, if any has."""
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return None
-    for parameter in model.parameters():
-        if hasattr(parameter, "ds_id") or type(parameter).__name__ == "DTensor":
-            if hasattr(parameter, "ds_id"):
-                return "ZeRO-3"
-            return "FSDP"
-    return None
-
-
-def reshard(model: torch.nn.Module) -> None:
-    """After a forward without a backward, such as a probe's, FSDP still holds some of the gathered parameters."""
-    for module in model.modules():
-        if callable(release := getattr(module, "reshard", None)):
-            release()
-
-
 def narrowest_dtype(model: torch.nn.Module, device: torch.device, *seen: object) -> torch.dtype:
     """The least precise dtype in which a model computes, given some tensors from one of its forwards."""
     dtypes = [each.dtype for each in (*seen, *model.parameters()) if isinstance(each, torch.Tensor)]

@@ -22,7 +22,8 @@ from transformers.utils import ModelOutput
 
 from .. import compat
 from ..core import Capabilities, Counting, Layout, MixerWay, Origin
-from ..modules.parts import configs, input_vocab, narrowest_dtype, sharding_of, text_config, without_peft
+from ..modules.parts import configs, input_vocab, narrowest_dtype, text_config, without_peft
+from ..modules.sharding import ZERO_3, sharding_of
 from ..modules.trial import Traces, switch_off_dropout, trial, trial_ids, without_repeats
 from ..ops.agree import Bounds, by_position
 from ..ops.tensors import borrowed_randomness, upload
@@ -226,7 +227,7 @@ class Probe:
             return why
         if not self.attention.is_available:
             return f"attention is {self.attention.implementation!r}; load the model with attn_implementation='sdpa'"
-        if self.attention.mixers.all and sharding_of(self.model) == "ZeRO-3":
+        if self.attention.mixers.all and sharding_of(self.model) == ZERO_3:
             return "ZeRO-3 would gather a mixer's weights for each of its calls, whose number differs between ranks"
         if not self.found.has_prefix:
             return None

@@ -20,7 +20,8 @@ from torch import Tensor, nn
 from .. import compat
 from ..core import Origin
 from ..modules.forwards import has_default_kernel, own_forward
-from ..modules.parts import sharding_of, without_peft
+from ..modules.parts import without_peft
+from ..modules.sharding import sharding_of
 from ..modules.snapshot import CodeOutline, defining_classes
 from ..modules.trial import find_repeats
 

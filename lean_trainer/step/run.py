@@ -14,7 +14,8 @@ from .. import compat
 from ..checks.knowledge import Knowledge, Subject
 from ..checks.schedule import Evidence
 from ..core import RunContext
-from ..modules.parts import is_causal_lm, sharding_of
+from ..modules.parts import is_causal_lm
+from ..modules.sharding import sharding_of
 from ..plan import Notices, Status
 from ..runner import balance
 from ..runner.planner import Planner

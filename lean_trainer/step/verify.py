@@ -25,7 +25,8 @@ from ..core import IGNORE, MemoryPolicy
 from ..data.peek import first_batches, loader_of
 from ..memory.gradients import ParkedGradient
 from ..memory.layer_scope import Layers
-from ..modules.parts import find_backbone, input_embeddings, precision_of, reshard, sharding_of, streamer_of
+from ..modules.parts import find_backbone, input_embeddings, precision_of, streamer_of
+from ..modules.sharding import ZERO_3, reshard, sharding_of
 from ..modules.trial import detached_twins, dithered, switch_off_dropout, trial
 from ..ops.agree import NOISE_MARGIN, Bounds, compare
 from ..ops.tensors import borrowed_randomness, leaves_of, rounds_like_half
@@ -130,7 +131,7 @@ def _verify(known: Knowledge, lean: Trial, stock: Trial, batches: list[Batch], n
     got = lean(batches)
     if why := known.why_trainer_differs():
         notes.append(f"The stock way is the plain model's right gradient. {context.stock_trainer} differs, as {why}.")
-    if context.sharding == "ZeRO-3":
+    if context.sharding == ZERO_3:
         notes.append("ZeRO-3 keeps the gradients to itself, so only the losses were compared.")
     dtype = precision_of(model, context)
     is_rough = rounds_like_half(dtype, context.device)
@@ -196,7 +197,7 @@ def _halved(batch: Mapping[str, Any]) -> Any:
 def verify_trainer(trainer: Trainer) -> Verification:
     model, device = trainer.model, trainer.args.device
     is_unplaced = all(parameter.device.type != device.type for parameter in model.parameters())
-    if is_unplaced or (sharding_of(model) == "ZeRO-3" and trainer.model_wrapped is model):
+    if is_unplaced or (sharding_of(model) == ZERO_3 and trainer.model_wrapped is model):
         raise RuntimeError(
             "The model is placed and sharded only when training starts. Call verify() from a callback's "
             "on_train_begin, or after train()."
@@ -283,7 +284,7 @@ def _step(trainer: Trainer, run: Run, batches: list[Batch]) -> Result:
     earlier: dict[Tensor, Tensor | None] = {}  # the gradient of all that the loss reaches, in the model or not
 
     def backward(loss: Tensor, **options: object) -> None:
-        if run.context.sharding != "ZeRO-3":
+        if run.context.sharding != ZERO_3:
             for leaf in leaves_of([loss]):
                 if leaf not in earlier:
                     earlier[leaf], leaf.grad = leaf.grad, None
@@ -316,7 +317,7 @@ def _step(trainer: Trainer, run: Run, batches: list[Batch]) -> Result:
 def _collecting(model: nn.Module, sharding: str | None, gradients: dict[str, Tensor], scale: float) -> Iterator[None]:
     """Fill `gradients` with the ranks' average, off the device, leaving the model's own gradients and hooks alone."""
     named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    if sharding == "ZeRO-3":
+    if sharding == ZERO_3:
         yield
         return
     with ExitStack() as stack:
