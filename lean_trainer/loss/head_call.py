@@ -296,10 +296,12 @@ class HeadCall:
             counts = torch.ones_like(targets)
         if terms.reduction == "none":
             loss = loss.new_zeros(target.numel()).index_copy(0, positions, loss).view(target.shape)
+        elif terms.reduction == "mean" and not number:
+            loss = loss + torch.nan  # torch's mean over no targets, whose gradient is zero
         elif terms.reduction == "mean":
             loss = loss / (counts if weight is None else weight[inputs.targets] * counts).sum()
-            if weight is None:
-                mark_token_mean(loss, number)
+        if terms.reduction == "mean" and weight is None:
+            mark_token_mean(loss, number)
         if each.entropy is None or not terms.statistics:
             return CrossEntropy(loss)
         return CrossEntropy(loss, (each.entropy * counts).sum(), ((each.argmax == inputs.targets) * counts).sum())

@@ -75,6 +75,12 @@ def compare(build, loss, rows=None, steps=2, tolerance=1e-4, prepare=lambda trai
     return trainers[0]
 
 
+def test_a_micro_batch_without_targets_adds_no_gradient():
+    rows = [row | {"labels": [-100] * len(row["labels"])} if at < 4 else row for at, row in enumerate(make_rows())]
+    trainer = compare(llama, lambda trainer, model, inputs: model(**inputs).loss, rows)
+    assert trainer.plan["fused_loss"].enabled and trainer.plan["unpad"].enabled
+
+
 REAL = sum(len(row["input_ids"]) for row in make_rows())
 FIRST_REAL = sum(len(row["input_ids"]) for row in make_rows()[:4])  # in the call that keeps its padding
 
