@@ -167,6 +167,8 @@ ZERO_COUNTERS = "ds_grads_remaining", "applied_pre_backward_ref_cnt"
 # torch: modules
 
 PARAMETERS = "_parameters"
+CHECKPOINTED_MODULE = "_checkpoint_wrapped_module"
+DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
 
 
 def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], ...]:
@@ -180,6 +182,11 @@ def backward_hooks(module: nn.Module) -> tuple[dict[int, Any], ...]:
 def move_own_tensors(module: nn.Module, device: torch.device) -> None:
     """`module.to(device)`, without its children."""
     _bound.apply_to_tensors(module, lambda tensor: tensor.to(device), recurse=False)
+
+
+def fsdp_shards_bytes() -> bool:
+    """Whether FSDP2 takes a parameter of integers. Retired with the last torch that does not, such as 2.10."""
+    return _find("torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam~is_floating_point") is not None
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from .config import LeanConfig
 
 IGNORE = -100
+SPLIT_SEQUENCES = "sequence parallelism gives each rank a part of every sequence, so the micro-batches stay as they are"
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,11 @@ class RunContext:
     masks_padding: bool = False  # the objective is a known one, which reads no padded position
     unsupported: str | None = None  # why nothing at all may be swapped
     sharding: str | None = None  # of the weights
+    engine: str | None = None  # DeepSpeed or FSDP, which places the weights and the optimizer itself
+    ranks_per_batch: int = 1  # neighbouring ranks that get the same batch, as under tensor parallelism
+    ranks_per_sequence: int = 1  # neighbouring ranks that each get a part of every sequence
+    in_buckets: Sequence[Tensor] = ()  # the weights of whose gradients DDP keeps a copy
+    holds_whole_gradients: bool = False  # FSDP does, from one micro-batch to the next
     idle_cards: int = 0  # that this process sees beside its own
     optimizer_shards: int = 1
     optimizer_has_state: bool = False

@@ -18,6 +18,8 @@ SOURCES = {path: ast.parse(path.read_text()) for path in (ROOT / "lean_trainer")
 # The names that are only written, or read with a default, and a module whose source has each.
 HOMES = {
     "torch.nn.modules.module": "_compiled_call_impl",
+    "torch.nn.parallel.distributed": "_ddp_params_and_buffers_to_ignore",
+    "torch.distributed.algorithms._checkpoint.checkpoint_wrapper": "_checkpoint_wrapped_module",
     "torch.autograd.function": "_forward_cls",
     "torch.overrides": "_is_view",
     "torch.utils.data.dataloader": "_reset",

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from ..core import Capabilities, Counted, CountedMicroBatch, MemoryPolicy, Shape
 from ..modules.parts import find_backbone, input_vocab, precision_of
+from ..modules.sharding import TENSOR_PARALLELISM
 from ..modules.trial import detached_twins, dithered, switch_off_dropout, trial, trial_ids, without_repeats
 from ..ops.agree import NOISE_MARGIN, Bounds, compare
 from ..ops.tensors import RandomState, autocast, rounds_like_half, upload
@@ -118,7 +119,7 @@ class _Audit:
         with without_repeats(self.known.watcher.origin.repeats):
             nodes = Nodes(self.model, self.device)
         pieces: dict[Saving, list[nn.Module]] = {}
-        if not self.known.context.sharding:
+        if self.known.context.sharding != TENSOR_PARALLELISM:  # under which a piece computes only its part
             for saving in filter(lambda each: each.is_on, savings):
                 pieces[saving] = nodes.replaced(
                     partial(self._only, list(pieces)), partial(self._only, [*pieces, saving])

@@ -22,6 +22,7 @@ from ..core import RunContext
 from ..layers.experts import FusedExperts, FusedStacks, why_stock, wrappers_of
 from ..modules.forwards import own_forward
 from ..modules.parts import find_backbone, find_head, holding_layer_of, precision_of, stack_names
+from ..modules.sharding import sharding_of, unsharded, whole_shape
 from ..modules.trial import trial
 from ..ops.agree import Bounds, worst_of
 from ..ops.tensors import autocast
@@ -55,7 +56,7 @@ class Nodes:
         with including():
             after = list(map(own_forward, self.modules))
         changed = [module for module, a, b in zip(self.modules, before, after, strict=True) if a != b]
-        return list({(type(each), *(p.shape for p in each.parameters())): each for each in changed}.values())
+        return list({(type(each), *map(whole_shape, each.parameters())): each for each in changed}.values())
 
     @contextmanager
     def noting_inputs(self, modules: Sequence[nn.Module]) -> Iterator[None]:
@@ -71,8 +72,14 @@ class Nodes:
             )
 
     def error(self, modules: Sequence[nn.Module], without: Applied, including: Applied) -> float:
-        """The worst relative error of an output or a gradient. The model's parameters have to be detached twins."""
+        """The worst relative error of an output or a gradient. Unsharded parameters have to be detached twins."""
         modules = [module for module in modules if module in self.inputs]
+        with ExitStack() as stack:
+            for module in filter(sharding_of, modules):
+                stack.enter_context(unsharded(module))
+            return self._error(modules, without, including)
+
+    def _error(self, modules: Sequence[nn.Module], without: Applied, including: Applied) -> float:
         for parameter in (each for module in modules for each in module.parameters() if each.requires_grad):
             if parameter.numel() > LARGEST_COMPARED:
                 parameter.requires_grad_(False)
@@ -136,7 +143,7 @@ def results_of(
 
 def why_experts_differ(saving: FusedExperts, model: nn.Module, context: RunContext) -> str | None:
     usable = [layer for layer in saving.layers if not why_stock(layer)]
-    kinds = {(type(wrappers_of(each)[1]), *(p.shape for p in each.parameters())): each for each in usable}
+    kinds = {(type(wrappers_of(each)[1]), *map(whole_shape, each.parameters())): each for each in usable}
     for layer in kinds.values():
         try:
             with holding_layer_of(layer, model):

@@ -14,8 +14,9 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from .. import compat
 from ..core import Capabilities, RunContext
-from ..modules.forwards import has_hooks, is_offloaded
-from ..modules.parts import expert_modules, is_4bit, is_experts, stack_names
+from ..modules.forwards import is_offloaded, must_be_called
+from ..modules.parts import expert_modules, is_4bit, is_experts, stack_names, stack_of
+from ..modules.sharding import is_partitioned, is_plain_parameter
 from ..ops.experts import ExpertsCall, Stack, run_experts
 from ..ops.tensors import compute_dtype
 from ..saving import Counts, Decision, Idle, Record, Saving, Switch, switched_off
@@ -85,8 +86,8 @@ class FusedExperts(Saving):
 
 def has_whole_experts(model: nn.Module) -> bool:
     """Whether the linear layers are in 4 or 8 bits, and some experts are not."""
-    stacks = [compat.own_parameters(each).get("down_proj") for each in expert_modules(model)]
-    is_dense = any(type(each) is nn.Parameter and each.itemsize > 1 for each in stacks)
+    stacks = [stack_of(each, "down_proj") for each in expert_modules(model)]
+    is_dense = any(is_plain_parameter(each) and each.itemsize > 1 for each in stacks)
     return is_dense and (getattr(model, "is_loaded_in_8bit", False) or any(map(is_4bit, model.modules())))
 
 
@@ -101,7 +102,7 @@ def why_stock(module: nn.Module) -> str | None:
         return "their class has a forward of its own"
     if compat.experts_name(experts.config) not in _KNOWN_IMPLEMENTATIONS or compat.is_expert_parallel(experts):
         return f"they use the implementation {compat.experts_name(experts.config)!r}, or are spread over several ranks"
-    if not all(map(is_untouched, [*wrappers, experts][1:])) or any(map(has_hooks, experts.children())):
+    if not all(map(is_untouched, [*wrappers, experts][1:])) or any(map(must_be_called, experts.children())):
         return "an inner layer has hooks"
     if any(wrapper.parameter_name not in stack_names(experts) for wrapper in wrappers):
         return "an adapter is on something other than their weights"
@@ -112,7 +113,7 @@ def why_stock(module: nn.Module) -> str | None:
 
 def _why_not_plain(experts: Any) -> str | None:
     for name in stack_names(experts):
-        stack: Any = compat.own_parameters(experts).get(name)
+        stack = stack_of(experts, name)
         if not isinstance(stack, NF4Stack) and not (
             _is_plain(stack) and stack.is_floating_point() and stack.itemsize > 1
         ):
@@ -126,7 +127,7 @@ def _why_not_plain(experts: Any) -> str | None:
 
 
 def _is_plain(weight: object) -> bool:
-    return type(weight) is nn.Parameter or compat.is_fake(weight)
+    return is_plain_parameter(weight) or compat.is_fake(weight)
 
 
 def _active(wrapper: Any) -> list[str]:
@@ -173,7 +174,7 @@ def _run(experts: Any, wrappers: list[Any], x: Tensor, choices: Tensor, weights:
 
 def _stack(experts: Any, name: str, wrappers: list[Any]) -> tuple[Stack, float]:
     """With its adapter's scale. Several active adapters are one of their joined ranks."""
-    weight = compat.own_parameters(experts)[name]
+    weight = stack_of(experts, name)
     stack = Stack(weight, getattr(experts, f"{name}_bias") if experts.has_bias else None)
     downs, ups, scales = [], [], []
     for wrapper in (each for each in wrappers if each.parameter_name == name):
@@ -203,7 +204,7 @@ class FoldedAdapter(FusedForward):
         weight: Any = parameters.get(wrapper.parameter_name)
         if not _is_plain(weight) or weight.ndim != 2 or weight.itemsize < 2 or is_offloaded(base):
             return self.run_stock(*args, **kwargs)
-        if len(names) != 1 or "adapter_names" in kwargs:
+        if len(names) != 1 or "adapter_names" in kwargs or is_partitioned(weight):
             return self.run_stock(*args, **kwargs)
         with swap_item(parameters, wrapper.parameter_name, weight + wrapper.get_delta_weight(names[0])):
             return base(*args, **kwargs)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from .. import compat
 from ..modules.forwards import computes_as_its_class, own_forward, swap_forwards
+from ..modules.sharding import gathering_inner_weights
 from ..saving import Record
 
 _SOURCE, _CAST = "lean_trainer_source", "lean_trainer_cast"  # attributes of the input tensor, which die with it
@@ -56,7 +57,8 @@ def installed(forwards: Iterable[FusedForward], record: Record | None = None) ->
     record = record or Record()
     for forward in usable:
         forward.record = record
-    with swap_forwards({forward.module: forward.replacement for forward in usable}):
+    replacements = {forward.module: forward.replacement for forward in usable}
+    with swap_forwards(replacements), gathering_inner_weights(replacements):
         yield
 
 

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from .. import compat
 from ..core import Capabilities, RunContext
 from ..modules.forwards import computes_as_its_class, has_class_forward, is_offloaded
+from ..modules.sharding import is_plain_parameter, sharding_of, whole_shape
 from ..modules.trial import plain_settings, settings_of, trial
 from ..ops.agree import Bounds, worst_of
 from ..ops.kernel_choice import rotate_for
@@ -43,26 +44,29 @@ def find_norms(model: nn.Module) -> Norms:
     for module in model.modules():
         weights = {name: weight for name, weight in compat.own_parameters(module).items() if weight is not None}
         weight = weights.pop("weight", None)
-        simple = weight is None or (type(weight) is nn.Parameter and weight.ndim == 1 and weight.itemsize <= 4)
+        simple = weight is None or (
+            is_plain_parameter(weight) and len(whole_shape(weight)) == 1 and weight.itemsize <= 4
+        )
         if weights or not simple or compat.own_children(module) or compat.own_buffers(module):
             continue
         epsilons = [value for value in vars(module).values() if type(value) is float and 0 < value < 0.01]
         if not epsilons or not computes_as_its_class(module) or is_offloaded(module):
             continue
-        key = type(module), None if weight is None else weight.shape, settings_of(module)
+        width = None if weight is None else whole_shape(weight)[0]
+        key = type(module), width, settings_of(module)
         if key not in known:
-            known[key] = _formula(module, weight, epsilons)
+            known[key] = _formula(module, width, epsilons)
         if (formula := known[key]) is not None:
             norms.append((module, formula))
     return norms
 
 
-def _formula(module: nn.Module, own_weight: Tensor | None, epsilons: list[float]) -> Formula | None:
-    generator, width = torch.Generator().manual_seed(0), 24 if own_weight is None else len(own_weight)
+def _formula(module: nn.Module, own_width: int | None, epsilons: list[float]) -> Formula | None:
+    generator, width = torch.Generator().manual_seed(0), own_width or 24
     with _HOST, torch.enable_grad(), torch.autocast("cpu", enabled=False):
         scales = torch.tensor([1e-4, 1e-2, 1.0, 1e3])[:, None]  # small enough for epsilon to show
         x = (torch.randn(2, 4, width, generator=generator).add_(0.5) * scales).requires_grad_()
-        weight = None if own_weight is None else torch.randn(width, generator=generator).requires_grad_()
+        weight = None if own_width is None else torch.randn(width, generator=generator).requires_grad_()
         upstream = torch.randn(x.shape, generator=generator)
 
         def results(output: Tensor) -> list[Tensor]:
@@ -98,6 +102,7 @@ class FusedNorm(FusedForward):
     def __init__(self, module: nn.Module, formula: Formula, formulas: dict[Hashable, Formula]) -> None:
         super().__init__(module)
         self.formula, self.formulas = formula, formulas
+        self.is_sharded = bool(sharding_of(module))
 
     def __call__(self, *args: Any, **kwargs: object) -> Tensor:
         weight = compat.own_parameters(self.module).get("weight")
@@ -112,6 +117,8 @@ class FusedNorm(FusedForward):
         formula = self.formulas[key]
         output = rms_norm(x, weight, formula)
         if torch.is_grad_enabled():
+            if self.is_sharded and weight is not None:  # it may be released before its readers' backward
+                weight = weight.detach().clone()
             mark_recomputable(output, partial(rms_norm, formula=formula), x, weight)
         self.record.counts.norms.add(id(self.module))
         return output

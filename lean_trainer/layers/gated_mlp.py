@@ -16,7 +16,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .. import compat
-from ..modules.forwards import computes_as_its_class, has_class_forward, has_hooks, own_forward, without_default_kernels
+from ..modules.forwards import (
+    computes_as_its_class,
+    has_class_forward,
+    must_be_called,
+    own_forward,
+    without_default_kernels,
+)
+from ..modules.sharding import unsharded
 from ..modules.snapshot import Outline
 from ..modules.trial import settings_of, trial
 from ..ops.agree import Bounds, worst_of
@@ -104,6 +111,9 @@ def _run_on(module: nn.Module, names: Sequence[str], layers: Sequence[Any], x: T
     with trial(module, _HOST, training), without_default_kernels(module), ExitStack() as stack:
         for name, layer in zip(names, layers, strict=True):
             stack.enter_context(swap(module, name, layer))
+        for name, child in module.named_children():
+            if name not in names:
+                stack.enter_context(unsharded(child))
         return type(module).forward(module, x)
 
 
@@ -127,7 +137,7 @@ class FusedMlp(FusedForward):
         is_same = all(
             children.get(name) is each and computes_as_its_class(each) for name, each in self.activations.items()
         )
-        if not is_same or any(map(has_hooks, self.module.children())):
+        if not is_same or any(map(must_be_called, self.module.children())):
             return
         for layer in (children[name] for name in self.form.names):
             if isinstance(forward := own_forward(layer), FusedLayer):

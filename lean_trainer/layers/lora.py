@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from .. import compat
 from ..adapters.pooled import PooledLinear
 from ..core import Capabilities, RunContext
-from ..modules.forwards import has_class_forward, has_hooks, is_offloaded, own_forward
+from ..modules.forwards import has_class_forward, is_offloaded, must_be_called, own_forward
 from ..modules.parts import dequantiser, expert_modules, find_head, is_4bit, is_quantised, lora_layers
+from ..modules.sharding import is_shard
 from ..modules.snapshot import Outline
 from ..ops.matmul import product, sum_of_products, weight_gradient
 from ..ops.tensors import Context, autocast_dtype, first_order, wide_dtype
@@ -56,13 +57,14 @@ def is_dense(base: nn.Module) -> bool:
         return False
     parameters = compat.own_parameters(base)
     weight = parameters.get("weight")
-    is_plain = weight is not None and not is_quantised(weight) and not hasattr(weight, "__tensor_flatten__")
-    return is_plain and "bias" in parameters
+    if weight is None or is_quantised(weight) or "bias" not in parameters:
+        return False
+    return is_shard(weight) or not hasattr(weight, "__tensor_flatten__")
 
 
 def is_untouched(module: nn.Module) -> bool:
     """Whether the module's call can be skipped without anyone noticing."""
-    return has_class_forward(module) and not has_hooks(module) and not is_offloaded(module)
+    return has_class_forward(module) and not must_be_called(module) and not is_offloaded(module)
 
 
 class LinearCall(NamedTuple):
@@ -198,8 +200,6 @@ def _is_decoding(x: Tensor) -> bool:
 
 def why_layers_stay(context: RunContext) -> str | None:
     """Why no layer of this run can be fused."""
-    if context.sharding:
-        return f"{context.sharding} shards the weights; DDP and ZeRO-2 allow fused layers"
     if not context.compiled:
         return context.unsupported
     return "torch.compile fuses these layers itself"

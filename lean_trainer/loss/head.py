@@ -5,7 +5,6 @@ and its weights are there. A plain linear head, or a quantised one after one deq
 Any other is replayed chunk by chunk.
 """
 
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -19,7 +18,7 @@ from .. import compat
 from ..core import Capabilities, Counted, MicroBatch, Pack, Regrouped, RunContext
 from ..modules.forwards import has_class_forward, own_forward, swap_forward
 from ..modules.parts import dequantiser, find_head
-from ..modules.sharding import ZERO_3
+from ..modules.sharding import TENSOR_PARALLELISM, ZERO_3, is_shard, own_class
 from ..ops.tensors import autocast, autocast_dtype, borrowed_randomness, compute_dtype, wide_dtype
 from ..plan import counted
 from ..saving import Counts, Decision, Record, Saving, Switch, switched_off
@@ -30,10 +29,14 @@ from .lazy import lazy_logits
 
 
 def is_linear(head: nn.Module) -> bool:
-    """Whether the head is nothing but `F.linear`. FSDP2 gives a module a subclass that adds no forward."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    kind = type(head).__bases__[-1] if fsdp and isinstance(head, fsdp.FSDPModule) else type(head)
-    return kind is nn.Linear and has_class_forward(head)
+    """Whether the head is nothing but `F.linear`."""
+    return own_class(head) is nn.Linear and has_class_forward(head)
+
+
+def is_split(head: nn.Module) -> bool:
+    """Whether it is a linear head of which transformers' tensor parallelism has given each rank a part."""
+    is_wrapped = getattr(own_forward(head), "__module__", "").endswith(".tensor_parallel")
+    return own_class(head) is nn.Linear and is_wrapped and is_shard(head.weight)
 
 
 class FusedLoss(Saving):
@@ -45,10 +48,11 @@ class FusedLoss(Saving):
         if head is None:
             self.obstacle = self.obstacle or "the model has no language-model head"
             return
-        if context.sharding == ZERO_3 and not is_linear(head):
-            self.obstacle = self.obstacle or "a head that is not plainly linear cannot be replayed under ZeRO-3"
+        if context.sharding in (ZERO_3, TENSOR_PARALLELISM) and not (is_linear(head) or is_split(head)):
+            why = f"a head that is not plainly linear cannot be replayed under {context.sharding}"
+            self.obstacle = self.obstacle or why
         if getattr(vars(self).get("lazy"), "head", None) is not head:
-            self.lazy = LazyHead(head, copy=context.sharding == "FSDP")
+            self.lazy = LazyHead(head, copy=context.sharding not in (None, ZERO_3))
 
     def apply(self, pack: Pack, record: Record) -> AbstractContextManager[None]:
         if isinstance(pack, MicroBatch) and pack.needs_logits:
@@ -78,7 +82,8 @@ class LazyHead:
     """
 
     def __init__(self, head: nn.Module, *, copy: bool = False) -> None:
-        self.head, self.copy = head, copy
+        self.head, self.is_split = head, is_split(head)
+        self.copy = copy and not self.is_split  # gathering its parts makes a copy
         self.calls: weakref.WeakSet[HeadCall] | None = None  # None unless it is installed
         self.stand_in = torch.compiler.disable(self._call)  # one object, or torch.compile's guards would fail
 
@@ -131,6 +136,8 @@ class LazyHead:
         head: Any = self.head
         if self.linear and (type(head.weight) in (nn.Parameter, Tensor) or hasattr(head.weight, "on_host")):
             return head.weight, head.bias
+        if self.is_split:  # every rank then computes the whole loss, as it does from the gathered logits
+            return [each.full_tensor() if is_shard(each) else each for each in (head.weight, head.bias)]
         dense = dequantiser(head, self.forward)
         if dense is None:
             return None

@@ -18,7 +18,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixi
 from .. import compat
 from ..config import parse_bytes
 from ..modules.parts import dense_weight, is_4bit, keep_4bit_trainable, streamer_of, without_peft
-from ..modules.sharding import sharding_of
+from ..modules.sharding import own_class, sharding_of
 from ..ops.tensors import round_stochastically
 from ..utils.distributed import all_agree, is_first_rank, world_size
 from ..utils.replacing import replacing
@@ -33,7 +33,7 @@ from .companions import (
 )
 from .load import load_briefly
 from .merge import Merged, Ties, merged_tensors, skipped_on_loading, under_stored_names
-from .note import CONFIG, Outputs, difference_from, frozen_dtype, outputs_of, own_class, plain_attention
+from .note import CONFIG, Outputs, difference_from, frozen_dtype, outputs_of, plain_attention
 from .saved import adapter_folder, load_adapter
 from .shards import write_shards
 from .source import mapped_files, provenance_of

@@ -30,7 +30,7 @@ from transformers.pytorch_utils import Conv1D
 from .. import compat
 from ..modules.forwards import is_offloaded
 from ..modules.parts import dense_weight, holding, is_quantised
-from ..modules.sharding import gathered
+from ..modules.sharding import gathered, own_class
 from ..ops.agree import Bounds, worst_of
 from ..ops.tensors import wide_dtype
 from ..utils.nf4 import NF4Stack
@@ -68,7 +68,7 @@ def merged_tensors(module: nn.Module, prefix: str = "") -> Iterator[Merged]:
             yield Merged(prefix + name, tensor, dtype, is_merged or getattr(original, "requires_grad", False))
     for name, child in compat.own_children(module).items():
         if child is not None:
-            with holding(child):
+            with holding(without_wrapper(child)):
                 yield from merged_tensors(child, f"{prefix}{name}.")
 
 
@@ -90,7 +90,9 @@ def _is_quantised_layer(module: nn.Module, name: str) -> bool:
 
 
 def without_wrapper(module: Any) -> nn.Module:
-    """The module that really runs, where PEFT keeps a trainable copy or trainable token rows."""
+    """The module that really runs, inside FSDP's checkpointing, or where PEFT keeps a trainable copy or token rows."""
+    while compat.CHECKPOINTED_MODULE in compat.own_children(module):
+        module = compat.own_children(module)[compat.CHECKPOINTED_MODULE]
     if not hasattr(module, "original_module"):
         return module
     if module.disable_adapters:
@@ -124,7 +126,7 @@ def _dense_copy(module: Any, name: str) -> Any:
             None if module.bias is None else nn.Parameter(module.bias.to("cpu", torch.float32, copy=True), False)
         )
         return twin
-    twin = object.__new__(next(kind for kind in type(module).__mro__ if not kind.__name__.startswith("FSDP")))
+    twin = object.__new__(own_class(module))
     skipped = ("forward", compat.HOOKED_FORWARD, compat.DEVICE_HOOK)
     vars(twin).update(
         {

@@ -41,7 +41,7 @@ from ..modules.parts import (
     streamer_of,
     without_peft,
 )
-from ..modules.sharding import reshard, sharding_of
+from ..modules.sharding import own_class, reshard, sharding_of
 from ..modules.trial import dithered, trial, trial_ids
 from ..ops.agree import REBUILT_NOISE_MARGIN, Bounds
 from ..ops.tensors import autocast, rounds_like_half
@@ -130,7 +130,7 @@ def _weights(module: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor, bool
                 yield prefix + name, dequantised(), False
     for name, child in compat.own_children(module).items():
         if child is not None:
-            with holding(child):
+            with holding(without_wrapper(child)):
                 yield from _weights(child, f"{prefix}{name}.")
 
 
@@ -151,7 +151,7 @@ def outputs_of(model: nn.Module) -> Outputs | None:
     ids = trial_ids(model, _TOKENS).to(device)[None]
     # Without the instance's own forward, in which accelerate has turned autocast on.
     call: Callable[..., Any] = model if is_sharded else type(model).forward.__get__(model)
-    experts = installed([] if is_sharded else expert_forwards(outermost(model)))  # PEFT's way would copy them all
+    experts = installed(expert_forwards(outermost(model)))  # PEFT's way would copy them all
     with trial(model, device), autocast(device, None), experts:
         keep_4bit_trainable(model)
         torch.default_generator.manual_seed(0)
@@ -274,7 +274,7 @@ def _mapping(model: nn.Module, name: str, proof: Note) -> Note:
     note = {
         "dtype": str(_dtype_of(base)).removeprefix("torch."),
         "quantization_config": json.loads(json.dumps(settings, default=str)),
-        "quantised_experts": any(isinstance(each, NF4Stack) for each in base.parameters()),
+        "quantised_experts": any(isinstance(each, NF4Stack) for each in (*base.parameters(), *base.buffers())),
         "quantised_by_hand": settings is None and any(map(is_quantised, base.parameters())),
         "hub": hub_place(known.folder),
         "config": config,
@@ -285,11 +285,6 @@ def _mapping(model: nn.Module, name: str, proof: Note) -> Note:
     }
     kind = own_class(base)
     return {"base_model_class": kind.__name__, "parent_library": kind.__module__, NOTE: note}
-
-
-def own_class(model: nn.Module) -> Any:
-    """The model's class, without the subclass that FSDP makes."""
-    return next(each for each in type(model).__mro__ if not each.__name__.startswith("FSDP"))
 
 
 def plain_attention(base: PreTrainedModel) -> str:

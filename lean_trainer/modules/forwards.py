@@ -15,6 +15,7 @@ from torch import nn
 
 from .. import compat
 from ..utils.patch import ABSENT, restore_item, swap
+from .sharding import is_skippable
 
 
 def _forward_name(module: nn.Module) -> str:
@@ -53,8 +54,14 @@ def has_class_forward(module: nn.Module) -> bool:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether skipping or repeating a call to this module would be noticed."""
+    """Whether repeating a call to this module would be noticed."""
     return any(compat.forward_hooks(module)) or any(compat.backward_hooks(module))
+
+
+def must_be_called(module: nn.Module) -> bool:
+    """Whether a fused layer that skipped this module's call would be noticed."""
+    hooks = (hook for table in compat.forward_hooks(module) for hook in table.values())
+    return has_hooks(module) and (any(compat.backward_hooks(module)) or not all(map(is_skippable, hooks)))
 
 
 def is_offloaded(module: nn.Module) -> bool:

@@ -23,6 +23,7 @@ from ..ops.tensors import autocast_dtype
 from ..utils.nf4 import NF4Stack
 from ..utils.patch import swap
 from .forwards import own_forward
+from .sharding import sharding_of, unsharded
 
 # Weight-only torchao formats: those that also quantise their input are not a matmul with a dense weight.
 _TORCHAO_WEIGHTS = ("Int8Tensor", "IntxUnpackedToInt8Tensor")
@@ -78,6 +79,11 @@ def expert_modules(model: nn.Module) -> list[Any]:
 
 def stack_names(experts: nn.Module) -> tuple[str, str]:
     return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+
+
+def stack_of(experts: nn.Module, name: str) -> Any:
+    """None while a parametrisation stands in its place. A 4-bit stack that FSDP shards is a buffer."""
+    return compat.own_parameters(experts).get(name, compat.own_buffers(experts).get(name))
 
 
 def is_causal_lm(model: nn.Module) -> bool:
@@ -152,6 +158,11 @@ def is_4bit(module: nn.Module) -> bool:
     return _is(module, "bitsandbytes.nn", "Linear4bit")
 
 
+def quant_state(layer: Any) -> Any:
+    """How a 4-bit layer is quantised. A sharded weight does not carry that itself."""
+    return getattr(layer.weight, "quant_state", None) or layer.quant_state
+
+
 def is_hqq(module: nn.Module) -> bool:
     return _is(module, "hqq.core.quantize", "HQQLinear")
 
@@ -170,7 +181,7 @@ def dequantiser(module: Any, forward: Callable[..., Any] | None = None) -> Calla
     if getattr(forward or own_forward(module), "__func__", None) is not type(module).forward:
         return None
     if is_4bit(module):
-        state = module.weight.quant_state
+        state = quant_state(module)
         if state is None or getattr(state, "packing_format_for_cpu", False):
             return None
         return lambda: sys.modules["bitsandbytes.functional"].dequantize_4bit(module.weight.data, state)
@@ -225,6 +236,8 @@ def keep_4bit_trainable(model: nn.Module) -> None:
         if is_4bit(module):
             layer: Any = module
             layer.support_avx512bf16_for_cpu = False
+            if not hasattr(layer.weight, "quant_state"):  # it is sharded
+                continue
             if getattr(layer.weight.quant_state, "packing_format_for_cpu", False):
                 weight = layer.weight
                 weight.data, weight.quant_state = compat.unpack_4bit(weight.data, weight.quant_state)
@@ -240,14 +253,17 @@ def streamer_of(model: nn.Module) -> Any:
 
 
 def holding(module: nn.Module) -> AbstractContextManager[None]:
-    """Have the weights on the device, if this is a streamed layer."""
-    layer = vars(module).get(STREAMED)
-    if layer is None:
-        return nullcontext()
-    return layer.held()
+    """Have the weights whole and on the device, if this is a decoder layer. Sharded ranks call this together."""
+    if (layer := vars(module).get(STREAMED)) is not None:
+        return layer.held()
+    if isinstance(module, GradientCheckpointingLayer) and sharding_of(module):
+        return unsharded(module)
+    return nullcontext()
 
 
 def holding_layer_of(part: nn.Module, model: nn.Module) -> AbstractContextManager[None]:
+    if sharding_of(part):
+        return unsharded(part)
     layers = (each for each in model.modules() if vars(each).get(STREAMED) is not None)
     return holding(next((layer for layer in layers if any(each is part for each in layer.modules())), part))
 

@@ -4,12 +4,18 @@ The engines do the sharding and the gathering. A fused layer reads its weights d
 """
 
 import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .. import compat
+from ..utils.patch import swap_item
+
 FSDP, ZERO_3, TENSOR_PARALLELISM = "FSDP", "ZeRO-3", "tensor parallelism"
+PACKED = "lean_trainer_packed"  # of a module whose 4-bit weights lie in a form that FSDP can shard
 
 
 def is_shard(tensor: object) -> bool:
@@ -29,8 +35,13 @@ def sharding_of(model: nn.Module) -> str | None:
         if is_partitioned(parameter):
             return ZERO_3
         if is_shard(parameter):
-            return FSDP
+            return TENSOR_PARALLELISM if (getattr(model, "tp_size", None) or 1) > 1 else FSDP
     return None
+
+
+def own_class(module: nn.Module) -> Any:
+    """The module's class, without the subclass that FSDP makes."""
+    return next(each for each in type(module).__mro__ if not each.__name__.startswith("FSDP"))
 
 
 def reshard(model: nn.Module) -> None:
@@ -38,6 +49,15 @@ def reshard(model: nn.Module) -> None:
     for module in model.modules():
         if callable(release := getattr(module, "reshard", None)):
             release()
+
+
+def is_plain_parameter(weight: object) -> bool:
+    """Whether it is a dense `nn.Parameter` while its module runs."""
+    return type(weight) is nn.Parameter or is_shard(weight)
+
+
+def whole_shape(tensor: Tensor) -> torch.Size:
+    return torch.Size(getattr(tensor, "ds_shape", tensor.shape))
 
 
 def gathered(tensor: Any) -> Tensor:
@@ -48,3 +68,49 @@ def gathered(tensor: Any) -> Tensor:
     if is_shard(tensor):
         return tensor.full_tensor().detach()
     return tensor.detach()
+
+
+def _library_of(hook: Callable[..., object]) -> str:
+    return getattr(hook, "__module__", None) or ""
+
+
+@contextmanager
+def unsharded(part: nn.Module) -> Iterator[None]:
+    """Give a part of a model whole copies of its weights, and hide it from the engine. All ranks call this together."""
+    with ExitStack() as stack:
+        for module in part.modules():
+            table = compat.own_parameters(module)
+            for name, weight in list(table.items()):
+                if is_shard(weight) or is_partitioned(weight):
+                    stack.enter_context(swap_item(table, name, nn.Parameter(gathered(weight), weight.requires_grad)))
+            for hooks in compat.forward_hooks(module):
+                for key, hook in list(hooks.items()):
+                    if _library_of(hook).startswith(("deepspeed.", "torch.distributed.fsdp.")):
+                        stack.enter_context(swap_item(hooks, key, _no_hook))
+            if PACKED in vars(module):
+                stack.enter_context(vars(module)[PACKED].unpacked())
+        yield
+
+
+def _no_hook(*_: object) -> None:
+    pass
+
+
+def is_skippable(hook: Callable[..., object]) -> bool:
+    """Whether a hook only gathers its module's weights for ZeRO-3, as `gathering_inner_weights` can do instead."""
+    return hook is _no_hook or _library_of(hook).startswith("deepspeed.")
+
+
+@contextmanager
+def gathering_inner_weights(modules: Iterable[Any]) -> Iterator[None]:
+    """Have ZeRO-3 gather all the weights inside each module for its call, since a fused module calls no child."""
+    zero: Any = sys.modules.get("deepspeed.runtime.zero.partition_parameters")
+    with ExitStack() as stack:
+        for module in (each for each in modules if zero is not None and hasattr(each, "ds_external_parameters")):
+            known = {id(weight) for _, weight in module.ds_external_parameters()}
+            known.update(map(id, module.parameters(recurse=False)))
+            for weight in module.parameters():
+                if is_partitioned(weight) and id(weight) not in known:
+                    zero.register_external_parameter(module, weight)
+                    stack.callback(zero.unregister_external_parameter, module, weight)
+        yield

@@ -21,7 +21,8 @@ from .. import compat
 from ..core import MemoryPolicy, Shape
 from ..layers.experts import outermost, why_stock, wrappers_of
 from ..memory.footprint import Head, local_bytes
-from ..modules.parts import expert_modules, is_experts, is_hqq, is_quantised, stack_names, text_config
+from ..modules.parts import expert_modules, is_experts, is_hqq, is_quantised, stack_names, stack_of, text_config
+from ..modules.sharding import whole_shape
 from ..ops.experts import LARGEST_BIN, has_grouped_matmul
 from ..sequence.backends import LONGEST_WHOLE, pairs_at_once
 from ..utils.nf4 import NF4Stack
@@ -146,14 +147,14 @@ def guess(layers: int, head: Head) -> Cost:
 
 
 def stacks_of(module: nn.Module) -> list[Tensor]:
-    found = (compat.own_parameters(each).get(name) for each in expert_modules(module) for name in stack_names(each))
-    return [stack for stack in found if stack is not None and stack.ndim == 3]
+    found = (stack_of(each, name) for each in expert_modules(module) for name in stack_names(each))
+    return [stack for stack in found if stack is not None and len(whole_shape(stack)) == 3]
 
 
 def dense_copies(layer: nn.Module) -> int:
     """The bytes of PEFT's copies of the adapted stacks, which the stock way keeps for backward."""
     wrappers = [wrapper for each in outermost(layer) for wrapper in wrappers_of(each)[0]]
-    return sum(each.get_param().numel() * each.get_param().itemsize for each in wrappers)
+    return sum(whole_shape(each.get_param()).numel() * each.get_param().itemsize for each in wrappers)
 
 
 def pack_allowance(model: nn.Module) -> float:
@@ -187,8 +188,9 @@ def _working_set(
     """`stack` is the first, and the larger."""
     wrappers, experts = wrappers_of(module)
     chosen = getattr(experts.config.get_text_config(), "num_experts_per_tok", None) or 2
-    rows = 2 * chosen * sum(stack.shape[1:]) * dtype.itemsize  # the input's and the output's gradients, twice each
-    whole = stack.numel() * dtype.itemsize
+    shape = whole_shape(stack)
+    rows = 2 * chosen * sum(shape[1:]) * dtype.itemsize  # the input's and the output's gradients, twice each
+    whole = shape.numel() * dtype.itemsize
     gradient = whole if stack.requires_grad or (wrappers and not is_fused) else 0
     if not is_fused:
         return Bytes(gradient, rows / 2)
@@ -196,7 +198,7 @@ def _working_set(
     factors = sum(each.numel() for wrapper in wrappers[:1] for each in wrapper.parameters() if each.requires_grad)
     fixed = gradient + factors * (dtype.itemsize + 4)  # their casts and their gradients
     if device.type == "cpu":
-        return Bytes(fixed + (0 if is_dense else whole / len(stack)), rows)
+        return Bytes(fixed + (0 if is_dense else whole / shape[0]), rows)
     if is_dense and torch.cuda.is_available() and has_grouped_matmul(device, dtype):
         return Bytes(fixed, rows)
     return Bytes(fixed + LARGEST_BIN * whole * (1 if is_dense else _WITH_ITS_CODES), rows * _PADDING)
