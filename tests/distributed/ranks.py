@@ -1,4 +1,4 @@
-"""What each process does in `test_distributed.py`. Usage: python -m tests.ranks MODE FOLDER."""
+"""What each process does in `test_ranks.py`. Usage: python -m tests.distributed.ranks MODE FOLDER."""
 
 import gc
 import sys
@@ -11,8 +11,8 @@ import torch.distributed as dist
 from lean_trainer import LeanDPOTrainer, LeanMixin, LeanTrainer, NoSupervisedTokensError, save_merged
 from lean_trainer.planning.policy import Budget
 
-from .checks.test_foreign_code import TERMS, EveryStep, with_term
-from .helpers import (
+from ..checks.test_foreign_code import TERMS, EveryStep, with_term
+from ..helpers import (
     arguments,
     assert_same,
     collate,
@@ -24,10 +24,10 @@ from .helpers import (
     weights,
     with_lora,
 )
-from .runner.test_count import masked
-from .runner.test_unpad import trainer_for
-from .step.test_objectives import changed, penalty_without_a_value, two_adapters, with_the_other_adapter
-from .zoo import tiny_model
+from ..runner.test_count import masked
+from ..runner.test_unpad import trainer_for
+from ..step.test_objectives import changed, penalty_without_a_value, two_adapters, with_the_other_adapter
+from ..zoo import tiny_model
 
 # Batches of two go to the ranks in turn: in the second window, rank 1 has no labels at all.
 ROWS = masked(make_rows((60, 50, 4, 6, 40, 33, 9, 5) + (23, 7, 14, 31, 5, 18, 9, 12) * 2), {10, 11, 14, 15})
@@ -70,7 +70,7 @@ def rank_arguments(mode, folder, **overrides):
     if mode == "fsdp":
         options |= {"fsdp": True, "fsdp_config": {"version": 2}}
     args = arguments(2, 2, **options | overrides)
-    if mode == "fsdp":  # on a CPU, accelerate would run DDP instead
+    if mode in ("fsdp", "loaded"):  # on a CPU, accelerate would run DDP instead
         from accelerate import DistributedType, PartialState
 
         PartialState._shared_state["distributed_type"] = DistributedType.MULTI_GPU

@@ -1,11 +1,6 @@
 """Two real processes in each mode, against one stock process that takes the whole window as its batch."""
 
 import importlib.util
-import os
-import socket
-import subprocess
-import sys
-import time
 from functools import partial
 
 import pytest
@@ -14,9 +9,7 @@ from transformers import AutoModelForCausalLM, Trainer
 
 from lean_trainer import LeanTrainer
 
-from . import ranks
-from .helpers import (
-    ROOT,
+from ..helpers import (
     arguments,
     assert_same,
     collate,
@@ -31,33 +24,15 @@ from .helpers import (
     weights,
     with_lora,
 )
+from . import ranks
+from .launch import as_ranks, pytest_on_ranks, succeed
 
 needs_deepspeed = pytest.mark.skipif(importlib.util.find_spec("deepspeed") is None, reason="deepspeed is not installed")
-SECONDS = 420
 
 
-def launch(mode, folder, names="01"):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    common = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    common |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(len(names)))
-    common |= {"DS_ACCELERATOR": "cpu", "ACCELERATE_TORCH_DEVICE": "cpu"}
-    processes, deadline = [], time.monotonic() + SECONDS
-    for rank in names:
-        with open(folder / f"log{rank}", "w") as log:
-            environment = os.environ | common | {"RANK": rank, "LOCAL_RANK": rank, "CUDA_VISIBLE_DEVICES": ""}
-            command = [sys.executable, "-m", "tests.ranks", mode, str(folder)]
-            processes.append(subprocess.Popen(command, env=environment, cwd=ROOT, stdout=log, stderr=log))
-    while (
-        None in (codes := [process.poll() for process in processes]) and not any(codes) and time.monotonic() < deadline
-    ):
-        time.sleep(0.2)
-    for process in processes:
-        process.kill()
-        process.wait()
-    assert set(codes) == {0}, "\n".join((folder / f"log{rank}").read_text()[-3500:] for rank in names)
-    return [torch.load(folder / f"rank{rank}.pt") for rank in names]
+def launch(mode, folder, count=2):
+    succeed(as_ranks(["-m", "tests.distributed.ranks", mode, folder], count), folder)
+    return [torch.load(folder / f"rank{rank}.pt") for rank in range(count)]
 
 
 def assert_like_one_process(got, trainer):
@@ -92,7 +67,7 @@ def test_two_ranks_reach_the_weights_of_one_stock_process(mode, tmp_path):
         assert got["eval"] == pytest.approx(reference(stock.model, collate(ranks.EVALUATION))[0], rel=1e-5)
         assert got["plan"] == other[name]["plan"] and got["plan"]["regroup"]
         assert got["plan"]["fused_loss"] == ((mode, name) != ("zero3", "lora on the head"))
-        assert got["plan"]["fused_lora"] == ("lora" in name and mode in ("ddp", "zero2"))
+        assert got["plan"]["fused_lora"] == ("lora" in name)
     assert results["tied"]["plan"]["offload"]
     for name in ("tied", "lora"):
         assert_same(results[f"{name}, resumed"]["weights"], results[name]["weights"], 1e-6)
@@ -123,6 +98,19 @@ def test_two_ranks_reach_the_weights_of_one_stock_process(mode, tmp_path):
             assert slowest([results["even"][name], other["even"][name]], rows) <= 1.1 * distinct(rows) / 2
 
 
+@pytest.mark.slow
+@needs_deepspeed
+def test_sharding_streaming_and_parallelism_on_two_ranks(tmp_path):
+    """Sequence parallelism comes last, as DeepSpeed leaves its attention in place."""
+    files = [f"tests/distributed/on_{name}.py" for name in ("streaming", "loading", "sharding", "sequences")]
+    pytest_on_ranks(2, files, tmp_path)
+
+
+@pytest.mark.slow
+def test_tensor_parallelism_with_fsdp_on_four_ranks(tmp_path):
+    pytest_on_ranks(4, ["tests/distributed/on_loading.py"], tmp_path)
+
+
 def slowest(outcomes, rows):
     """The most positions that a rank has computed. Each must have the gradient of one process."""
     expected = reference(ranks.long_llama(), collate(rows))[1]
@@ -133,7 +121,7 @@ def slowest(outcomes, rows):
 
 @pytest.mark.slow
 def test_three_ranks_share_uneven_work(tmp_path):
-    outcomes, rows = launch("three", tmp_path, "012"), ranks.UNEVEN["uneven rows"]
+    outcomes, rows = launch("three", tmp_path, 3), ranks.UNEVEN["uneven rows"]
     assert slowest([each["uneven rows"] for each in outcomes], rows) <= 1.1 * distinct(rows) / 3
     assert slowest([each["two rows"] for each in outcomes], rows[:2]) <= 200
     dealt, own = (
@@ -188,7 +176,7 @@ def check_what_needs_only_one_mode(results):
         assert results["sft"]["log"][key] == pytest.approx(stock.state.log_history[1][key], rel=1e-5)
 
 
-@pytest.mark.parametrize("kind", ["DataParallel", "tensor", "context", "sequence"])
+@pytest.mark.parametrize("kind", ["DataParallel", "DeepSpeed's tensor", "context", "sequence"])
 def test_other_kinds_of_parallelism_fall_back_and_say_so(kind):
     trainers = [
         make_trainer(with_lora(llama()), kind=each, args=arguments(average_tokens_across_devices=False))
@@ -198,7 +186,7 @@ def test_other_kinds_of_parallelism_fall_back_and_say_so(kind):
         if kind == "DataParallel":  # without GPUs it wraps the model and calls it as it is
             trainer.args._n_gpu = 2
         else:
-            setattr(trainer, f"get_{kind[0]}p_size", lambda: 2)
+            setattr(trainer, f"get_{kind.split()[-1][0]}p_size", lambda: 2)
         trainer.train()
     assert_same(trainers[0].kept.gradients, trainers[1].kept.gradients, 0)
     for saving in ("fused_loss", "regroup", "fused_lora", "offload", "tile_mlp"):
