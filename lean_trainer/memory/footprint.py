@@ -1,5 +1,6 @@
 """The memory that a run holds whatever its batches: weights, gradients and optimizer state."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,7 +9,8 @@ from torch import Tensor, nn
 
 from ..config import format_bytes, parse_bytes
 from ..core import RunContext
-from ..modules.parts import is_quantised
+from ..modules.parts import find_head, is_quantised
+from ..modules.sharding import whole_shape
 from ..utils import system
 
 DEVICE_RESERVE = 768 << 20  # an accelerator's driver context and its libraries' workspaces
@@ -61,6 +63,19 @@ def local_bytes(tensor: Tensor) -> int:
         return sum(local_bytes(part) for part in parts if isinstance(part, Tensor))
     scales = getattr(getattr(tensor, "quant_state", None), "absmax", None)
     return tensor.nbytes + (0 if scales is None else scales.nbytes)
+
+
+def whole_bytes(weights: Iterable[Tensor]) -> int:
+    """Of weights that may be sharded, once they are gathered."""
+    return sum(whole_shape(weight).numel() * weight.itemsize for weight in weights)
+
+
+def gathered_bytes(model: nn.Module, layers: Sequence[nn.Module]) -> int:
+    """What a sharded rank holds whole at a time: two layers with one's gradients, and the head with the loss's copy."""
+    largest = max((list(layer.parameters()) for layer in layers), key=whole_bytes, default=[])
+    head = find_head(model)
+    gradients = whole_bytes(each for each in largest if each.requires_grad)
+    return 2 * whole_bytes(largest) + gradients + (0 if head is None else 2 * whole_bytes(head.parameters()))
 
 
 def optimizer_bytes(name: str, trainable: list[Any]) -> int:

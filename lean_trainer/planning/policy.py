@@ -12,7 +12,7 @@ The size of a pack
 import copy
 import math
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -24,6 +24,7 @@ from ..loss.chunked import MIN_CHUNK_TOKENS
 from ..memory.activations import SMALLEST_WORTH_MOVING
 from ..memory.footprint import Footprint
 from ..modules.parts import is_quantised
+from ..modules.sharding import whole_shape
 from ..utils.system import card_speed, has_own_allocator
 from .cost import Cost
 
@@ -46,7 +47,7 @@ def pack_tokens(layers: Sequence[nn.Module], device: torch.device, quantised: bo
         if not has_experts:
             return _ON_A_CPU
         return _FEWEST_WITH_WEIGHT_PASSES
-    size = sum(getattr(weight, "ds_numel", weight.numel()) for weight in weights) / max(len(layers), 1)
+    size = sum(whole_shape(weight).numel() for weight in weights) / max(len(layers), 1)
     if has_experts or not size:
         return MOST_TOKENS
     # Dequantising a weight, or adding to its gradient, costs the same for every pack.
@@ -67,6 +68,7 @@ class Choices:
     chunk: int | None
     chunk_is_fixed: bool = False
     streams: bool = False  # weights or gradients, so each pack moves them all
+    gathers: bool = False  # the weights are sharded, so each pack gathers them all
 
     def usual(self, shape: Shape, cost: Cost) -> MemoryPolicy:
         """The way a pack runs when memory is not short."""
@@ -164,8 +166,12 @@ class Budget:
             return PackLimits(*[self._pack_limit(most, longest, None)] * 2)
         key_weight = self._key_weight() if sizing.device.type == "cuda" else 0.0
         if self.choices.streams:
-            largest = self._largest_pack(2 * MOST_TOKENS, longest)
+            largest = self._largest_pack(2 * MOST_TOKENS, longest, self.leanest, self.room)
             return PackLimits(largest, largest, key_weight)
+        if self.choices.gathers:  # a remedy is worth it only to keep the packs as few as the micro-batches
+            needed = self._largest_pack(stock.tokens, longest, self.leanest, self.room)
+            free = self._largest_pack(2 * max(MOST_TOKENS, stock.tokens), longest, self.usual, _SAFE_SHARE * self.room)
+            return PackLimits(max(needed, free), max(needed, free), key_weight)
         usual = self._pack_limit(most, longest, stock)
         to_share = max(usual, self._pack_limit(most + 8 * longest, longest, stock))
         if to_share < longest * 5 // 4 and self.shortfall(Shape.of(1, longest * 5 // 4)) is None:
@@ -225,12 +231,12 @@ class Budget:
             return most
         return max(1, bisect_left(range(1, most + 1), True, key=too_large))
 
-    def _largest_pack(self, most: int, longest: int) -> int:
-        """The largest pack up to `most` tokens that fits with every remedy, for when each pack costs a fetch."""
+    def _largest_pack(self, most: int, longest: int, way: Callable[[Shape], MemoryPolicy], room: float) -> int:
+        """The largest pack up to `most` tokens that fits the room in this way, for when each pack costs a fetch."""
 
         def too_large(tokens: int) -> bool:
             shape = Shape.of_pack(tokens, longest)
-            return not self.fits(shape, self.leanest(shape))
+            return not self.fits(shape, way(shape), room)
 
         return max(1, bisect_left(range(1, most + 1), True, key=too_large))
 

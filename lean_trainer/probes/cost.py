@@ -17,10 +17,11 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from .. import compat
 from ..core import Repeat, RunContext
-from ..memory.footprint import DEVICE_RESERVE, Footprint, Head, footprint, head_cost
-from ..memory.layer_scope import Checkpointing, Tiling
+from ..memory.footprint import DEVICE_RESERVE, Footprint, Head, footprint, gathered_bytes, head_cost, whole_bytes
+from ..memory.layer_scope import Checkpointing, Layers, Tiling
 from ..memory.tiers import Tiers
 from ..modules.parts import find_head, input_embeddings, lora_layers, text_config
+from ..modules.sharding import FSDP, ZERO_3, whole_shape
 from ..modules.trial import trial, without_repeats
 from ..ops.attention import has_flash
 from ..planning.cost import Bytes, Cost, LayerCost, guess, on_layout, price_experts, price_weight_copies
@@ -33,7 +34,7 @@ _GRAIN = 32 << 20  # what is held besides the model is rounded up to this, so th
 
 def trial_length(model: nn.Module, about: int) -> int:
     """A prime near `about` that divides none of the model's own sizes."""
-    sizes = {size for parameter in model.parameters() for size in parameter.shape}
+    sizes = {size for parameter in model.parameters() for size in whole_shape(parameter)}
     return min(_PRIMES, key=lambda prime: (any(size and size % prime == 0 for size in sizes), abs(prime - about)))
 
 
@@ -80,7 +81,7 @@ class _Meter:
         self.tokens, self.cost = tokens, cost
         weights = [p for p in (*model.parameters(), *model.buffers()) if not hasattr(p, "__tensor_flatten__")]
         self.seen = {StorageWeakRef(weight.untyped_storage()) for weight in weights}
-        self.weight_shapes = {tuple(sorted(p.shape)) for p in model.parameters()}
+        self.weight_shapes = {tuple(sorted(whole_shape(p))) for p in model.parameters()}
         self.weight_shapes |= {shape for module in lora_layers(model) for shape in _factor_shapes(module)}
         self.layer: LayerCost | None = None
         self.in_block = False
@@ -149,7 +150,12 @@ def run_footprint(models: Sequence[nn.Module], context: RunContext, tiers: Tiers
         other = (max(0, system.resident_bytes() - known) // _GRAIN + 2) * _GRAIN
     if context.config.memory_budget is None:  # a budget that is given is for training alone
         other += int(context.reserved_share * system.capacity(context.device))
-    return replace(fixed, optimizer=fixed.optimizer // context.optimizer_shards, other=other)
+    gradients = fixed.gradients + sum(weight.nbytes for weight in context.in_buckets)
+    if context.holds_whole_gradients:
+        gradients += whole_bytes(each for each in models[0].parameters() if each.requires_grad)
+    if context.sharding in (FSDP, ZERO_3):
+        fixed = replace(fixed, weights=fixed.weights + gathered_bytes(models[0], Layers(models[0]).all))
+    return replace(fixed, gradients=gradients, optimizer=fixed.optimizer // context.optimizer_shards, other=other)
 
 
 class Costing:

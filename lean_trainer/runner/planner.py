@@ -17,6 +17,7 @@ from ..loss.chunked import default_chunk_tokens
 from ..memory.layer_scope import LayerScope, Remedies
 from ..memory.tiers import Tiers
 from ..modules.parts import find_backbone
+from ..modules.sharding import TENSOR_PARALLELISM
 from ..plan import Notices
 from ..planning.cost import Cost, dense_copies, pack_allowance
 from ..planning.policy import Budget, Choices, Sizing, pack_tokens, tile_tokens
@@ -124,6 +125,7 @@ class Planner:
             chunk=None if self.builds_logits else chunk,
             chunk_is_fixed=config.loss_chunk_tokens is not None,
             streams=self.tiers.streamer is not None or self.tiers.parking.holds_gradients,
+            gathers=bool(context.sharding),
         )
 
     @property
@@ -163,6 +165,8 @@ class Planner:
     def stay_within_stock(self, micro_batch: Shape | None) -> None:
         """Before a step is planned. `micro_batch` is what the stock trainer would run, if that is known."""
         context, budget = self.context, self.budget
+        if context.sharding == TENSOR_PARALLELISM:  # ranks with one batch have to make the same packs of it
+            budget.room = min(gather([budget.room], context.device)[0])
         is_forced = budget.choices.offload == "always" or budget.choices.streams or self.checkpointing.stateful
         is_priced = not self.costing.guessed and context.config.memory_budget is None
         budget.stock_peak = 0
