@@ -81,7 +81,7 @@ def _is_frozen_matrix(module: nn.Module, weight: Any) -> bool:
     if weight is None or weight.requires_grad or weight.ndim < 2 or weight.is_meta or not weight.is_contiguous():
         return False
     is_plain = type(weight) is nn.Parameter and not is_quantised(weight) and weight.numel() > 0
-    return is_plain or isinstance(weight, NF4Stack) or (is_4bit(module) and weight.quant_state is not None)
+    return is_plain or isinstance(weight, NF4Stack) or (is_4bit(module) and bool(getattr(weight, "quant_state", None)))
 
 
 def attributes_of(module: nn.Module, name: str, device: torch.device) -> list[tuple[object, str]]:
