@@ -14,7 +14,6 @@ The four waits
 """
 
 import functools
-import os
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
@@ -27,6 +26,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from .. import compat
+from ..utils.distributed import local_ranks
 from ..utils.system import MappedFiles, Mapping, Pages, can_drop_pages, host_available, sweeping, whole_mappings
 from .files import Files, Shelf, is_ram_backed
 
@@ -155,7 +155,7 @@ class Ledger:
 
     def limit(self) -> int:
         """This process's part of what the stores of a machine may hold."""
-        return int((host_available() + self.held) * SHARE_OF_HOST) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        return int((host_available() + self.held) * SHARE_OF_HOST) // local_ranks()
 
     def charge(self, buffer: Tensor, is_pinned: bool = False) -> Tensor:
         """Count it for as long as it lives."""

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from .. import compat
 from ..ops.twins import inputs_of_backward
+from ..utils.distributed import local_ranks
 from ..utils.patch import swap
 from ..utils.system import MappedFiles
 from .layer_scope import listen
@@ -77,10 +78,14 @@ class Streamer:
             layer.stays = True
 
     def pin(self, reserved: float) -> None:
-        """Move the streamed weights to pinned memory, as far as there is room beside the `reserved` bytes."""
+        """Move the streamed weights to pinned memory, as far as there is room beside the `reserved` bytes.
+
+        A machine's ranks share the pages of a frozen weight's file, so it stays there.
+        """
         reserved = max(reserved, self.store.reserved)
         for piece in (piece for layer in self.layers if not layer.is_present for piece in layer.pieces):
-            if piece.home.tier != Tier.PINNED and self.store.may_pin and piece.is_at_home():
+            is_shared = local_ranks() > 1 and piece.home.tier == Tier.FILE and not piece.trains
+            if piece.home.tier != Tier.PINNED and not is_shared and self.store.may_pin and piece.is_at_home():
                 earlier = piece.home
                 earlier.load()
                 piece.home = self.store.pinned_home(earlier.tensor, self.device, reserved) or earlier
@@ -114,6 +119,10 @@ class Streamer:
                 owners = {id(piece.owner) for layer in self.layers for piece in layer.pieces if piece.trains}
                 stack.enter_context(_NoInputs(owners))
             yield
+
+    @property
+    def homes(self) -> list[Home]:
+        return [*(home for layer in self.layers for home in layer.homes), *(end.piece.home for end in self.ends.all)]
 
     @property
     def trained_bytes(self) -> int:

@@ -27,6 +27,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 from huggingface_hub import constants
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
@@ -37,6 +38,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from .. import compat
 from ..modules.parts import is_4bit, is_experts, stack_names
 from ..utils import system
+from ..utils.distributed import local_ranks
 from ..utils.nf4 import NF4Stack
 from ..utils.patch import swap
 from .source import ONE_AT_A_TIME, Checkpoint
@@ -203,6 +205,13 @@ class Filling:
 
     def run(self) -> object:
         """Returns transformers' account of the missing and unexpected weights."""
+        with ExitStack() as stack:
+            if self.entry is not None and local_ranks() > 1:  # the first converts, and the others map what it wrote
+                with suppress(OSError):  # a cache that cannot be written to may yet hold the entry
+                    stack.enter_context(FileLock(self.entry.folder.parent.with_suffix(".lock")))
+            return self._read_or_convert()
+
+    def _read_or_convert(self) -> object:
         if self.entry is not None and (cached := self.entry.read()) is not None:
             return self._from_cache(*cached)
         try:

@@ -1,5 +1,6 @@
 """The one way in which ranks exchange numbers."""
 
+import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,6 +13,11 @@ def world_size() -> int:
     if dist.is_available() and dist.is_initialized():
         return dist.get_world_size()
     return 1
+
+
+def local_ranks() -> int:
+    """On this machine, as the launcher says. That is known before the ranks have met."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def own_rank() -> int:
