@@ -36,6 +36,7 @@ from .runner.runner import added_names
 from .saving import Counts, Decision, Idle, Record
 from .step import cards, optimizer
 from .step.contract import contract_of
+from .step.engines import ready_for_wrapping, saving_adapters_alone
 from .step.evaluation import Evaluation
 from .step.piecewise import ROW as HALF_PRECISION
 from .step.piecewise import Piecewise
@@ -146,7 +147,11 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         self._lean_run = self._lean_step = None
         self._lean_place(self.model)
         self._lean_note_provenance()  # `model_init` may have made another model
-        with staying_in_place(self.model), swap(self, "_lean_is_looping", True):
+        with ExitStack() as stack:
+            stack.enter_context(staying_in_place(self.model))
+            stack.enter_context(swap(self, "_lean_is_looping", True))
+            if not self._lean_lost:
+                stack.enter_context(ready_for_wrapping(self))
             return super()._inner_training_loop(*args, **kwargs)
 
     def verify(self) -> Verification:
@@ -310,7 +315,7 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
     def save_model(self, *args: object, **kwargs: object) -> None:
         checkpoints.hide_tokens(self.args)
         is_needed = self.args.should_save or sharding_of(self.model)
-        with swap(self, "_lean_proof", proof_of(self.model) if is_needed else {}):
+        with swap(self, "_lean_proof", proof_of(self.model) if is_needed else {}), saving_adapters_alone(self):
             super().save_model(*args, **kwargs)
 
     def _save(self, output_dir: str | None = None, *args: object, **kwargs: object) -> None:

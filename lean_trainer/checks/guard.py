@@ -200,8 +200,10 @@ class Guard:
         return problems
 
     def _avoid(self, finding: Fallback) -> None:
-        if finding not in self.handled:
-            self.handled.add(finding)
+        if finding in self.handled:
+            return
+        self.handled.add(finding)
+        if finding.savings != (Switch.UNPAD,) or any(each.unpad.is_on for each in self.known.savings.each_model()):
             self.fall_back(finding)
 
     def fall_back(self, fallback: Fallback) -> None:

@@ -64,6 +64,7 @@ class LabelCheckCallback(TrainerCallback):
         if self.mode == "off":
             return
         loader: Any = kwargs.get("train_dataloader")
+        loader = getattr(loader, "dl", loader)  # inside DeepSpeed's adapter, which splits each sequence
         model, collator = kwargs["model"], getattr(loader, "collate_fn", None)
         self._loader, self._tokenizer = loader, tokenizer_of(kwargs.get("processing_class"), collator)
         self._tally = Tally(is_causal_lm(model))

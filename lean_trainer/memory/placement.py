@@ -28,7 +28,7 @@ def place(model: nn.Module, context: RunContext) -> None:
         )
     if streamer_of(model) is not None and context.weights_stay:
         raise ValueError(f"This model's weights are streamed, and must not be: {context.weights_stay}. Load it again.")
-    if world_size() > 1 or getattr(model, "hf_device_map", None):
+    if context.engine or context.sharding or getattr(model, "hf_device_map", None):
         return
     tiers, budget = Tiers(model, context), budget_of(context)
     if context.autocast == torch.float16 and 2 * footprint(model, context.optimizer).total > budget:
@@ -66,13 +66,19 @@ def _make_fit(tiers: Tiers) -> bool:
     model, context = tiers.model, tiers.context
     budget = budget_of(context)
     most = _ROOM_FOR_THE_CHECKS + (system.resident_bytes() if context.device.type == "cpu" else DEVICE_RESERVE)
-    if footprint(model, context.optimizer).total + most <= budget:
+    whole = footprint(model, context.optimizer)
+    buckets = whole.gradients if world_size() > 1 else 0  # DDP's copy of the gradients that stay on the device
+    if whole.total + buckets + most <= budget:
         return True
     available = budget - _beside_the_model(model, context.device)
-    while not (fits := tiers.resident().total <= available) and tiers.move_more(available):
+
+    def fits() -> bool:
+        return tiers.resident().total + (0 if tiers.parking.holds_gradients else buckets) <= available
+
+    while not fits() and tiers.move_more(available):
         pass
     tiers.arrange(available)
-    return fits
+    return fits()
 
 
 def _beside_the_model(model: nn.Module, device: torch.device) -> int:

@@ -18,13 +18,12 @@ from ..modules.forwards import choose_kernels_for
 from ..modules.parts import keep_4bit_trainable, streamer_of, without_peft
 from ..saving import Counts, Decision, Idle, first_reason, switched_off
 from ..utils import system
-from ..utils.distributed import world_size
 from ..utils.system import MappedFiles, can_drop_pages
 from .files import default_folder
 from .footprint import Footprint, footprint
 from .handover import hand_over, move_the_rest, parts_of, slice_ends, streamed_ids
 from .layer_scope import Layers
-from .parking import Movable, Parking, stepping_bytes
+from .parking import Movable, Parking, is_movable, stepping_bytes
 from .pieces import streamable
 from .store import LEDGER, Store, Streams
 from .streamer import Streamer
@@ -89,8 +88,10 @@ class Tiers:
 
     def _why_nothing_leaves(self) -> str | None:
         context, device = self.context, self.context.device
-        if world_size() > 1 or context.sharding or getattr(self.model, "hf_device_map", None):
-            return "it needs one process and one device, and a model that is loaded without a device_map over several"
+        if context.engine or context.sharding:
+            return f"{context.engine or context.sharding} places the weights and the optimizer itself"
+        if getattr(self.model, "hf_device_map", None):
+            return "it needs a model that is loaded without a device_map over several devices"
         if not system.has_own_allocator(device) and not (device.type == "cpu" and can_drop_pages()):
             return "it needs a GPU with its own memory, or a CPU under Linux"
         return context.unsupported
@@ -176,7 +177,8 @@ class Tiers:
         return slice_ends(self.model, self.streamer, 0)
 
     def _stream_trained(self) -> bool:
-        return self.parking.holds_gradients and self._stream(trained=True)
+        is_ddps = sum(map(is_movable, self.context.in_buckets)) > 1  # it always keeps the smallest
+        return self.parking.holds_gradients and not is_ddps and self._stream(trained=True)
 
     def _stream(self, trained: bool) -> bool:
         """Hand the layers' weights of one kind to the streamer. False if it has them already, or cannot take any."""

@@ -7,6 +7,7 @@ One of each kind
 """
 
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -17,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
 
 from .. import compat
 from ..core import Repeat
@@ -58,12 +60,23 @@ def trial(
             if type(buffer) is Tensor and (buffer.numel() <= _STATISTICS or module in before):
                 buffers[name] = buffer.clone()
     try:
-        with borrowed_randomness(device):
+        with borrowed_randomness(device), _attending_alone():
             yield traces
     finally:
         traces.rebuilt = children != _children(modules)
         traces.stateful = next((type(each).__name__ for each in before if _has_moved(each, before[each])), None)
         snapshot.restore(reading)
+
+
+@contextmanager
+def _attending_alone() -> Iterator[None]:
+    """DeepSpeed's sequence parallelism takes the place of an attention function. A trial's sequences are whole."""
+    own = AttentionInterface()
+    with ExitStack() as stack:
+        for name in own.valid_keys() if "deepspeed" in sys.modules else ():
+            if getattr(ALL_ATTENTION_FUNCTIONS[name], "__module__", "").startswith("deepspeed."):
+                stack.enter_context(swap_item(ALL_ATTENTION_FUNCTIONS, name, own[name]))
+        yield
 
 
 def _children(modules: list[nn.Module]) -> list[nn.Module]:

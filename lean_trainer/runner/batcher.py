@@ -21,6 +21,7 @@ from torch import nn
 
 from ..core import (
     IGNORE,
+    SPLIT_SEQUENCES,
     Capabilities,
     Counted,
     CountedMicroBatch,
@@ -118,7 +119,9 @@ class Batcher:
         packs += [self._stand_in(batches[0], hosts[0], is_whole) for _ in range(max(1, int(max(counts))) - len(packs))]
         divisor = sum(targets) / len(targets) if self.context.average_across_ranks else mine
         packs = [replace(pack, loss_weight=pack.targets / divisor if divisor else 0.0) for pack in packs]
-        return GlobalBatch(packs, int(sum(targets)), list(map(int, real)), any(gaps), record)
+        return GlobalBatch(
+            packs, int(sum(targets[:: self.context.ranks_per_batch])), list(map(int, real)), any(gaps), record
+        )
 
     def count(self, host: HostBatch) -> int:
         return int(target_mask(host, self.capabilities.counting).sum())
@@ -331,6 +334,7 @@ class SharePrefixes(Saving):
         self.obstacle = first_reason(
             (not context.config.share_prefixes, switched_off(self.name)),
             (context.unsupported, context.unsupported),
+            (context.ranks_per_sequence > 1, SPLIT_SEQUENCES),
             (context.noisy_embeddings, NEFTUNE),
         )
 

@@ -19,7 +19,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import ModelOutput
 
 from .. import compat
-from ..core import Capabilities, Counted, Layout, MicroBatch, Origin, RunContext
+from ..core import SPLIT_SEQUENCES, Capabilities, Counted, Layout, MicroBatch, Origin, RunContext
 from ..modules.parts import find_backbone
 from ..modules.trial import DropoutRates
 from ..ops.tensors import RandomState
@@ -94,6 +94,7 @@ class Unpad(Saving):
         self.obstacle = first_reason(
             (not context.config.unpad, switched_off(self.name)),
             (why_stock, why_stock),
+            (context.ranks_per_sequence > 1, SPLIT_SEQUENCES),
             (context.compiled, "torch.compile would compile again for every shape"),
             (context.steps_in_backward, "this optimizer steps during backward, before any check"),
             (context.noisy_embeddings, NEFTUNE),

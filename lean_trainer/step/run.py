@@ -13,13 +13,15 @@ from transformers import PreTrainedModel, Trainer, TrainingArguments
 from .. import compat
 from ..checks.knowledge import Knowledge, Subject
 from ..checks.schedule import Evidence
-from ..core import RunContext
+from ..core import SPLIT_SEQUENCES, RunContext
+from ..memory.replicas import ddp_weights
 from ..modules.parts import is_causal_lm
-from ..modules.sharding import sharding_of
+from ..modules.sharding import FSDP, TENSOR_PARALLELISM, sharding_of
 from ..plan import Notices, Status
 from ..runner import balance
 from ..runner.planner import Planner
 from ..runner.runner import ModelSavings, Savings
+from ..saving import first_reason
 from ..utils.system import peak_bytes
 from .contract import Contract, contract_of
 
@@ -46,6 +48,11 @@ def read_context(trainer: Trainer) -> RunContext:
         masks_padding=contract.masks_padding(),
         unsupported=unsupported,
         sharding=sharding,
+        engine=_engine(trainer),
+        ranks_per_batch=trainer.get_tp_size(),
+        ranks_per_sequence=trainer.get_sp_size(),
+        in_buckets=ddp_weights(trainer.model_wrapped)[0],
+        holds_whole_gradients=sharding == FSDP and args.gradient_accumulation_steps > 1,
         idle_cards=trainer._lean_idle_cards,
         optimizer_shards=args.world_size if zero in (1, 2) else 1,
         optimizer_has_state=bool(getattr(optimizer, "state", None)),
@@ -64,6 +71,10 @@ def read_context(trainer: Trainer) -> RunContext:
     )
 
 
+def _engine(trainer: Trainer) -> str | None:
+    return first_reason((trainer.is_deepspeed_enabled, "DeepSpeed"), (trainer.is_fsdp_enabled, FSDP))
+
+
 def _steps_in_backward(args: TrainingArguments) -> bool:
     name = getattr(args.optim, "value", args.optim)
     return "lomo" in name or "layerwise" in name
@@ -78,7 +89,9 @@ def read_setup(trainer: Trainer, model: nn.Module) -> RunContext:
         autocast=None if trainer.accelerator.scaler is None else torch.float16,
         optimizer=getattr(args.optim, "value", args.optim),
         unsupported="nn.DataParallel copies the model to each GPU" if args.n_gpu > 1 else None,
-        sharding="DeepSpeed" if trainer.is_deepspeed_enabled else sharding_of(model),
+        sharding=sharding_of(model),
+        engine=_engine(trainer),
+        in_buckets=ddp_weights(getattr(trainer, "model_wrapped", None))[0],
         compiled=args.torch_compile or any(map(compat.is_compiled, model.modules())),
         weights_stay=contract_of(trainer).why_weights_stay(),
         parking=trainer._lean_parking,
@@ -106,7 +119,13 @@ def other_models(trainer: Trainer) -> dict[str, nn.Module]:
 def _unsupported(trainer: Trainer) -> str | None:
     if trainer.args.n_gpu > 1:
         return "nn.DataParallel's replicas would share a swapped forward; launch one process per GPU"
-    sizes = {"tensor": trainer.get_tp_size(), "context": trainer.get_cp_size(), "sequence": trainer.get_sp_size()}
+    loaded_as = getattr(getattr(trainer.model, "config", None), "distributed_config", None)
+    sizes = {
+        "DeepSpeed's tensor": 1 if sharding_of(trainer.model) == TENSOR_PARALLELISM else trainer.get_tp_size(),
+        "pipeline": getattr(loaded_as, "pp_size", None) or 1,
+        "context": trainer.get_cp_size(),
+        "sequence": 1 if trainer.is_deepspeed_enabled else trainer.get_sp_size(),
+    }
     if kind := next((kind for kind, size in sizes.items() if size > 1), None):
         return f"{kind} parallelism is in use"
     if trainer.args.device.type != "xla":
@@ -124,9 +143,11 @@ def _users_objective(contract: Contract, steps_in_backward: bool) -> str | None:
         return "a custom loss is given, so the batches and the scaling stay as they are"
     if steps_in_backward:
         return "this optimizer steps during backward"
-    if is_causal_lm(trainer.model):
-        return None
-    return "the model is not a causal LM"
+    if not is_causal_lm(trainer.model):
+        return "the model is not a causal LM"
+    if trainer.get_sp_size() > 1:
+        return SPLIT_SEQUENCES
+    return None
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ its own micro-batch as one pack. Either way:
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -26,14 +26,16 @@ from transformers import Trainer
 from .. import compat
 from ..checks.guard import Guard
 from ..checks.schedule import regrouped
-from ..core import IGNORE, Counted, MicroBatch, Pack, Shape
+from ..core import IGNORE, SPLIT_SEQUENCES, Counted, MicroBatch, Pack, Shape
 from ..data.peek import longest_sequence
+from ..memory.replicas import average_gradients, ddp_weights
 from ..ops.twins import Unwatched
 from ..planning.sequences import Batch, batch_shape, has_token_labels, to_host
 from ..saving import Record
 from ..utils.distributed import world_size
 from ..utils.patch import swap
 from .contract import lazy_smoothing
+from .engines import accumulating, weights_of_split_batches
 from .evaluation import require_room_for_metrics
 from .keeping import Keeping, generating
 from .retry import History, LossScale, Retry
@@ -110,6 +112,10 @@ class UsersWork:
         self.packs: Sequence[Pack] = [MicroBatch(inputs=batch, shape=batch_shape(batch)) for batch, _ in self.due]
         self.record = Record()
         place.run.planner.stay_within_stock(place.run.contract.stock_shape(self.due[-1].batch))
+        self.weights = [1.0] * len(self.due)
+        if place.run.context.users_objective is SPLIT_SEQUENCES and given[-1].num_items_in_batch is None:
+            batches = [*(each.batch for each in given), *later]
+            self.weights = weights_of_split_batches(batches, place.run.context)[done:]
 
     def forward_and_backward(self, pack: Pack, index: int) -> Tensor:
         assert isinstance(pack, MicroBatch)
@@ -122,19 +128,20 @@ class UsersWork:
             place.history.recording(),
             guard.running(pack),
             self.keeping.micro_batch(guard.runner, ahead),
-            self._inside_stock_step(),
+            self._inside_stock_step(self.weights[index]),
         ):
-            return guard.users_objective(step)
+            loss = guard.users_objective(step)
+        return _weighed(loss, self.weights[index])
 
     @contextmanager
-    def _inside_stock_step(self) -> Iterator[None]:
+    def _inside_stock_step(self, weight: float) -> Iterator[None]:
         """Keep the watch out of the preparation and the backward pass, and notice when that begins."""
         trainer, run = self.place.trainer, self.place.run
         stock = trainer.accelerator.backward
 
         def backward(loss: Tensor, **options: object) -> object:
             self.place.history.has_gradients = True
-            return self.keeping.backward(partial(stock, **options), loss)
+            return self.keeping.backward(partial(stock, **options), _weighed(loss, weight))
 
         prepare = Unwatched(getattr(trainer, compat.PREPARE_INPUTS))
         with (
@@ -151,25 +158,16 @@ class UsersWork:
         if not all(map(has_token_labels, batches)):
             return Tally()
         if count is None or self.place.run.contract.overrides("get_batch_samples"):
-            count = sum((batch["labels"] != IGNORE).sum() for batch in batches) * self.place.trainer.args.world_size
+            groups = self.place.trainer.args.world_size // self.place.run.context.ranks_per_batch
+            count = sum((batch["labels"] != IGNORE).sum() for batch in batches) * groups
         targets = int(torch.as_tensor(count).sum())
         return Tally(targets, has_gap=not targets)
 
 
-@contextmanager
-def accumulating(place: Place, more_follow: bool) -> Iterator[None]:
-    """Hold back the ranks' averaging, and DeepSpeed's step, until the last pack."""
-    accelerator = place.trainer.accelerator
-    state = accelerator.gradient_state
-    # DDP cannot hold back the first backward of a static graph. Averaging partial sums gives the same result.
-    always_averages = state.plugin_kwargs.get("sync_each_batch") or getattr(place.model, "static_graph", False)
-    with ExitStack() as stack:
-        if more_follow:
-            stack.callback(compat.set_sync_gradients, state, state.sync_gradients)
-            compat.set_sync_gradients(state, False)
-            if not place.trainer.is_deepspeed_enabled and not always_averages:
-                stack.enter_context(accelerator.no_sync(place.model))
-        yield
+def _weighed(loss: Tensor, weight: float) -> Tensor:
+    if weight == 1:
+        return loss
+    return loss * weight
 
 
 @contextmanager
@@ -262,7 +260,7 @@ class Step:
             runner.keep_stock_layers()
         with guarding_optimizer(self.place.trainer, guard, self.keeping), guard.applying(runner):
             for index, pack in enumerate(packs):
-                with accumulating(self.place, more_follow=pack is not packs[-1]):
+                with accumulating(self.place.trainer, self.place.model, self.run.context, pack is not packs[-1]):
                     self.losses.append(work.forward_and_backward(pack, index))
                 guard.conclude()
         if self.is_complete or world_size() == 1:
@@ -271,6 +269,8 @@ class Step:
             guard.avoid()
         self.records += work.record, record
         self.done = len(self.given)
+        if self.is_complete and (hidden := ddp_weights(self.place.model)[1]):
+            average_gradients(hidden, self.run.context.device)
         if self.is_complete and self._may_repeat():
             self.loss_scale.check(self.records, len(self.given))
         return work

@@ -11,22 +11,22 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import Trainer
 
 from .. import compat
 from ..checks.knowledge import Knowledge
 from ..config import LeanConfig, format_bytes
-from ..core import IGNORE, MemoryPolicy
+from ..core import IGNORE, MemoryPolicy, RunContext
 from ..data.peek import first_batches, loader_of
 from ..memory.gradients import ParkedGradient
 from ..memory.layer_scope import Layers
+from ..memory.replicas import average
 from ..modules.parts import find_backbone, input_embeddings, precision_of, streamer_of
-from ..modules.sharding import ZERO_3, reshard, sharding_of
+from ..modules.sharding import ZERO_3, gathered, reshard, sharding_of
 from ..modules.trial import detached_twins, dithered, switch_off_dropout, trial
 from ..ops.agree import NOISE_MARGIN, Bounds, compare
 from ..ops.tensors import borrowed_randomness, leaves_of, rounds_like_half
@@ -37,10 +37,6 @@ from ..utils import system
 from ..utils.distributed import all_agree, gather, world_size
 from ..utils.patch import swap
 from .run import Run, other_models, read_context, start_run
-
-if TYPE_CHECKING:
-    from torch.distributed.tensor import DTensor
-
 
 _FP16_SCALE = 256.0
 _STOCK = "this is the stock way"
@@ -196,6 +192,8 @@ def _halved(batch: Mapping[str, Any]) -> Any:
 
 def verify_trainer(trainer: Trainer) -> Verification:
     model, device = trainer.model, trainer.args.device
+    if trainer.get_sp_size() > 1:
+        raise RuntimeError("verify() needs whole sequences. Call it in a run without sequence parallelism.")
     is_unplaced = all(parameter.device.type != device.type for parameter in model.parameters())
     if is_unplaced or (sharding_of(model) == ZERO_3 and trainer.model_wrapped is model):
         raise RuntimeError(
@@ -302,7 +300,7 @@ def _step(trainer: Trainer, run: Run, batches: list[Batch]) -> Result:
         setattr(trainer, compat.PREPARE_INPUTS, lambda inputs: inputs)
         trainer.compute_loss_context_manager = trainer.accelerator.autocast  # the model may not be wrapped in it yet
         stack.enter_context(swap(trainer.accelerator, "backward", backward))
-        stack.enter_context(_collecting(subject.model, run.context.sharding, gradients, scale))
+        stack.enter_context(_collecting(subject.model, run.context, gradients, scale))
         run.evidence.update(batches)
         stack.enter_context(_counting(subject.model, positions))
         began = time.perf_counter()
@@ -314,10 +312,10 @@ def _step(trainer: Trainer, run: Run, batches: list[Batch]) -> Result:
 
 
 @contextmanager
-def _collecting(model: nn.Module, sharding: str | None, gradients: dict[str, Tensor], scale: float) -> Iterator[None]:
+def _collecting(model: nn.Module, context: RunContext, gradients: dict[str, Tensor], scale: float) -> Iterator[None]:
     """Fill `gradients` with the ranks' average, off the device, leaving the model's own gradients and hooks alone."""
     named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    if sharding == ZERO_3:
+    if (sharding := context.sharding) == ZERO_3:
         yield
         return
     with ExitStack() as stack:
@@ -331,12 +329,9 @@ def _collecting(model: nn.Module, sharding: str | None, gradients: dict[str, Ten
             named = dict(zip(named, stack.enter_context(detached_twins(model, list(named.values()))), strict=True))
         yield
         for name, parameter in named.items():
-            if isinstance(parameter.grad, ParkedGradient):
-                gradients[name] = parameter.grad.div_(scale)
-                continue
             gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            gradient = (cast("DTensor", gradient).full_tensor() if sharding else gradient).float()
+            if not isinstance(gradient, ParkedGradient):
+                gradient = gathered(gradient).float()
             if world_size() > 1 and not sharding:
-                dist.all_reduce(gradient)
-                gradient /= world_size()
-            gradients[name] = gradient.cpu() / scale
+                average(gradient, context.device)
+            gradients[name] = gradient.div_(scale) if isinstance(gradient, ParkedGradient) else gradient.cpu() / scale

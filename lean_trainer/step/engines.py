@@ -1,0 +1,97 @@
+"""Working with DDP, FSDP, DeepSpeed and tensor parallelism: as they wrap the model, during a step, and in saving."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from transformers import Trainer
+
+from .. import compat
+from ..adapters.prepare import adapters_of
+from ..core import IGNORE, RunContext
+from ..memory.packed import has_packed_weights, pack_4bit_weights, state_without_4bit_weights
+from ..memory.replicas import hidden_from_ddp
+from ..modules.sharding import TENSOR_PARALLELISM, sharding_of
+from ..planning.sequences import Batch
+from ..utils.distributed import gather, own_rank
+from ..utils.patch import swap
+from .run import read_setup
+
+
+@contextmanager
+def ready_for_wrapping(trainer: Trainer) -> Iterator[None]:
+    """Around Trainer's loop, which begins by handing the model to the engine. All ranks call this together."""
+    model, accelerator = trainer.model, trainer.accelerator
+    with ExitStack() as stack:
+        stack.enter_context(hidden_from_ddp(model, read_setup(trainer, model)))
+        if accelerator.is_fsdp2 and compat.fsdp_shards_bytes() and not sharding_of(model):
+            pack_4bit_weights(model, trainer.args.device)
+        if has_packed_weights(model):  # every rank has loaded them, as with any quantised model
+            stack.enter_context(swap(accelerator.state.fsdp_plugin, "cpu_ram_efficient_loading", False))
+        yield
+
+
+def saving_adapters_alone(trainer: Trainer) -> AbstractContextManager[None]:
+    if not (has_packed_weights(trainer.model) and adapters_of(trainer.model)):
+        return nullcontext()
+    return swap(trainer.accelerator, "get_state_dict", state_without_4bit_weights)
+
+
+@contextmanager
+def accumulating(trainer: Trainer, model: Any, context: RunContext, more_follow: bool) -> Iterator[None]:
+    """Around a pack: hold back the ranks' averaging, and DeepSpeed's step, until the last one.
+
+    FSDP then keeps whole gradients on every rank, so it holds back only where it would under Trainer.
+    """
+    accelerator = trainer.accelerator
+    state, is_fsdp = accelerator.gradient_state, hasattr(model, "set_requires_gradient_sync")
+    # DDP cannot hold back the first backward of a static graph. Averaging partial sums gives the same result.
+    always_averages = state.plugin_kwargs.get("sync_each_batch") or getattr(model, "static_graph", False)
+    with ExitStack() as stack:
+        if more_follow:
+            stack.callback(compat.set_sync_gradients, state, state.sync_gradients)
+            compat.set_sync_gradients(state, False)
+        holds_back = more_follow and not always_averages and not trainer.is_deepspeed_enabled
+        if context.sharding == TENSOR_PARALLELISM:
+            stack.enter_context(_summed_once(model))
+            if is_fsdp:  # a whole gradient that it kept would be summed again too
+                model.set_requires_gradient_sync(True)
+        elif holds_back and not is_fsdp:
+            stack.enter_context(accelerator.no_sync(model))
+        elif holds_back and trainer.args.gradient_accumulation_steps > 1:
+            stack.callback(model.set_requires_gradient_sync, True)
+            model.set_requires_gradient_sync(False)
+        yield
+
+
+@contextmanager
+def _summed_once(model: nn.Module) -> Iterator[None]:
+    """After each backward, transformers sums the gradient of a norm of attention heads over the ranks.
+
+    What had accumulated before would count once for each rank, so it is set aside meanwhile.
+    """
+    earlier: dict[nn.Parameter, Tensor] = {}
+    for module in model.modules():
+        for weight in module.parameters(recurse=False):
+            hooks = [*(compat.gradient_hooks(weight) or {}).values(), *compat.backward_post_hooks(module).values()]
+            if weight.grad is not None and any(".tensor_parallel" in getattr(each, "__module__", "") for each in hooks):
+                earlier[weight], weight.grad = weight.grad, None
+    try:
+        yield
+    finally:
+        for weight, gradient in earlier.items():
+            weight.grad = gradient if weight.grad is None else gradient.add_(weight.grad)
+
+
+def weights_of_split_batches(batches: Sequence[Batch], context: RunContext) -> list[float]:
+    """What turns Trainer's mean over the micro-batches into the mean over all targets. All ranks call this together.
+
+    Under sequence parallelism, a micro-batch's loss is the mean over the parts that a group of ranks holds of it.
+    """
+    counts = gather([int((batch["shift_labels"] != IGNORE).sum()) for batch in batches], context.device)
+    by_group = np.reshape(counts, (len(batches), -1, context.ranks_per_sequence)).sum(2)
+    mine = by_group[:, own_rank() // context.ranks_per_sequence]
+    mean = (by_group if context.average_across_ranks else mine).mean()
+    return (mine / (mean or 1)).tolist()
