@@ -1,0 +1,55 @@
+"""Models that transformers' `DistributedConfig` has split as they were loaded, on two ranks or on four."""
+
+import os
+
+import pytest
+from transformers import AutoModelForCausalLM
+from transformers.distributed import DistributedConfig
+
+from ..helpers import collate, distinct, llama, make_rows, reference, shared_rows
+from ..layers.test_experts import moe
+from ..zoo import tiny_model
+from .on_ranks import assert_step_matches, saved, trainer_on
+
+RANKS = int(os.environ.get("WORLD_SIZE", 2))
+SPLITS = {
+    2: {
+        "tensor": (llama, {"tp_size": 2}),
+        "tensor, tied": (lambda: llama(tie_word_embeddings=True), {"tp_size": 2}),
+        "tensor, with norms of heads": (lambda: tiny_model("qwen3", num_hidden_layers=2), {"tp_size": 2}),
+        "experts, one batch": (moe, {"tp_size": 2, "ep_size": 2}),
+        "fsdp": (llama, {"fsdp_size": 2}),
+        "experts, two batches": (moe, {"fsdp_size": 2, "ep_size": 2}),
+    },
+    4: {"tensor and fsdp": (lambda: tiny_model("qwen3", num_hidden_layers=2), {"tp_size": 2, "fsdp_size": 2})},
+}[RANKS]
+
+
+def split_trainer(name, folder, adapt=lambda model: model, **options):
+    build, sizes = SPLITS[name]
+    base, rows = saved(build(), folder / "base"), shared_rows()
+    model = adapt(AutoModelForCausalLM.from_pretrained(base, distributed_config=DistributedConfig(**sizes)))
+    batch = len(rows) // 2 // sizes.get("fsdp_size", 1)
+    trainer = trainer_on("loaded", folder, model, rows, per_device_train_batch_size=batch, **options)
+    return trainer, adapt(AutoModelForCausalLM.from_pretrained(base))
+
+
+@pytest.mark.parametrize("name", SPLITS)
+def test_sequences_are_regrouped_and_shared_and_the_loss_is_fused(name, folder):
+    trainer, untouched = split_trainer(name, folder)
+    assert_step_matches(trainer, untouched)
+    assert all(trainer.plan[each].enabled for each in ("regroup", "share_prefixes", "fused_loss"))
+    if "fsdp_size" not in SPLITS[name][1]:
+        assert trainer.plan.counts.computed_positions == distinct(shared_rows())
+    assert trainer.plan["balance_ranks"].enabled == ("fsdp_size" in SPLITS[name][1])
+    assert trainer.verify().ok
+
+
+@pytest.mark.parametrize("name", [name for name in SPLITS if "tied" not in name])
+def test_several_packs_with_offloaded_checkpoints(name, folder):
+    lean = {"max_tokens_per_forward": 16, "offload": "disk"}
+    trainer, untouched = split_trainer(name, folder, lean=lean, checkpointing={})
+    loss = reference(untouched, collate(make_rows()[:5]))[0]
+    assert trainer.evaluate(make_rows()[:5])["eval_loss"] == pytest.approx(loss, rel=1e-5)
+    counts = assert_step_matches(trainer, untouched).plan.counts
+    assert counts.packs > 1 and counts.offloaded_bytes

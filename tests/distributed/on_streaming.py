@@ -1,0 +1,93 @@
+"""Two ranks under DDP, with weights, gradients and optimizer state off the device."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from transformers import Trainer
+
+from lean_trainer import load_model
+from lean_trainer.memory.footprint import footprint
+from lean_trainer.memory.replicas import ddp_weights
+from lean_trainer.modules.parts import keep_4bit_trainable, streamer_of
+
+from ..helpers import assert_same, make_rows, with_lora
+from ..memory.test_parking import MODELS, kinds_off_the_device, the_budget_is_the_models_alone  # noqa: F401
+from ..memory.test_planner import tensors_only  # noqa: F401
+from .on_ranks import assert_step_matches, joined, saved, trained, trainer_on, update_of, update_of_one_process
+
+ROWS = make_rows([14, 9, 20, 11])
+
+
+def within(share, folder, model, **options):
+    """`share` is the budget, as a multiple of the weights."""
+    budget = int(footprint(model, "sgd").weights * share)
+    return trainer_on("ddp", folder, model, ROWS, lean={"memory_budget": budget}, **options)
+
+
+def on_each_rank(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+@pytest.mark.parametrize("load_in_4bit", [False, True])
+def test_the_ranks_stream_one_copy_of_the_frozen_weights(load_in_4bit, folder, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(folder / "assets"))
+    base = saved(MODELS["dense"](num_hidden_layers=24 if load_in_4bit else 8), folder / "base")
+    model, untouched = (
+        with_lora(load_model(base, load_in_4bit=load_in_4bit), target_modules=["q_proj"]) for _ in range(2)
+    )
+    keep_4bit_trainable(untouched)
+    trainer = assert_step_matches(within(0.9, folder, model), untouched)
+    homes = streamer_of(model).homes
+    assert trainer.plan.counts.streamed_bytes and not any(home.pages.is_changed() for home in homes)
+    mine, others = on_each_rank([home.pages.mapping.path for home in homes])
+    assert mine == others
+
+
+@pytest.mark.parametrize(("share", "kinds"), [(4.0, 1), (1.8, 2), (0.8, 3)])
+def test_a_full_fine_tune_takes_the_step_of_one_process(share, kinds, folder):
+    joined()
+    model, untouched = MODELS["dense"](), MODELS["dense"]()
+    start = trained(untouched)
+    with torch.no_grad():
+        model.model.layers[1].mlp.up_proj.weight.add_(dist.get_rank())  # the first rank's weights count
+    trainer = within(share, folder, model)
+    trainer.train()
+    assert_same(
+        {name: each - start[name] for name, each in trained(model).items()},
+        update_of_one_process(untouched, ROWS),
+        1e-4,
+    )
+    assert len(kinds_off_the_device(trainer)) == kinds
+    in_buckets = sum(each.nbytes for each in ddp_weights(trainer.model_wrapped)[0])
+    assert kinds == 1 or in_buckets < 0.01 * footprint(model, "sgd").weights
+    assert trainer.verify().ok
+
+
+def test_ranks_with_different_budgets_clip_and_resume_as_trainer_does(folder):
+    joined()
+    options = {"max_steps": 2, "learning_rate": 0.1, "max_grad_norm": 0.5, "save_strategy": "steps", "save_steps": 1}
+    share = (0.8, 9.0)[dist.get_rank()]
+    expected = update_of(trainer_on("ddp", folder / "stock", MODELS["experts"](), ROWS, Trainer, **options))
+    assert_same(update_of(within(share, folder, MODELS["experts"](), **options)), expected, 1e-3)
+    resumed = within(share, folder, MODELS["experts"](), **options)
+    assert_same(update_of(resumed, str(folder / "run" / "checkpoint-1")), expected, 1e-3)
+
+
+def test_gradients_that_leave_after_ddp_has_taken_them(folder):
+    joined()
+    trainer = within(3.2, folder, MODELS["dense"]())
+    trainer.train_dataset = make_rows([14, 90, 20, 11])  # whose activations need the gradients' room
+    assert not trainer._lean_parking.holds_gradients
+    assert_step_matches(trainer, MODELS["dense"]())
+    assert "gradients" in kinds_off_the_device(trainer)
+
+
+def test_frozen_weights_that_differ_are_refused(folder):
+    joined()
+    model = with_lora(MODELS["dense"](), r=2)
+    with torch.no_grad():
+        model.get_input_embeddings().weight[-1] += dist.get_rank()
+    with pytest.raises(ValueError, match=r"embed_tokens\.weight differs between the ranks"):
+        within(0.9, folder, model).train()
