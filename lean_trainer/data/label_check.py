@@ -19,7 +19,7 @@ from ..core import IGNORE
 from ..modules.parts import is_causal_lm
 from ..ops.tensors import borrowed_randomness
 from ..saving import Decision
-from ..utils.distributed import gather, is_first_rank
+from ..utils.distributed import gather, is_first_rank, raise_together
 from .collators import OverwriteCheck, Repairing, collators_in, flatten, tokenizer_of
 from .peek import Tap, is_indexed, is_stream, sample_batches
 from .preview import Tally
@@ -175,15 +175,22 @@ class LabelCheckCallback(TrainerCallback):
     def _judge(self, device: torch.device) -> None:
         """Called on all ranks together, so that all stop or none does."""
         findings = list(self._traps.findings())
-        has_fault = any(finding.is_fault for finding in findings)
-        rows, empty, faults = map(sum, gather([self._tally.rows, self._tally.empty, has_fault], device))
+        rows, empty = map(sum, gather([self._tally.rows, self._tally.empty], device))
+        kinds: list[type[ValueError]] = [ValueError] * len(findings)
         if empty >= _MOSTLY * rows > 0:
             counted = (self._tally.empty, self._tally.rows) if self._is_mostly_empty() else (int(empty), int(rows))
-            self._report(self._masked_rows(*counted), NoSupervisedTokensError)
-        if faults and not has_fault:
-            findings.append(Finding("rank", "The label check has found a fault on another rank; see its message."))
-        for finding in findings:
-            self._report(finding, ValueError)
+            findings, kinds = [self._masked_rows(*counted), *findings], [NoSupervisedTokensError, *kinds]
+        error = None
+        try:
+            for finding, kind in zip(findings, kinds, strict=True):
+                self._report(finding, kind)
+        except ValueError as refusal:
+            error = refusal
+        try:
+            raise_together(error, device)
+        except ValueError:
+            self._let_go()
+            raise
 
     def _warn_of_the_stream(self) -> None:
         """Stopping would now lose work."""

@@ -7,7 +7,7 @@ from ..adapters.prepare import widen_for_the_scaler
 from ..config import format_bytes
 from ..core import RunContext
 from ..modules.forwards import is_offloaded
-from ..modules.parts import streamer_of
+from ..modules.parts import is_4bit, streamer_of
 from ..utils import system
 from ..utils.distributed import world_size
 from ..utils.system import MappedFiles
@@ -34,6 +34,8 @@ def place(model: nn.Module, context: RunContext) -> None:
     if context.autocast == torch.float16 and 2 * footprint(model, context.optimizer).total > budget:
         widen_for_the_scaler(model)  # now, as what leaves the device depends on it
     if _make_fit(tiers):
+        if world_size() > 1 and streamer_of(model) is None and any(map(is_4bit, model.modules())):
+            model.to(context.device)  # `load_model` has left it on the host, and Trainer moves no 4-bit model
         return
     if context.weights_stay:
         raise ValueError(

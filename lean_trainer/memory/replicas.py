@@ -19,7 +19,7 @@ from .. import compat
 from ..core import RunContext
 from ..modules.parts import streamer_of
 from ..ops.tensors import wide_dtype
-from ..utils.distributed import gather, is_first_rank, world_size
+from ..utils.distributed import gather, is_first_rank, raise_together, world_size
 from ..utils.patch import swap
 from .gradients import ParkedGradient
 from .handover import parts_of
@@ -71,10 +71,11 @@ def _require_equal(model: nn.Module, frozen: Sequence[Tensor], device: torch.dev
         sums.append(checksum)
     different = {id(weight) for weight, own in zip(frozen, gather(sums, device), strict=True) if len(set(own)) > 1}
     if name := next((name for name, each in model.named_parameters() if id(each) in different), None):
-        raise ValueError(
+        error = ValueError(
             f"The frozen weight {name} differs between the ranks, and streamed weights are not copied from one to "
             "another. Load the same checkpoint on all, and call set_seed before you build or resize the model."
         )
+        raise_together(error, device)
 
 
 def _take_first_ranks(weight: Tensor, device: torch.device) -> None:

@@ -59,7 +59,7 @@ from ..saving import Counts, Decision, Idle, Record, Saving, Switch, first_reaso
 from ..sequence.attention import LayoutAttention, describe_attention
 from ..sequence.layout import lay_out, most_sharing, upload_with
 from ..sequence.trunk import Tree
-from ..utils.distributed import gather
+from ..utils.distributed import gather, raise_together
 
 NEFTUNE = "NEFTune's noise depends on the batch's width; unset neftune_noise_alpha to turn this on"
 
@@ -114,7 +114,7 @@ class Batcher:
             [error is not None, mine, len(packs), sum(map(real_tokens, hosts)), gap], self.context.device
         )
         if any(errors):
-            raise error or ValueError(f"Rank {errors.index(1)} has a label outside the vocabulary; see its error.")
+            raise_together(error, self.context.device)
         is_whole = bool(self.keep_whole or record.fallbacks)
         packs += [self._stand_in(batches[0], hosts[0], is_whole) for _ in range(max(1, int(max(counts))) - len(packs))]
         divisor = sum(targets) / len(targets) if self.context.average_across_ranks else mine

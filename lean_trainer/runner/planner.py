@@ -26,7 +26,7 @@ from ..saving import Counts, Decision, Idle
 from ..sequence.attention import running
 from ..sequence.prefill import CACHE_NAMES
 from ..utils import system
-from ..utils.distributed import gather
+from ..utils.distributed import gather, raise_together
 
 AnyPack = TypeVar("AnyPack", bound=Pack)
 
@@ -308,8 +308,8 @@ class Planner:
             return
         problem = next(filter(None, map(self.budget.shortfall, shapes)), None)
         problem = problem and problem + self.tiers.note_on_optimizer()
-        if together and not self.steps and any(gather([problem is not None], self.context.device)[0]):
-            raise ValueError(problem or "memory_budget cannot be met on another rank; see its error.")
+        if together and not self.steps:
+            raise_together(ValueError(problem) if problem else None, self.context.device)
         if problem:
             self.notices.warn("memory_budget", f"{problem} The run goes on, over its budget.")
 
@@ -321,8 +321,7 @@ class Planner:
                 self._stream_for([shape])
                 if not budget.fits(shape, budget.leanest(shape), _SURELY_TOO_MUCH * budget.room) and budget.room > 0:
                     problem = f"{budget.shortfall(shape, is_given=False)}{self.tiers.note_on_optimizer()}"
-        if any(gather([problem is not None], self.context.device)[0]):
-            raise ValueError(problem or "A sequence does not fit the device of another rank; see its error.")
+        raise_together(ValueError(problem) if problem else None, self.context.device)
 
     def tighten(self, error: BaseException) -> None:
         """After running out of memory, plan for less; or raise, if nothing is left to save."""

@@ -23,7 +23,7 @@ from ..modules.parts import text_config
 from ..planning.sequences import Batch, batch_shape, real_tokens, to_host
 from ..probes.cost import run_footprint
 from ..utils import system
-from ..utils.distributed import gather
+from ..utils.distributed import gather, raise_together
 from ..utils.patch import swap
 from .contract import lazy_smoothing
 from .retry import History, Retry
@@ -63,13 +63,14 @@ def require_room_for_metrics(run: Run, trainer: Trainer) -> None:
         copies = 2 if args.eval_do_concat_batches and rows > batch else 1
         width = max(lengths) if copies == 2 else sum(lengths) // len(lengths)
         most = max(most, copies * rows * width * run.known.capabilities.vocab * itemsize)
-    room = _room_beside_the_model(run)
-    if any(gather([most > room > 0], device)[0]):
-        raise ValueError(
+    room, error = _room_beside_the_model(run), None
+    if most > room > 0:
+        error = ValueError(
             f"For compute_metrics, Trainer would gather {format_bytes(most)} of logits, and only "
             f"{format_bytes(max(room, 0))} are free. "
             "Pass preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1)."
         )
+    raise_together(error, device)
 
 
 class Evaluation:

@@ -2,11 +2,14 @@
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+_FIRST = "lean_trainer_first_error"
 
 
 def world_size() -> int:
@@ -51,3 +54,27 @@ def gather_arrays(array: np.ndarray, device: torch.device) -> list[np.ndarray]:
 
 def all_agree(verdict: bool, device: torch.device) -> bool:
     return all(gather([verdict], device)[0])
+
+
+def raise_together(error: Exception | None, device: torch.device) -> None:
+    """If any rank has an error, the first of them raises it, and the others one of its kind that points to it.
+
+    All ranks must call this together.
+    """
+    failed = gather([error is not None], device)[0]
+    if not any(failed):
+        return
+    first, shared = failed.index(1), [error]
+    if world_size() > 1:
+        dist.broadcast_object_list(shared, first, device=device)
+    cause: Any = shared[0]
+    if own_rank() == first:
+        raise error or cause
+    echo = type(cause)(f"Rank {first} has stopped the run; see its error.")
+    vars(echo)[_FIRST] = cause
+    raise echo
+
+
+def first_error(error: Exception) -> Exception:
+    """The other rank's error that this one points to, or else itself."""
+    return vars(error).get(_FIRST, error)

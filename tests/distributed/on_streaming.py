@@ -84,10 +84,17 @@ def test_gradients_that_leave_after_ddp_has_taken_them(folder):
     assert "gradients" in kinds_off_the_device(trainer)
 
 
+def test_one_ranks_refusal_is_raised_once_and_stops_all(folder):
+    joined()
+    share = (9.0, 0.01)[dist.get_rank()]
+    with pytest.raises(ValueError, match=("Rank 1 has stopped the run", "memory_budget is")[dist.get_rank()]):
+        within(share, folder, with_lora(MODELS["dense"](), r=2)).train()
+
+
 def test_frozen_weights_that_differ_are_refused(folder):
     joined()
     model = with_lora(MODELS["dense"](), r=2)
     with torch.no_grad():
         model.get_input_embeddings().weight[-1] += dist.get_rank()
-    with pytest.raises(ValueError, match=r"embed_tokens\.weight differs between the ranks"):
+    with pytest.raises(ValueError, match=(r"embed_tokens\.weight differs between", "Rank 0")[dist.get_rank()]):
         within(0.9, folder, model).train()

@@ -250,7 +250,7 @@ def main(mode, folder):
         with pytest.raises(NoSupervisedTokensError):  # only rank 0 reads a stream
             fresh(mode, folder, llama, stream, per_device_train_batch_size=1).train()
         bad = [*ROWS[:2], {"input_ids": [9, 9], "labels": [9, 999]}, *ROWS[3:]]
-        with pytest.raises(ValueError, match="outside the vocabulary"):
+        with pytest.raises(ValueError, match=("Rank 1 has stopped", "outside the vocabulary")[dist.get_rank()]):
             fresh(mode, folder, llama, bad).train()
     with pytest.raises(NoSupervisedTokensError):
         fresh(mode, folder, llama, masked(ROWS, range(24))).train()
