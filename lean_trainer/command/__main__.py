@@ -1,14 +1,17 @@
 """The entry point, which turns every way of ending into a short message and an exit status."""
 
+import os
 import sys
 import warnings
 from collections.abc import Sequence
 
 from ..data.preview import printable
+from ..utils.distributed import first_error
 from ..utils.patch import swap
 from ..utils.system import is_out_of_memory
 from .callbacks import Interrupted, handling
 from .options import parse
+from .processes import Failure, launch, processes_to_start
 from .run import Run
 
 _LONGEST_MESSAGE = 3000  # characters
@@ -16,16 +19,29 @@ _LONGEST_MESSAGE = 3000  # characters
 
 def main(argv: Sequence[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
+    failure = Failure()
+    failure.watch()
     try:
         with handling(_stop), swap(warnings, "formatwarning", lambda message, *_: f"Warning: {message}\n"):
-            Run(parse(argv)).run()
+            _run(argv)
     except Interrupted as stop:
-        print(f"\n{stop.message}", file=sys.stderr)
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            print(f"\n{stop.message}", file=sys.stderr)
         raise SystemExit(128 + stop.number) from None
     except Exception as error:  # whichever library meets a mistake first, it raises in its own way
+        if not failure.claim():
+            raise SystemExit(1) from None
         if "--traceback" in argv:
             raise
-        raise SystemExit(f"lean-train: {_described(error)}") from None
+        raise SystemExit(f"lean-train: {_described(first_error(error))}") from None
+
+
+def _run(argv: Sequence[str]) -> None:
+    settings = parse(argv)
+    if (count := processes_to_start(settings)) == 1:
+        Run(settings).run()
+    elif status := launch(argv, count):
+        raise SystemExit(status)
 
 
 def _stop(number: int, frame: object) -> None:

@@ -10,7 +10,7 @@ from datetime import timedelta
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ..utils.distributed import gather, world_size
+from ..utils.distributed import gather, is_first_rank, world_size
 
 _LONGEST_UNSAVED = 1800  # seconds
 _TIMED_STEPS = 3
@@ -46,7 +46,8 @@ class SavingOnSignal(TrainerCallback):
         if self.number == number == signal.SIGINT and world_size() == 1:
             raise Interrupted(number, "Stopped at once. The same command goes on from the last checkpoint.")
         self.number = number
-        os.write(2, b"\nSaving a checkpoint after this step. Press Ctrl-C again to stop without one.\n")
+        if is_first_rank():
+            os.write(2, b"\nSaving a checkpoint after this step. Press Ctrl-C again to stop without one.\n")
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         is_due = args.save_strategy != "no" and time.monotonic() - self.saved_at > _LONGEST_UNSAVED

@@ -16,6 +16,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 from transformers.trainer_utils import get_last_checkpoint
 
+from ..utils.distributed import world_size
 from .options import Settings
 
 _RECORD = "_run.json"
@@ -74,6 +75,7 @@ class Folder:
     def identity(self, tokens: str) -> dict[str, Any]:
         """All that decides the weights. `tokens` is a digest of the data."""
         given = asdict(self.settings.options) | self.settings.training | self.settings.precision()
+        given["processes"] = world_size()
         given |= {"the data": tokens, "embedding_learning_rate": self.settings.lean.embedding_learning_rate}
         return json.loads(json.dumps({name: given[name] for name in given if not _FREE.fullmatch(name)}, default=str))
 

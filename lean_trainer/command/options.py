@@ -14,6 +14,7 @@ from transformers import HfArgumentParser, TrainingArguments
 
 from .. import compat
 from ..config import LeanConfig
+from ..utils.distributed import world_size
 
 _DESCRIPTION = (
     "Fine-tune a model with LoRA, evaluate it on held-out rows, and export it. With no --dataset it teaches a small "
@@ -50,7 +51,8 @@ class Options:
     checkpointing: bool = _flag(False, "Checkpoint the layers, whether or not memory is short.")
     verify: bool = _flag(False, "First compare every gradient with Trainer's, and stop if they differ.")
     steps: int | None = _flag(None, "Optimizer steps; by default those of 3 epochs, or of 1 from 10,000 rows on.")
-    batch_size: int | None = _flag(None, "Sequences in a step; by default 16, or 8 below 400 rows.")
+    batch_size: int | None = _flag(None, "Sequences for each process; by default a step has 16, or 8 below 400 rows.")
+    processes: int | None = _flag(None, "How many train together; by default one for each GPU.")
     rank: int = _flag(16, "The adapters' rank.")
     max_length: int | None = _flag(None, "Where a conversation is cut; by default the model's own limit.")
     beta: float = _flag(0.1, "How close DPO keeps the model to its base.")
@@ -58,7 +60,7 @@ class Options:
     traceback: bool = _flag(False, "Show where an error happened.")
 
     def __post_init__(self) -> None:
-        for name in ("steps", "batch_size", "rank", "beta"):
+        for name in ("steps", "batch_size", "processes", "rank", "beta"):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise ValueError(f"--{name} is {value}; use a positive number.")
         if self.eval_fraction is not None and not 0 <= self.eval_fraction < 1:
@@ -120,7 +122,8 @@ class Settings:
         own = {
             "num_train_epochs": 3 if rows < _MANY_ROWS and options.dataset else 1,
             "max_steps": options.steps or -1,
-            "per_device_train_batch_size": options.batch_size or (8 if rows < _FEW_ROWS else 16),
+            "per_device_train_batch_size": options.batch_size
+            or math.ceil((8 if rows < _FEW_ROWS else 16) / world_size()),
             "learning_rate": float(f"{4e-4 * math.sqrt(4096 / max(width, 576)) / (10 if has_pairs else 1):.0e}"),
             "warmup_steps": 0.05,
             "logging_steps": 0.02,
