@@ -9,7 +9,7 @@ from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -34,85 +34,21 @@ from .loss.chunked import default_chunk_tokens
 from .memory.activations import room_for_offload
 from .memory.footprint import DEVICE_RESERVE, Footprint, footprint, head_cost
 from .memory.layer_scope import Layers
-from .memory.movers import Copier, Mapper, slice_bytes
-from .memory.parking import Movable, is_movable, stepping_bytes
-from .memory.tiers import trains_little
+from .memory.parking import stepping_bytes
 from .memory.tiling import Tiler
 from .memory.traffic import Stored, Traffic
-from .modules.parts import find_backbone, find_head, input_embeddings, lora_layers, text_config, without_peft
+from .modules.parts import find_backbone, find_head, lora_layers, text_config, without_peft
 from .modules.trial import find_repeats
 from .plan import html_table
 from .planning.cost import Cost, on_layout, price_experts, price_weight_copies, stacks_of
+from .planning.leaving import Leaving, Streaming, leaving_of
 from .planning.packs import Rules, Span, plan_packs
-from .planning.policy import HEADROOM, Choices, Sizing, pack_tokens, tile_tokens
+from .planning.policy import Choices, Sizing, pack_tokens, tile_tokens
 from .probes.cost import measure, trial_length
 from .utils.nf4 import BYTES_PER_WEIGHT
 
 _LONGEST = 1 << 24
 Size = int | str
-
-
-@dataclass(frozen=True, repr=False)
-class Streaming:
-    """The bytes that wait in `host` memory and on `disk`.
-
-    A step of one pack has `moved` bytes to and from the device and `written` some to disk, which takes `seconds`.
-    The computation of `tokens` takes as long.
-    """
-
-    host: int
-    disk: int
-    seconds: float
-    moved: int = 0
-    written: int = 0
-    tokens: int = 0
-    _text: str = field(default="Nothing has to leave the device.", compare=False)
-
-    @staticmethod
-    def of(traffic: Traffic, parameters: int, device: torch.device) -> "Streaming":
-        kinds = traffic.frozen, traffic.trained, traffic.gradients, traffic.state
-        host, disk = map(sum, zip(*kinds, strict=True))
-        if not host + disk:
-            return Streaming(0, 0, 0.0)
-        tokens = traffic.tokens_to_hide(parameters, device)
-        text = f"Off the device are {traffic.places()}. With one pack, {traffic.cost()}."
-        text += f" Give a step about {tokens:,} tokens or more, or the moves will dominate."
-        return Streaming(host, disk, traffic.seconds, traffic.moved, traffic.written, tokens, text)
-
-    def __repr__(self) -> str:
-        return self._text
-
-
-class Leaving(NamedTuple):
-    """The bytes that may leave the device. Those of the weights are less the ones that have to be on it at once."""
-
-    frozen: int = 0
-    trained: int = 0
-    movable: Movable = Movable(0, 0, 0)
-    stepping: int = 0  # once the optimizer has left
-
-
-def _leaving(model: nn.Module, optim: str, device: torch.device, quantised: bool, allowed: set[str]) -> Leaving:
-    def size(weight: Tensor) -> float:
-        return weight.numel() * (BYTES_PER_WEIGHT if quantised else weight.itemsize)
-
-    layers = Layers(model).all if "checkpointing" in allowed else []
-    matrices = [[each for each in layer.parameters() if each.ndim > 1] for layer in layers]
-    ends: set[Any] = {each.weight for each in (input_embeddings(model), find_head(model)) if each is not None}
-    in_flight = (Mapper if device.type == "cpu" else Copier).layers_in_flight
-    leaving = Leaving()
-    frozen = [sum(size(each) for each in own if not each.requires_grad) for own in matrices]
-    if "stream_weights" in allowed and any(frozen):
-        held = in_flight * max(frozen) + 2 * slice_bytes(device)
-        leaving = Leaving(max(0, int(sum(frozen) + sum(each.nbytes for each in ends) - held)))
-    if "offload_optimizer" not in allowed:
-        return leaving
-    trained = [sum(each.nbytes for each in filter(is_movable, own)) for own in matrices]
-    return leaving._replace(
-        trained=max(0, sum(trained) - in_flight * max(trained, default=0)),
-        movable=Movable.of(model, optim, device),
-        stepping=stepping_bytes(model, optim, device, is_parked=True),
-    )
 
 
 @dataclass(frozen=True)
@@ -208,29 +144,7 @@ class _Side:
         return Usage(fixed.weights, fixed.gradients, fixed.optimizer, int(activations), int(loss), int(host))
 
     def moved(self, usage: Usage, device: int, elsewhere: float) -> tuple[Counter[str], float]:
-        """The bytes of each kind that leave as `Tiers` would move them, and those that the device then still lacks.
-
-        What has no room `elsewhere` stays on the device.
-        """
-        leaving, moved = self.leaving, Counter[str]()
-        step = usage.activations + usage.loss + max(0, usage.host - elsewhere)
-        missing, room = self.fixed.total + step * HEADROOM - device, max(0, elsewhere - usage.host)
-        order = ["state", "gradients", "frozen"]
-        for kind in [*(order[-1:] + order[:-1] if trains_little(self.fixed) else order), "trained"]:
-            if missing <= 0 or (kind == "trained" and not moved["gradients"]):
-                break
-            if kind == "state":
-                size = relief = leaving.movable.state
-            elif kind == "gradients":
-                size, relief = leaving.movable.sums, leaving.movable.gradients
-            else:  # the layers leave one by one
-                size = relief = int(min(getattr(leaving, kind), math.ceil(missing), room))
-            if not relief or size > room or (kind == "gradients" and moved["state"] < leaving.movable.state):
-                continue
-            if kind in ("state", "gradients") and leaving.stepping > step:
-                missing, step = missing + (leaving.stepping - step) * HEADROOM, leaving.stepping
-            moved[kind], missing, room = size, missing - relief, room - size
-        return moved, missing
+        return self.leaving.moved(self.fixed, usage.activations + usage.loss, usage.host, device, elsewhere)
 
     def fits(self, usage: Usage, device: int, elsewhere: int) -> bool:
         return self.moved(usage, device, elsewhere)[1] <= 0
@@ -289,7 +203,7 @@ def estimate_memory(
     lacks_flash = target.type == "cuda" and (compute_capability[0] < 8 or dtype.itemsize > 2)
     allowed = {"checkpointing": checkpointing and count, "stream_weights": stream_weights}
     allowed["offload_optimizer"] = offload_optimizer
-    leaving = _leaving(model, optim, target, method == "qlora", {name for name in allowed if allowed[name]})
+    leaving = leaving_of(model, optim, target, method == "qlora", {name for name in allowed if allowed[name]})
     stepping = stepping_bytes(model, optim, target, is_parked=False)
     stock, lean = _costs(model, layers, lacks_flash and batch_size == 1)
     if not getattr(text_config(model), "attention_chunk_size", None):
