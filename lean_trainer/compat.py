@@ -423,6 +423,7 @@ def loaded_kernel(repository: object) -> type[nn.Module] | None:
 # accelerate
 
 DEVICE_HOOK, HOOKED_FORWARD = "_hf_hook", "_old_forward"
+IS_PREPARED = "_is_accelerate_prepared"
 
 
 # TRL, PEFT, bitsandbytes and datasets

@@ -36,7 +36,7 @@ from .runner.runner import added_names
 from .saving import Counts, Decision, Idle, Record
 from .step import cards, optimizer
 from .step.contract import contract_of
-from .step.engines import ready_for_wrapping, saving_adapters_alone
+from .step.engines import ready_for_sharding, ready_for_training, saving_adapters_alone
 from .step.evaluation import Evaluation
 from .step.piecewise import ROW as HALF_PRECISION
 from .step.piecewise import Piecewise
@@ -151,7 +151,7 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
             stack.enter_context(staying_in_place(self.model))
             stack.enter_context(swap(self, "_lean_is_looping", True))
             if not self._lean_lost:
-                stack.enter_context(ready_for_wrapping(self))
+                stack.enter_context(ready_for_training(self))
             return super()._inner_training_loop(*args, **kwargs)
 
     def verify(self) -> Verification:
@@ -237,6 +237,8 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         evaluation = Evaluation(self, self.preprocess_logits_for_metrics if is_ours else None)
         with self._lean_meter.paused(), swap(self, "_lean_evaluation", evaluation), ExitStack() as stack:
             stack.enter_context(staying_in_place(self.model))
+            if not self._lean_lost:
+                stack.enter_context(ready_for_sharding(self))
             if is_ours:
                 stack.enter_context(swap(self, "preprocess_logits_for_metrics", None))  # the evaluation calls it
             output = super().evaluation_loop(dataloader, description, *args, **kwargs)

@@ -32,6 +32,7 @@ HOMES = {
     "transformers.trainer": "_loss_shifts_labels _get_num_items_in_batch _inner_training_loop "
     "_load_optimizer_and_scheduler _load_from_checkpoint _load_best_model _save_optimizer_and_scheduler "
     "_n_gpu _train_batch_size",
+    "accelerate.accelerator": "_is_accelerate_prepared",
     "accelerate.hooks": "_hf_hook _old_forward",
     "trl.trainer.sft_trainer": "_metrics _total_train_tokens _prepare_dataset",
     "trl.trainer.grpo_trainer": "_current_train_step_time _step _entropy_window_stats _last_world_entropy "

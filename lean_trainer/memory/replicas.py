@@ -8,6 +8,7 @@ weights are made equal here, and their gradients are averaged one at a time when
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 import torch
@@ -87,9 +88,11 @@ def _take_first_ranks(weight: Tensor, device: torch.device) -> None:
         piece.drop()
 
 
-def ddp_weights(wrapped: object) -> tuple[list[Tensor], list[Tensor]]:
+def ddp_weights(model: object) -> tuple[list[Tensor], list[Tensor]]:
     """The trained weights whose gradients DDP keeps in its buckets, and those that are hidden from it."""
-    if not isinstance(wrapped, DistributedDataParallel):
+    outermost = islice(model.modules(), 2) if isinstance(model, nn.Module) else ()  # torch.compile may wrap it
+    wrapped = next((each for each in outermost if isinstance(each, DistributedDataParallel)), None)
+    if wrapped is None:
         return [], []
     trained = {name: each for name, each in wrapped.module.named_parameters() if each.requires_grad}
     hidden = sorted(name for name in wrapped.parameters_to_ignore if isinstance(name, _Hidden))

@@ -15,22 +15,32 @@ from ..memory.packed import has_packed_weights, pack_4bit_weights, state_without
 from ..memory.replicas import hidden_from_ddp
 from ..modules.sharding import TENSOR_PARALLELISM, sharding_of
 from ..planning.sequences import Batch
-from ..utils.distributed import gather, own_rank
+from ..utils.distributed import gather, own_rank, world_size
 from ..utils.patch import swap
 from .run import read_setup
 
 
 @contextmanager
-def ready_for_wrapping(trainer: Trainer) -> Iterator[None]:
+def ready_for_training(trainer: Trainer) -> Iterator[None]:
     """Around Trainer's loop, which begins by handing the model to the engine. All ranks call this together."""
-    model, accelerator = trainer.model, trainer.accelerator
-    with ExitStack() as stack:
-        stack.enter_context(hidden_from_ddp(model, read_setup(trainer, model)))
-        if accelerator.is_fsdp2 and compat.fsdp_shards_bytes() and not sharding_of(model):
-            pack_4bit_weights(model, trainer.args.device)
-        if has_packed_weights(model):  # every rank has loaded them, as with any quantised model
-            stack.enter_context(swap(accelerator.state.fsdp_plugin, "cpu_ram_efficient_loading", False))
+    model = trainer.model
+    context = read_setup(trainer, model)
+    if world_size() > 1 and trainer.model_wrapped is model and not (context.engine or context.sharding):
+        # After an evaluation, accelerate takes the model for wrapped, and each rank would train by itself.
+        vars(model)[compat.IS_PREPARED] = False
+    with hidden_from_ddp(model, context), ready_for_sharding(trainer):
         yield
+
+
+def ready_for_sharding(trainer: Trainer) -> AbstractContextManager[None]:
+    """Around training or an evaluation, of which the first has FSDP shard the model."""
+    model, accelerator = trainer.model, trainer.accelerator
+    if not accelerator.is_fsdp2 or sharding_of(model) or not compat.fsdp_shards_bytes():
+        return nullcontext()
+    pack_4bit_weights(model, trainer.args.device)
+    if not has_packed_weights(model):
+        return nullcontext()
+    return swap(accelerator.state.fsdp_plugin, "cpu_ram_efficient_loading", False)  # every rank has loaded them
 
 
 def saving_adapters_alone(trainer: Trainer) -> AbstractContextManager[None]:

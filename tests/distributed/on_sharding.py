@@ -13,7 +13,7 @@ from lean_trainer.memory.footprint import local_bytes
 from lean_trainer.memory.layer_scope import Layers
 from lean_trainer.modules.parts import keep_4bit_trainable
 
-from ..helpers import assert_same, llama, make_rows, shared_rows, with_lora
+from ..helpers import assert_same, collate, llama, make_rows, shared_rows, with_lora
 from ..layers.test_experts import all_fused, moe
 from .on_ranks import SecondStep, assert_step_matches, joined, saved, trainer_on, update_of
 
@@ -61,6 +61,31 @@ def test_fsdp_saves_what_ddp_does_and_sends_no_more_than_under_trainer(folder):
     print(f"saved {ours.saved / ddp.saved:.1%} of DDP's, and sent {ours.sent / stock.sent:.1%} of Trainer's")
     assert 0 < ours.saved <= 1.05 * ddp.saved < 0.7 * stock.saved
     assert 0 < ours.sent <= stock.sent
+
+
+@pytest.mark.parametrize("mode", ["ddp", "fsdp"])
+def test_training_after_an_evaluation(mode, folder):
+    model, untouched = quantised(*QLORA["load_model"], folder)
+    whole, trainer = layer_bytes(model), trainer_on(mode, folder, model, make_rows())
+    assert trainer.evaluate(make_rows())["eval_loss"] == pytest.approx(untouched(**collate(make_rows())).loss.item())
+    assert_step_matches(trainer, untouched)
+    assert mode == "ddp" or layer_bytes(model) <= 0.55 * whole
+
+
+def test_zero3_releases_a_fused_layers_weights(folder):
+    joined()
+    model, untouched, sizes = MODELS["lora"](), MODELS["lora"](), []
+    trainer = trainer_on("zero3", folder, model, make_rows(), lean={"audit": False})
+    first = model.get_decoder().layers[0]
+
+    def note(*_):
+        sizes.append(sum(weight.numel() for weight in first.parameters()))
+
+    trainer.args.hf_deepspeed_config.config["zero_optimization"]["stage3_max_reuse_distance"] = 0
+    trainer.accelerator.backward = lambda loss, backward=trainer.accelerator.backward, **options: (
+        note() or backward(loss, **options)
+    )
+    assert assert_step_matches(trainer, untouched).plan.counts.mlps and sizes == [0]
 
 
 def test_fsdps_own_checkpointing(folder):
