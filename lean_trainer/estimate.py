@@ -32,9 +32,9 @@ from .layers.gated_mlp import find_mlps, fused_mlps
 from .layers.lora import fused_lora, is_dense
 from .loss.chunked import default_chunk_tokens
 from .memory.activations import room_for_offload
-from .memory.footprint import DEVICE_RESERVE, Footprint, footprint, head_cost
+from .memory.footprint import DEVICE_RESERVE, Footprint, footprint, gathered_bytes, head_cost, whole_bytes
 from .memory.layer_scope import Layers
-from .memory.parking import stepping_bytes
+from .memory.parking import is_movable, stepping_bytes
 from .memory.tiling import Tiler
 from .memory.traffic import Stored, Traffic
 from .modules.parts import find_backbone, find_head, lora_layers, text_config, without_peft
@@ -87,11 +87,13 @@ class MemoryEstimate:
 
     def streaming(self, memory: Size, *, host: Size | None = None, disk: Size | None = None) -> Streaming:
         """What would have to leave a device of this size, and what that would cost a step."""
-        side, room = self._sides[0], max(0, _room(host, disk)[0] - self.lean.host)
+        side = self._sides[0]
+        room = max(0, _room(host, disk)[0] - self.lean.host * side.leaving.ranks)
         moved, stored = side.moved(self.lean, parse_bytes(memory), math.inf)[0], {}
         for kind in ("frozen", "trained", "gradients", "state"):  # what is touched most gets the host's memory
-            stored[kind] = Stored(min(moved[kind], room), max(0, moved[kind] - room))
-            room -= stored[kind].host
+            in_memory = min(moved[kind], room // side.leaving.copies(kind))
+            stored[kind] = Stored(in_memory, moved[kind] - in_memory)
+            room -= in_memory * side.leaving.copies(kind)
         return Streaming.of(Traffic(**stored, packs=1, on_a_cpu=side.on_a_cpu), side.parameters, side.device)
 
     def longest_row(
@@ -170,6 +172,8 @@ def estimate_memory(
     compute_capability: tuple[int, int] | None = None,
     stream_weights: bool = True,
     offload_optimizer: bool = True,
+    devices: int = 1,
+    sharding: str | None = None,
 ) -> MemoryEstimate:
     """Estimate a training step's peak memory under `LeanTrainer` and under `Trainer`, from a config alone.
 
@@ -186,10 +190,19 @@ def estimate_memory(
         compute_capability: of the card, such as (7, 5) for a T4. By default that of this machine's card, or (8, 0).
         stream_weights: whether `fits` and `longest_row` may count on streaming frozen weights. It needs checkpointing.
         offload_optimizer: whether they may count on moving the optimizer's state, gradients and trained weights.
+        devices: the number of cards in the machine, each with a process. The figures are those of one.
+        sharding: None for DDP, or "fsdp" for FSDP2 without gradient accumulation.
     """
     compat.require(compat.ESTIMATING)
     check_choice("method", method, ("full", "lora", "qlora"))
-    for name, value in {"seq_len": seq_len, "batch_size": batch_size, "lora_rank": lora_rank}.items():
+    if sharding not in (None, "fsdp"):
+        raise ValueError(f'sharding is {sharding!r}; use None for DDP, or "fsdp".')
+    for name, value in {
+        "seq_len": seq_len,
+        "batch_size": batch_size,
+        "lora_rank": lora_rank,
+        "devices": devices,
+    }.items():
         if type(value) is not int or value < 1:
             raise ValueError(f"{name} is {value!r}; use a positive integer.")
     target = torch.device(device)
@@ -218,6 +231,15 @@ def estimate_memory(
         stock_fixed = _quantised(fixed, [weight for weight in linear if not weight.requires_grad])
         fixed = _quantised(stock_fixed, stacks_of(model))
 
+    if sharding and devices > 1:
+        stock_fixed = _sharded(stock_fixed, model, devices, has_own_head=False)
+        fixed = _sharded(fixed, model, devices, has_own_head=True)
+        leaving = Leaving(ranks=devices)
+    elif devices > 1:  # DDP keeps a copy of the gradients
+        fixed, stock_fixed = (replace(each, gradients=2 * each.gradients) for each in (fixed, stock_fixed))
+        buckets = sum(each.nbytes for each in filter(is_movable, model.parameters()))
+        leaving = leaving._replace(ranks=devices, buckets=buckets * bool(leaving.movable.gradients))
+
     chunk = default_chunk_tokens(lean.head.vocab, dtype, target)
     choices = Choices(count, tuple(range(count * checkpointing)), "auto", tile_tokens(target), chunk)
     fixed = replace(fixed, stepping=stepping)
@@ -228,6 +250,8 @@ def estimate_memory(
     )
     shape = Shape.of(batch_size, seq_len)
     title = f"{method}, {batch_size} x {seq_len:,} tokens, checkpointing {'on' if count and checkpointing else 'off'}"
+    if devices > 1:
+        title += f", on each of {devices} cards under {'FSDP' if sharding else 'DDP'}"
     note = _note_on_packs(sides[0], shape, Sizing(target, pack_tokens(layers.all, target, method == "qlora")))
     if most := leaving.frozen + leaving.trained + leaving.movable.state + leaving.movable.gradients:
         note += f" Up to {format_bytes(most)} can leave the device; streaming(memory) gives the cost."
@@ -237,6 +261,17 @@ def estimate_memory(
 def _quantised(fixed: Footprint, weights: list[Tensor]) -> Footprint:
     saved = sum(weight.numel() * (weight.itemsize - BYTES_PER_WEIGHT) for weight in weights)
     return replace(fixed, weights=int(fixed.weights - saved), is_quantised=True)
+
+
+def _sharded(fixed: Footprint, model: nn.Module, devices: int, has_own_head: bool) -> Footprint:
+    """A rank's part, and what it gathers. The layers are as much smaller as quantising has made the model."""
+    layers, head = Layers(model).all, find_head(model)
+    dense = whole_bytes(weight for layer in layers for weight in layer.parameters())
+    share = 1 - (footprint(model, "sgd").weights - fixed.weights) / max(dense, 1)
+    of_the_head = 0 if head is None else whole_bytes(head.parameters())
+    gathered = (gathered_bytes(model, layers) - 2 * of_the_head) * share + (1 + has_own_head) * of_the_head
+    parts = {name: getattr(fixed, name) // devices for name in ("gradients", "optimizer")}
+    return replace(fixed, weights=fixed.weights // devices + int(gathered), **parts)
 
 
 def _note_on_packs(side: _Side, micro_batch: Shape, sizing: Sizing) -> str:

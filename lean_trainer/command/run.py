@@ -109,6 +109,8 @@ class Run:
             dtype=self.dtype,
             optim=self.args.optim,
             device=device.type,
+            devices=self.args.world_size,
+            sharding="fsdp" if self.args.fsdp else None,
         )
         sizes = f"It needs at least {format_bytes(estimate.lean.total)} of {format_bytes(memory)} on the {device.type}."
         if not estimate.fits(memory):

@@ -57,6 +57,12 @@ class Leaving(NamedTuple):
     trained: int = 0
     movable: Movable = Movable(0, 0, 0)
     stepping: int = 0  # once the optimizer has left
+    ranks: int = 1  # on the machine
+    buckets: int = 0  # DDP's copy of the gradients that may leave
+
+    def copies(self, kind: str) -> int:
+        """The ranks share the frozen weights, and each has its own of all the rest."""
+        return 1 if kind == "frozen" else self.ranks
 
     def moved(
         self, fixed: Footprint, step: float, offloaded: int, device: int, elsewhere: float
@@ -66,8 +72,8 @@ class Leaving(NamedTuple):
         A `step` has that many bytes on the device, beside the `offloaded` ones. What has no room `elsewhere` stays.
         """
         moved = Counter[str]()
-        step += max(0, offloaded - elsewhere)
-        missing, room = fixed.total + step * HEADROOM - device, max(0, elsewhere - offloaded)
+        step += max(0, offloaded - elsewhere / self.ranks)
+        missing, room = fixed.total + step * HEADROOM - device, max(0, elsewhere - offloaded * self.ranks)
         order = ["state", "gradients", "frozen"]
         for kind in [*(order[-1:] + order[:-1] if trains_little(fixed) else order), "trained"]:
             if missing <= 0 or (kind == "trained" and not moved["gradients"]):
@@ -75,14 +81,15 @@ class Leaving(NamedTuple):
             if kind == "state":
                 size = relief = self.movable.state
             elif kind == "gradients":
-                size, relief = self.movable.sums, self.movable.gradients
+                size, relief = self.movable.sums, self.movable.gradients + self.buckets
             else:  # the layers leave one by one
-                size = relief = int(min(getattr(self, kind), math.ceil(missing), room))
+                size = relief = int(min(getattr(self, kind), math.ceil(missing), room / self.copies(kind)))
+            size *= self.copies(kind)
             if not relief or size > room or (kind == "gradients" and moved["state"] < self.movable.state):
                 continue
             if kind in ("state", "gradients") and self.stepping > step:
                 missing, step = missing + (self.stepping - step) * HEADROOM, self.stepping
-            moved[kind], missing, room = size, missing - relief, room - size
+            moved[kind], missing, room = size // self.copies(kind), missing - relief, room - size
         return moved, missing
 
 

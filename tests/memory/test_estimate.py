@@ -204,3 +204,20 @@ def test_4_bit_experts_are_estimated_as_load_model_holds_them(dtype):
     estimate = estimate_memory("base", seq_len=100, method="qlora", dtype=dtype)
     assert estimate.lean.weights == pytest.approx(footprint(model, "sgd").weights, rel=0.01)
     assert estimate.lean.weights < estimate.stock.weights
+
+
+def test_several_cards():
+    config = LlamaConfig(hidden_size=2048, intermediate_size=8192, num_hidden_layers=16, num_attention_heads=32)
+    one, ddp, fsdp = (
+        estimate_memory(config, seq_len=1024, method="full", **options)
+        for options in ({}, {"devices": 4}, {"devices": 4, "sharding": "fsdp"})
+    )
+    assert (ddp.lean.weights, ddp.lean.gradients) == (one.lean.weights, 2 * one.lean.gradients)
+    assert (fsdp.lean.optimizer, fsdp.lean.gradients) == (one.lean.optimizer // 4, one.lean.gradients // 4)
+    layer, head = 2 * (4 * 2048**2 + 3 * 2048 * 8192 + 2 * 2048), 2 * 2048 * config.vocab_size
+    assert fsdp.lean.weights == one.lean.weights // 4 + 3 * layer + 2 * head
+    assert "4 cards under FSDP" in str(fsdp) and not fsdp.fits("3GB", host="1000GB")
+    # Each rank keeps its own optimizer state on the host.
+    assert one.fits("7GB", host="6GB") and not ddp.fits("9.5GB", host="6GB") and ddp.fits("9.5GB", host="24GB")
+    with pytest.raises(ValueError, match="None for DDP"):
+        estimate_memory(config, seq_len=8, sharding="zero")
