@@ -77,3 +77,9 @@ def test_full_fine_tuning(tmp_path, monkeypatch):
     )
     execute("7_full_fine_tuning", check, tmp_path, monkeypatch)
     assert (tmp_path / "outputs/tuned/config.json").is_file()
+
+
+def test_two_cards(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    text = "".join(each.get("text", "") for each in execute("8_two_cards", "", tmp_path, monkeypatch))
+    assert "dealt anew to 2 ranks" in text and (tmp_path / "outputs/adapter-merged/config.json").is_file()
