@@ -48,6 +48,7 @@ class Nodes:
         whole = {model, *_ancestors(model, backbone)}
         self.modules = [module for module in modules if module not in whole]
         self.inputs: dict[nn.Module, tuple[Tensor, ...]] = {}  # of each chosen module, without values
+        self.dtypes: dict[nn.Module, dict[str, torch.dtype]] = {}  # of its weights, which FSDP may cast for a call
 
     def replaced(self, without: Applied, including: Applied) -> list[nn.Module]:
         """One of each kind among the modules whose forward a saving swaps."""
@@ -70,6 +71,7 @@ class Nodes:
             self.inputs[module] = tuple(
                 each.new_empty(()).expand(each.shape).requires_grad_(each.requires_grad) for each in args
             )
+            self.dtypes[module] = {name: weight.dtype for name, weight in module.named_parameters()}
 
     def error(self, modules: Sequence[nn.Module], without: Applied, including: Applied) -> float:
         """The worst relative error of an output or a gradient. Unsharded parameters have to be detached twins."""
@@ -77,6 +79,9 @@ class Nodes:
         with ExitStack() as stack:
             for module in filter(sharding_of, modules):
                 stack.enter_context(unsharded(module))
+                for name, weight in module.named_parameters():
+                    if (dtype := self.dtypes[module].get(name, weight.dtype)) != weight.dtype:
+                        weight.data = weight.data.to(dtype)
             return self._error(modules, without, including)
 
     def _error(self, modules: Sequence[nn.Module], without: Applied, including: Applied) -> float:

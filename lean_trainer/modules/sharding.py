@@ -65,8 +65,8 @@ def gathered(tensor: Any) -> Tensor:
     if is_partitioned(tensor):
         with sys.modules["deepspeed"].zero.GatheredParameters([tensor]):
             return tensor.detach().clone()
-    if is_shard(tensor):
-        return tensor.full_tensor().detach()
+    if is_shard(tensor):  # FSDP may have offloaded it to the host
+        return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
     return tensor.detach()
 
 

@@ -53,3 +53,10 @@ def test_several_packs_with_offloaded_checkpoints(name, folder):
     assert trainer.evaluate(make_rows()[:5])["eval_loss"] == pytest.approx(loss, rel=1e-5)
     counts = assert_step_matches(trainer, untouched).plan.counts
     assert counts.packs > 1 and counts.offloaded_bytes
+
+
+@pytest.mark.parametrize("name", [name for name in SPLITS if name == "fsdp"])
+def test_weights_that_fsdp_casts_for_each_call(name, folder, monkeypatch):
+    monkeypatch.setitem(SPLITS[name][1], "fsdp_mixed_precision", True)
+    trainer, untouched = split_trainer(name, folder)
+    assert assert_step_matches(trainer, untouched, 0.1).plan.counts.mlps
