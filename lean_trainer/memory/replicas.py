@@ -21,6 +21,7 @@ from ..core import RunContext
 from ..modules.parts import streamer_of
 from ..ops.tensors import wide_dtype
 from ..utils.distributed import gather, is_first_rank, raise_together, world_size
+from ..utils.nf4 import NF4Stack
 from ..utils.patch import swap
 from .gradients import ParkedGradient
 from .handover import parts_of
@@ -36,17 +37,19 @@ class _Hidden(str):
 @contextmanager
 def hidden_from_ddp(model: nn.Module, context: RunContext) -> Iterator[None]:
     """Around the wrapping of the model. All ranks call this together."""
-    streams = parks = False
+    keeps_frozen = parks = False
     if world_size() > 1 and not (context.engine or context.sharding):
-        mine = [streamer_of(model) is not None, context.parking.holds_gradients]
-        streams, parks = map(any, gather(mine, context.device))
-    if not (streams or parks):
+        has_stacks = any(isinstance(each, NF4Stack) for each in model.parameters())  # DDP would dequantise them
+        mine = [has_stacks or streamer_of(model) is not None, context.parking.holds_gradients]
+        keeps_frozen, parks = map(any, gather(mine, context.device))
+    if not (keeps_frozen or parks):
         yield
         return
     trained = sorted((each for each in model.parameters() if each.requires_grad), key=Tensor.numel)
     hidden = [each for each in trained[1:] if parks and is_movable(each)]  # DDP refuses to have none
-    frozen = [each for each in model.parameters() if streams and not each.requires_grad]
-    _require_equal(model, frozen, context.device)
+    frozen = [each for each in model.parameters() if keeps_frozen and not each.requires_grad]
+    if frozen:
+        _require_equal(model, frozen, context.device)
     for weight in hidden:
         _take_first_ranks(weight, context.device)
     ids = set(map(id, (*hidden, *frozen)))
@@ -73,7 +76,7 @@ def _require_equal(model: nn.Module, frozen: Sequence[Tensor], device: torch.dev
     different = {id(weight) for weight, own in zip(frozen, gather(sums, device), strict=True) if len(set(own)) > 1}
     if name := next((name for name, each in model.named_parameters() if id(each) in different), None):
         error = ValueError(
-            f"The frozen weight {name} differs between the ranks, and streamed weights are not copied from one to "
+            f"The frozen weight {name} differs between the ranks, and this model's are not copied from one to "
             "another. Load the same checkpoint on all, and call set_seed before you build or resize the model."
         )
         raise_together(error, device)

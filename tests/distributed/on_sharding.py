@@ -65,7 +65,7 @@ def test_fsdp_saves_what_ddp_does_and_sends_no_more_than_under_trainer(folder):
 
 @pytest.mark.parametrize("mode", ["ddp", "fsdp"])
 def test_training_after_an_evaluation(mode, folder):
-    model, untouched = quantised(*QLORA["load_model"], folder)
+    model, untouched = quantised(*QLORA["experts"], folder)
     whole, trainer = layer_bytes(model), trainer_on(mode, folder, model, make_rows())
     assert trainer.evaluate(make_rows())["eval_loss"] == pytest.approx(untouched(**collate(make_rows())).loss.item())
     assert_step_matches(trainer, untouched)
