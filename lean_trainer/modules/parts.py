@@ -288,6 +288,9 @@ def narrowest_dtype(model: torch.nn.Module, device: torch.device, *seen: object)
     dtypes = [each.dtype for each in (*seen, *model.parameters()) if isinstance(each, torch.Tensor)]
     asked = [vars(module).get("compute_dtype") for module in model.modules()]
     dtypes += filter(None, [autocast_dtype(device), *asked])
+    loaded_as = getattr(getattr(model, "config", None), "distributed_config", None)
+    if getattr(loaded_as, "fsdp_mixed_precision", False):  # FSDP casts the weights for each call
+        dtypes.append(torch.bfloat16)
     if device.type == "cuda" and torch.int8 in dtypes:  # bitsandbytes quantises the activations too
         dtypes.append(torch.float16)
     return min(
