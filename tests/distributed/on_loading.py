@@ -3,6 +3,9 @@
 import os
 
 import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
@@ -60,3 +63,20 @@ def test_weights_that_fsdp_casts_for_each_call(name, folder, monkeypatch):
     monkeypatch.setitem(SPLITS[name][1], "fsdp_mixed_precision", True)
     trainer, untouched = split_trainer(name, folder)
     assert assert_step_matches(trainer, untouched, 0.1).plan.counts.mlps
+
+
+@pytest.mark.parametrize("name", [name for name in SPLITS if name in ("tensor", "fsdp")])
+def test_lora_that_is_added_after_the_split(name, folder):
+    def adapt(model):
+        model = get_peft_model(model, LoraConfig(r=4, target_modules=["q_proj", "down_proj"]))
+        for path, weight in model.named_parameters():
+            if weight.requires_grad:
+                values = torch.randn(weight.shape, generator=torch.Generator().manual_seed(len(path))) / 8
+                is_split = isinstance(weight, DTensor)
+                weight.detach().copy_(
+                    distribute_tensor(values, weight.device_mesh, weight.placements) if is_split else values
+                )
+        return model
+
+    trainer, untouched = split_trainer(name, folder, adapt, lean={"max_tokens_per_forward": 16})
+    assert assert_step_matches(trainer, untouched).plan.counts.packs > 1

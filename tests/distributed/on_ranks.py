@@ -52,7 +52,7 @@ def update_of_one_process(model, rows):
 
 
 def assert_step_matches(trainer, untouched, tolerance=1e-4):
-    assert_same(update_of(trainer), update_of_one_process(untouched, trainer.train_dataset), tolerance)
+    assert_same(update_of(trainer), update_of_one_process(untouched, list(trainer.train_dataset)), tolerance)
     return trainer
 
 

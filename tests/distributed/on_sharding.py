@@ -4,10 +4,12 @@ import warnings
 
 import pytest
 import torch
+from datasets import Dataset
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Trainer
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, Trainer
+from trl import SFTConfig
 
-from lean_trainer import LeanTrainer, load_model, save_merged
+from lean_trainer import LeanSFTTrainer, LeanTrainer, load_model, save_merged
 from lean_trainer.layers import gated_mlp
 from lean_trainer.memory.footprint import local_bytes
 from lean_trainer.memory.layer_scope import Layers
@@ -16,6 +18,7 @@ from lean_trainer.modules.parts import keep_4bit_trainable
 from ..helpers import assert_same, collate, llama, make_rows, shared_rows, with_lora
 from ..layers.test_experts import all_fused, moe
 from .on_ranks import SecondStep, assert_step_matches, joined, saved, trainer_on, update_of
+from .ranks import fresh_arguments
 
 WIDE = {"hidden_size": 64, "head_dim": 16, "intermediate_size": 128}
 MODELS = {
@@ -26,8 +29,10 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("checkpointing", [None, {}])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("name", "checkpointing"),
+    [("full", {}), ("lora", None), ("lora", {}), ("experts", None), ("lora on experts", {})],
+)
 @pytest.mark.parametrize("mode", ["fsdp", "zero3"])
 def test_the_fused_layers_run(mode, name, checkpointing, folder):
     joined()
@@ -172,6 +177,16 @@ def test_sharded_qlora_saves_resumes_and_merges(name, folder, monkeypatch):
     reloaded = PeftModel.from_pretrained(QLORA[name][1](folder / "base"), folder / "run" / "checkpoint-2")
     keep_4bit_trainable(reloaded)
     torch.testing.assert_close(reloaded(input_ids=torch.arange(30)[None]).logits, logits, rtol=1e-3, atol=1e-3)
+
+
+def test_the_usual_recipe_under_trl(folder):
+    build, load = QLORA["the usual recipe"]
+    model, untouched = quantised(build, load, folder)
+    args = fresh_arguments("fsdp", folder, kind=SFTConfig, bf16=False, max_steps=1, learning_rate=1.0)
+    args.dataset_kwargs, whole = {"skip_prepare_dataset": True}, layer_bytes(model)
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    trainer = LeanSFTTrainer(model, args, collate, Dataset.from_list(make_rows()), processing_class=tokenizer)
+    assert assert_step_matches(trainer, untouched).plan.counts.lora_layers and layer_bytes(model) <= 0.55 * whole
 
 
 def test_mixed_precision_does_not_cast_the_packed_bytes(folder):

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from transformers import Trainer
 
-from lean_trainer import load_model
+from lean_trainer import LeanMixin, load_model
 from lean_trainer.memory.footprint import footprint
 from lean_trainer.memory.replicas import ddp_weights
 from lean_trainer.modules.parts import keep_4bit_trainable, streamer_of
@@ -13,6 +13,7 @@ from lean_trainer.modules.parts import keep_4bit_trainable, streamer_of
 from ..helpers import assert_same, make_rows, with_lora
 from ..memory.test_parking import MODELS, kinds_off_the_device, the_budget_is_the_models_alone  # noqa: F401
 from ..memory.test_planner import tensors_only  # noqa: F401
+from ..runner.test_unpad import PerSequence
 from .on_ranks import assert_step_matches, joined, saved, trained, trainer_on, update_of, update_of_one_process
 
 ROWS = make_rows([14, 9, 20, 11])
@@ -73,6 +74,15 @@ def test_ranks_with_different_budgets_clip_and_resume_as_trainer_does(folder):
     assert_same(update_of(within(share, folder, MODELS["experts"](), **options)), expected, 1e-3)
     resumed = within(share, folder, MODELS["experts"](), **options)
     assert_same(update_of(resumed, str(folder / "run" / "checkpoint-1")), expected, 1e-3)
+
+
+def test_a_users_objective_is_averaged_as_under_trainer(folder):
+    joined()
+    stock = trainer_on("ddp", folder, MODELS["dense"](), ROWS, PerSequence)
+    expected = update_of(stock)
+    ours = within(0.8, folder, MODELS["dense"](), kind=type("Ours", (LeanMixin, PerSequence), {}))
+    assert_same(update_of(ours), expected, 1e-4)
+    assert len(kinds_off_the_device(ours)) == 3
 
 
 def test_gradients_that_leave_after_ddp_has_taken_them(folder):
