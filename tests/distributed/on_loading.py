@@ -49,13 +49,15 @@ def test_sequences_are_regrouped_and_shared_and_the_loss_is_fused(name, folder):
 
 
 @pytest.mark.parametrize("name", [name for name in SPLITS if "tied" not in name])
-def test_several_packs_with_offloaded_checkpoints(name, folder):
+def test_several_packs_with_offloaded_checkpoints_and_tiling(name, folder, monkeypatch):
+    monkeypatch.setattr("lean_trainer.runner.planner.tile_tokens", lambda device: 4)
     lean = {"max_tokens_per_forward": 16, "offload": "disk"}
     trainer, untouched = split_trainer(name, folder, lean=lean, checkpointing={})
     loss = reference(untouched, collate(make_rows()[:5]))[0]
     assert trainer.evaluate(make_rows()[:5])["eval_loss"] == pytest.approx(loss, rel=1e-5)
     counts = assert_step_matches(trainer, untouched).plan.counts
     assert counts.packs > 1 and counts.offloaded_bytes
+    assert counts.tiles or "experts" in name
 
 
 @pytest.mark.parametrize("name", [name for name in SPLITS if name == "fsdp"])
