@@ -99,6 +99,9 @@ def _reading_state() -> Any:
         def absmax(self) -> Tensor:
             return self.packed.read("weight_scales")
 
+        def to(self, device: torch.device) -> None:
+            """The scales move with the module's parameters, and the rest is on the device already."""
+
     return ReadingState
 
 
