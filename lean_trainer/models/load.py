@@ -50,7 +50,8 @@ def load_model(
     Args:
         name_or_path: a model on the Hub, or a folder.
         load_in_4bit: quantise the linear layers and the stacked experts with bitsandbytes' NF4. The model goes to the
-            GPU if it fits there, and otherwise stays on the host, from where `LeanTrainer` streams it.
+            GPU if it fits there, and otherwise stays on the host, from where `LeanTrainer` streams it. On several
+            ranks it waits on the host until the trainer places or shards it.
         from_pretrained_kwargs: such as `dtype`, `device_map` or `attn_implementation`.
     """
     if not isinstance(load_in_4bit, bool):
