@@ -184,9 +184,11 @@ def move_own_tensors(module: nn.Module, device: torch.device) -> None:
     _bound.apply_to_tensors(module, lambda tensor: tensor.to(device), recurse=False)
 
 
-def fsdp_shards_bytes() -> bool:
-    """Whether FSDP2 takes a parameter of integers. Retired with the last torch that does not, such as 2.10."""
-    return _find("torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam~is_floating_point") is not None
+def uncast_by_fsdp(gathered_as: torch.dtype | None) -> torch.dtype:
+    """A dtype that FSDP2 shards and gathers bit for bit. Retired with torch 2.10, which takes only floats."""
+    if _find("torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam~is_floating_point") is None:
+        return gathered_as or torch.float32
+    return torch.uint8
 
 
 def is_compiled(module: nn.Module) -> bool:

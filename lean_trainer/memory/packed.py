@@ -1,8 +1,9 @@
 """Giving a model's 4-bit weights a form that FSDP2 can shard, with their scales.
 
 accelerate leaves bitsandbytes' parameters whole on every rank, unless their bytes pass for floats, which mixed
-precision may then cast. Here the codes and the scales each become a plain parameter of bytes. The module computes as
-before: its quantisation state, or its stack of experts, reads those parameters when it is used, and they are gathered.
+precision may then cast. Here the codes and the scales each become a plain parameter of a dtype that FSDP does not
+cast, the carrier. The module computes as before: its quantisation state, or its stack of experts, reads those
+parameters when it is used, and they are gathered.
 """
 
 import copy
@@ -24,14 +25,14 @@ from .layer_scope import Layers
 from .store import as_bytes
 
 
-def pack_4bit_weights(model: nn.Module, device: torch.device) -> None:
+def pack_4bit_weights(model: nn.Module, device: torch.device, carrier: torch.dtype) -> None:
     """Just before FSDP shards the model. No weight is read or copied, so one that is mapped from a file stays so."""
     keep_4bit_trainable(model)
     for module in (each for layer in Layers(model).all for each in layer.modules() if PACKED not in vars(each)):
         if is_4bit(module):
-            vars(module)[PACKED] = _PackedLinear(module, device)
+            vars(module)[PACKED] = _PackedLinear(module, device, carrier)
         elif any(isinstance(weight, NF4Stack) for weight in module.parameters(recurse=False)):
-            vars(module)[PACKED] = _PackedExperts(module, device)
+            vars(module)[PACKED] = _PackedExperts(module, device, carrier)
 
 
 def has_packed_weights(model: nn.Module) -> bool:
@@ -48,28 +49,32 @@ def state_without_4bit_weights(model: nn.Module) -> dict[str, Tensor]:
 
 
 class _Packed:
-    def __init__(self, module: Any) -> None:
-        self.module, self.table = module, compat.own_parameters(module)
+    def __init__(self, module: Any, carrier: torch.dtype) -> None:
+        self.module, self.table, self.carrier = module, compat.own_parameters(module), carrier
         self.forms: dict[str, tuple[torch.dtype, torch.Size]] = {}
 
     def add(self, name: str, tensor: Tensor) -> None:
         self.forms[name] = tensor.dtype, tensor.shape
-        self.table[name] = nn.Parameter(as_bytes(tensor)[:, None], requires_grad=False)
+        data, size = as_bytes(tensor), self.carrier.itemsize
+        if len(data) % size or data.storage_offset() % size:
+            data = nn.functional.pad(data, (0, -len(data) % size))
+        self.table[name] = nn.Parameter(data.view(self.carrier)[:, None], requires_grad=False)
 
     def read(self, name: str) -> Tensor:
         dtype, shape = self.forms[name]
-        return self.table[name].data.view(-1).view(dtype).view(shape)
+        data = as_bytes(self.table[name].data)[: shape.numel() * dtype.itemsize]
+        return data.view(dtype).view(shape)
 
 
 class _PackedLinear(_Packed):
-    def __init__(self, module: Any, device: torch.device) -> None:
-        super().__init__(module)
+    def __init__(self, module: Any, device: torch.device, carrier: torch.dtype) -> None:
+        super().__init__(module, carrier)
         self.kind, self.state = type(module.weight), module.weight.quant_state
         self.add("weight", module.weight.data)
         self.add("weight_scales", self.state.absmax)
         self.state.absmax = torch.empty(0)
         self.state.to(device)
-        module.quant_storage = torch.uint8
+        module.quant_storage = carrier
         module.quant_state = _reading_state()(self)
 
     @contextmanager
@@ -106,8 +111,8 @@ def _reading_state() -> Any:
 
 
 class _PackedExperts(_Packed):
-    def __init__(self, module: Any, device: torch.device) -> None:
-        super().__init__(module)
+    def __init__(self, module: Any, device: torch.device, carrier: torch.dtype) -> None:
+        super().__init__(module, carrier)
         self.stacks = {}
         for name, stack in list(self.table.items()):
             if isinstance(stack, NF4Stack):

@@ -35,12 +35,14 @@ def ready_for_training(trainer: Trainer) -> Iterator[None]:
 def ready_for_sharding(trainer: Trainer) -> AbstractContextManager[None]:
     """Around training or an evaluation, of which the first has FSDP shard the model."""
     model, accelerator = trainer.model, trainer.accelerator
-    if not accelerator.is_fsdp2 or sharding_of(model) or not compat.fsdp_shards_bytes():
+    if not accelerator.is_fsdp2 or sharding_of(model):
         return nullcontext()
-    pack_4bit_weights(model, trainer.args.device)
+    plugin = accelerator.state.fsdp_plugin
+    gathered_as = getattr(plugin.mixed_precision_policy, "param_dtype", None)
+    pack_4bit_weights(model, trainer.args.device, compat.uncast_by_fsdp(gathered_as))
     if not has_packed_weights(model):
         return nullcontext()
-    return swap(accelerator.state.fsdp_plugin, "cpu_ram_efficient_loading", False)  # every rank has loaded them
+    return swap(plugin, "cpu_ram_efficient_loading", False)  # every rank has loaded them
 
 
 def saving_adapters_alone(trainer: Trainer) -> AbstractContextManager[None]:

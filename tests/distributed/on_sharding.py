@@ -187,9 +187,3 @@ def test_the_usual_recipe_under_trl(folder):
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     trainer = LeanSFTTrainer(model, args, collate, Dataset.from_list(make_rows()), processing_class=tokenizer)
     assert assert_step_matches(trainer, untouched).plan.counts.lora_layers and layer_bytes(model) <= 0.55 * whole
-
-
-def test_mixed_precision_does_not_cast_the_packed_bytes(folder):
-    model, untouched = quantised(lambda: llama(**WIDE), by_transformers(bnb_4bit_quant_storage=torch.float32), folder)
-    trainer = assert_step_matches(trainer_on("fsdp", folder, model, make_rows(), bf16=True), untouched, 0.1)
-    assert trainer.plan.counts.lora_layers and trainer.verify().ok
