@@ -36,7 +36,7 @@ from .runner.runner import added_names
 from .saving import Counts, Decision, Idle, Record
 from .step import cards, optimizer
 from .step.contract import contract_of
-from .step.engines import ready_for_sharding, ready_for_training, saving_adapters_alone
+from .step.engines import let_ddp_wrap, ready_for_sharding, ready_for_training, saving_adapters_alone
 from .step.evaluation import Evaluation
 from .step.piecewise import ROW as HALF_PRECISION
 from .step.piecewise import Piecewise
@@ -147,6 +147,7 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
         self._lean_run = self._lean_step = None
         self._lean_place(self.model)
         self._lean_note_provenance()  # `model_init` may have made another model
+        let_ddp_wrap(self)
         with ExitStack() as stack:
             stack.enter_context(staying_in_place(self.model))
             stack.enter_context(swap(self, "_lean_is_looping", True))

@@ -2,17 +2,18 @@
 
 DDP begins by writing the first rank's weights over the others', which would end the sharing of a mapped file, and it
 keeps a copy of every gradient on the device. So it is told to ignore whatever any rank has moved off its device. Those
-weights are made equal here, and their gradients are averaged one at a time when the step's last backward has ended.
+weights are made equal here, and their gradients are averaged one at a time, right after DDP has averaged the rest.
 """
 
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -30,8 +31,8 @@ from .parking import is_movable
 from .store import Home, Tier, as_bytes, own_home
 
 
-class _Hidden(str):
-    """The name of a weight that this module, and not the user, has told DDP to ignore."""
+class _Trained(str):
+    """The name of a trained weight that this module, and not the user, has told DDP to ignore."""
 
 
 @contextmanager
@@ -53,7 +54,9 @@ def hidden_from_ddp(model: nn.Module, context: RunContext) -> Iterator[None]:
     for weight in hidden:
         _take_first_ranks(weight, context.device)
     ids = set(map(id, (*hidden, *frozen)))
-    names = [_Hidden(name) for name, each in model.named_parameters(remove_duplicate=False) if id(each) in ids]
+    names = [name for name, each in model.named_parameters(remove_duplicate=False) if id(each) in ids]
+    averaged = {name for name, each in model.named_parameters() if each.requires_grad}  # a tied weight only once
+    names = [_Trained(name) if name in averaged else name for name in names]
     with swap(model, compat.DDP_IGNORES, [*getattr(model, compat.DDP_IGNORES, ()), *names]):
         yield
 
@@ -91,20 +94,57 @@ def _take_first_ranks(weight: Tensor, device: torch.device) -> None:
         piece.drop()
 
 
-def ddp_weights(model: object) -> tuple[list[Tensor], list[Tensor]]:
-    """The trained weights whose gradients DDP keeps in its buckets, and those that are hidden from it."""
+def _ddp_of(model: object) -> DistributedDataParallel | None:
     outermost = islice(model.modules(), 2) if isinstance(model, nn.Module) else ()  # torch.compile may wrap it
-    wrapped = next((each for each in outermost if isinstance(each, DistributedDataParallel)), None)
-    if wrapped is None:
-        return [], []
-    trained = {name: each for name, each in wrapped.module.named_parameters() if each.requires_grad}
-    hidden = sorted(name for name in wrapped.parameters_to_ignore if isinstance(name, _Hidden))
-    in_buckets: list[Tensor] = [each for name, each in trained.items() if name not in wrapped.parameters_to_ignore]
-    return in_buckets, [trained[name] for name in hidden if name in trained]
+    return next((each for each in outermost if isinstance(each, DistributedDataParallel)), None)
+
+
+def in_buckets(model: object) -> list[Tensor]:
+    """The trained weights of whose gradients DDP keeps a copy."""
+    if (ddp := _ddp_of(model)) is None:
+        return []
+    named = ddp.module.named_parameters()
+    return [each for name, each in named if each.requires_grad and name not in ddp.parameters_to_ignore]
+
+
+@contextmanager
+def averaging_hidden_gradients(model: nn.Module, accelerator: Accelerator) -> Iterator[None]:
+    """Around a pack: average them at the end of each backward in which DDP averages the others."""
+    ddp = _ddp_of(model)
+    names = [] if ddp is None else sorted(name for name in ddp.parameters_to_ignore if isinstance(name, _Trained))
+    if ddp is None or not names:
+        yield
+        return
+    backward = _AveragingBackward(ddp, names, accelerator)
+    with ExitStack() as stack:
+        for weight in in_buckets(ddp):
+            stack.enter_context(weight.register_post_accumulate_grad_hook(backward.require_to_be_running))
+        stack.enter_context(swap(accelerator, "backward", backward))
+        yield
+
+
+class _AveragingBackward:
+    def __init__(self, ddp: DistributedDataParallel, names: Sequence[str], accelerator: Accelerator) -> None:
+        self.ddp, self.stock, self.device = ddp, accelerator.backward, accelerator.device
+        self.weights = [ddp.module.get_parameter(name) for name in names]
+        self.is_running = False
+
+    def __call__(self, loss: Tensor, **options: object) -> None:
+        with swap(self, "is_running", True):
+            self.stock(loss, **options)
+        if self.ddp.require_backward_grad_sync:
+            _average_gradients(self.weights, self.device)
+
+    def require_to_be_running(self, weight: Tensor) -> None:
+        if not self.is_running:
+            raise RuntimeError(
+                "The gradients are off the device, where the ranks average them only after accelerator.backward. "
+                "Call self.accelerator.backward(loss) in place of loss.backward(), or raise memory_budget."
+            )
 
 
 @torch.no_grad()
-def average_gradients(weights: Sequence[Any], device: torch.device) -> None:
+def _average_gradients(weights: Sequence[Any], device: torch.device) -> None:
     """A weight that some rank has not used counts as zeros there. All ranks call this together."""
     is_used = map(any, gather([each.grad is not None for each in weights], device))
     for weight in (each for each, used in zip(weights, is_used, strict=True) if used):

@@ -12,7 +12,7 @@ from .. import compat
 from ..adapters.prepare import adapters_of
 from ..core import IGNORE, RunContext
 from ..memory.packed import has_packed_weights, pack_4bit_weights, state_without_4bit_weights
-from ..memory.replicas import hidden_from_ddp
+from ..memory.replicas import averaging_hidden_gradients, hidden_from_ddp
 from ..modules.sharding import TENSOR_PARALLELISM, sharding_of
 from ..planning.sequences import Batch
 from ..utils.distributed import gather, own_rank, world_size
@@ -20,15 +20,17 @@ from ..utils.patch import swap
 from .run import read_setup
 
 
+def let_ddp_wrap(trainer: Trainer) -> None:
+    """After an evaluation, accelerate takes the model for wrapped, and each rank would train by itself."""
+    has_engine = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or sharding_of(trainer.model)
+    if world_size() > 1 and trainer.model_wrapped is trainer.model and not has_engine:
+        vars(trainer.model)[compat.IS_PREPARED] = False
+
+
 @contextmanager
 def ready_for_training(trainer: Trainer) -> Iterator[None]:
     """Around Trainer's loop, which begins by handing the model to the engine. All ranks call this together."""
-    model = trainer.model
-    context = read_setup(trainer, model)
-    if world_size() > 1 and trainer.model_wrapped is model and not (context.engine or context.sharding):
-        # After an evaluation, accelerate takes the model for wrapped, and each rank would train by itself.
-        vars(model)[compat.IS_PREPARED] = False
-    with hidden_from_ddp(model, context), ready_for_sharding(trainer):
+    with hidden_from_ddp(trainer.model, read_setup(trainer, trainer.model)), ready_for_sharding(trainer):
         yield
 
 
@@ -62,6 +64,7 @@ def accumulating(trainer: Trainer, model: Any, context: RunContext, more_follow:
     # DDP cannot hold back the first backward of a static graph. Averaging partial sums gives the same result.
     always_averages = state.plugin_kwargs.get("sync_each_batch") or getattr(model, "static_graph", False)
     with ExitStack() as stack:
+        stack.enter_context(averaging_hidden_gradients(model, accelerator))
         if more_follow:
             stack.callback(compat.set_sync_gradients, state, state.sync_gradients)
             compat.set_sync_gradients(state, False)

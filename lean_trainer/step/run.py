@@ -14,7 +14,7 @@ from .. import compat
 from ..checks.knowledge import Knowledge, Subject
 from ..checks.schedule import Evidence
 from ..core import SPLIT_SEQUENCES, RunContext
-from ..memory.replicas import ddp_weights
+from ..memory.replicas import in_buckets
 from ..modules.parts import is_causal_lm
 from ..modules.sharding import FSDP, TENSOR_PARALLELISM, sharding_of
 from ..plan import Notices, Status
@@ -51,7 +51,7 @@ def read_context(trainer: Trainer) -> RunContext:
         engine=_engine(trainer),
         ranks_per_batch=trainer.get_tp_size(),
         ranks_per_sequence=trainer.get_sp_size(),
-        in_buckets=ddp_weights(trainer.model_wrapped)[0],
+        in_buckets=in_buckets(trainer.model_wrapped),
         holds_whole_gradients=sharding == FSDP and args.gradient_accumulation_steps > 1,
         idle_cards=trainer._lean_idle_cards,
         optimizer_shards=args.world_size if zero in (1, 2) else 1,
@@ -91,7 +91,7 @@ def read_setup(trainer: Trainer, model: nn.Module) -> RunContext:
         unsupported="nn.DataParallel copies the model to each GPU" if args.n_gpu > 1 else None,
         sharding=sharding_of(model),
         engine=_engine(trainer),
-        in_buckets=ddp_weights(getattr(trainer, "model_wrapped", None))[0],
+        in_buckets=in_buckets(getattr(trainer, "model_wrapped", None)),
         compiled=args.torch_compile or any(map(compat.is_compiled, model.modules())),
         weights_stay=contract_of(trainer).why_weights_stay(),
         parking=trainer._lean_parking,

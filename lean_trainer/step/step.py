@@ -28,7 +28,6 @@ from ..checks.guard import Guard
 from ..checks.schedule import regrouped
 from ..core import IGNORE, SPLIT_SEQUENCES, Counted, MicroBatch, Pack, Shape
 from ..data.peek import longest_sequence
-from ..memory.replicas import average_gradients, ddp_weights
 from ..ops.twins import Unwatched
 from ..planning.sequences import Batch, batch_shape, has_token_labels, to_host
 from ..saving import Record
@@ -269,8 +268,6 @@ class Step:
             guard.avoid()
         self.records += work.record, record
         self.done = len(self.given)
-        if self.is_complete and (hidden := ddp_weights(self.place.model)[1]):
-            average_gradients(hidden, self.run.context.device)
         if self.is_complete and self._may_repeat():
             self.loss_scale.check(self.records, len(self.given))
         return work

@@ -7,7 +7,7 @@ from transformers import Trainer
 
 from lean_trainer import LeanMixin, load_model
 from lean_trainer.memory.footprint import footprint
-from lean_trainer.memory.replicas import ddp_weights
+from lean_trainer.memory.replicas import in_buckets
 from lean_trainer.modules.parts import keep_4bit_trainable, streamer_of
 
 from ..helpers import assert_same, make_rows, with_lora
@@ -61,8 +61,8 @@ def test_a_full_fine_tune_takes_the_step_of_one_process(share, kinds, folder):
         1e-4,
     )
     assert len(kinds_off_the_device(trainer)) == kinds
-    in_buckets = sum(each.nbytes for each in ddp_weights(trainer.model_wrapped)[0])
-    assert kinds == 1 or in_buckets < 0.01 * footprint(model, "sgd").weights
+    buckets = sum(each.nbytes for each in in_buckets(trainer.model_wrapped))
+    assert kinds == 1 or buckets < 0.01 * footprint(model, "sgd").weights
     assert trainer.verify().ok
 
 
@@ -83,6 +83,43 @@ def test_a_users_objective_is_averaged_as_under_trainer(folder):
     ours = within(0.8, folder, MODELS["dense"](), kind=type("Ours", (LeanMixin, PerSequence), {}))
     assert_same(update_of(ours), expected, 1e-4)
     assert len(kinds_off_the_device(ours)) == 3
+
+
+class Normalising(Trainer):
+    """It reads and changes the gradients as soon as the ranks have averaged them."""
+
+    def backward(self, loss):
+        self.accelerator.backward(loss)
+
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        self.backward(loss := model(**inputs).loss)
+        if self.accelerator.sync_gradients:
+            for weight in model.parameters():
+                weight.grad.div_(weight.grad.norm())
+        return loss.detach()
+
+
+def test_a_users_training_step_reads_averaged_gradients(folder):
+    joined()
+    expected = update_of(trainer_on("ddp", folder, MODELS["tied"](), ROWS, Normalising))
+    ours = within(0.8, folder, MODELS["tied"](), kind=type("Ours", (LeanMixin, Normalising), {}))
+    assert_same(update_of(ours), expected, 1e-4)
+    assert len(kinds_off_the_device(ours)) == 3
+
+
+def test_a_backward_that_would_not_be_averaged_is_refused(folder):
+    joined()
+    kind = type("Direct", (LeanMixin, Normalising), {"backward": lambda self, loss: loss.backward()})
+    with pytest.raises(RuntimeError, match=r"in place of loss\.backward"):
+        within(0.8, folder, MODELS["dense"](), kind=kind).train()
+
+
+def test_ddp_wraps_after_an_evaluation_although_every_saving_is_lost(folder, monkeypatch):
+    joined()
+    monkeypatch.setattr("lean_trainer.compat.why_lost", lambda need: "a name is gone")
+    trainer = trainer_on("ddp", folder, MODELS["dense"](), ROWS)
+    trainer.evaluate(ROWS)
+    assert not assert_step_matches(trainer, MODELS["dense"]()).plan["regroup"].enabled
 
 
 def test_gradients_that_leave_after_ddp_has_taken_them(folder):
