@@ -60,6 +60,13 @@ def whole_shape(tensor: Tensor) -> torch.Size:
     return torch.Size(getattr(tensor, "ds_shape", tensor.shape))
 
 
+def local_part(tensor: Any) -> Tensor:
+    """This rank's part of a tensor that FSDP or tensor parallelism may have split."""
+    if is_shard(tensor):
+        return tensor.to_local()
+    return tensor
+
+
 def gathered(tensor: Any) -> Tensor:
     """All of a tensor that may be sharded. All ranks call this together."""
     if is_partitioned(tensor):

@@ -54,10 +54,13 @@ def saving_adapters_alone(trainer: Trainer) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def accumulating(trainer: Trainer, model: Any, context: RunContext, more_follow: bool) -> Iterator[None]:
+def accumulating(
+    trainer: Trainer, model: Any, context: RunContext, more_follow: bool, scatters: bool = False
+) -> Iterator[None]:
     """Around a pack: hold back the ranks' averaging, and DeepSpeed's step, until the last one.
 
-    FSDP then keeps whole gradients on every rank, so it holds back only where it would under Trainer.
+    FSDP then keeps whole gradients on every rank, so it holds back only where it would under Trainer, and never
+    if the caller asks that each pack `scatters` its own.
     """
     accelerator = trainer.accelerator
     state, is_fsdp = accelerator.gradient_state, hasattr(model, "set_requires_gradient_sync")
@@ -75,7 +78,7 @@ def accumulating(trainer: Trainer, model: Any, context: RunContext, more_follow:
                 model.set_requires_gradient_sync(True)
         elif holds_back and not is_fsdp:
             stack.enter_context(accelerator.no_sync(model))
-        elif holds_back and trainer.args.gradient_accumulation_steps > 1:
+        elif holds_back and context.holds_whole_gradients and not scatters:
             stack.callback(model.set_requires_gradient_sync, True)
             model.set_requires_gradient_sync(False)
         yield

@@ -80,8 +80,14 @@ class TokenMeanWork:
         assert isinstance(pack, Counted)
         trainer, contract = self.place.trainer, self.run.contract
         self.sums.before_pack(index)
-        keeping = self.keeping.pack(self.guard.runner, is_last=index == len(self.packs) - 1)
-        with self.place.history.recording(), self.guard.running(pack), keeping, contract.around_pack():
+        is_last = index == len(self.packs) - 1
+        with (
+            accumulating(trainer, self.place.model, self.run.context, not is_last, scatters=self.sums.is_needed),
+            self.place.history.recording(),
+            self.guard.running(pack),
+            self.keeping.pack(self.guard.runner, is_last),
+            contract.around_pack(),
+        ):
             if callable(getattr(trainer.optimizer, "train", None)):  # a schedule-free optimizer
                 trainer.optimizer.train()
             prepared = replace(pack, inputs=contract.prepare(pack.inputs))
@@ -124,6 +130,7 @@ class UsersWork:
         is_last = world_size() > 1 or (index == len(self.due) - 1 and not self.later)
         pack = replace(pack, idle_rows=place.run.contract.idle_rows(pack.inputs), must_reach_weights=is_last)
         with (
+            accumulating(place.trainer, place.model, place.run.context, more_follow=index < len(self.due) - 1),
             place.history.recording(),
             guard.running(pack),
             self.keeping.micro_batch(guard.runner, ahead),
@@ -259,8 +266,7 @@ class Step:
             runner.keep_stock_layers()
         with guarding_optimizer(self.place.trainer, guard, self.keeping), guard.applying(runner):
             for index, pack in enumerate(packs):
-                with accumulating(self.place.trainer, self.place.model, self.run.context, pack is not packs[-1]):
-                    self.losses.append(work.forward_and_backward(pack, index))
+                self.losses.append(work.forward_and_backward(pack, index))
                 guard.conclude()
         if self.is_complete or world_size() == 1:
             guard.review()

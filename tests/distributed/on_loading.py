@@ -6,13 +6,16 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch.distributed.tensor import DTensor, distribute_tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, TrainerCallback
 from transformers.distributed import DistributedConfig
+
+from lean_trainer.ops.agree import compare
 
 from ..helpers import collate, distinct, llama, make_rows, reference, shared_rows
 from ..layers.test_experts import moe
 from ..zoo import tiny_model
 from .on_ranks import assert_step_matches, saved, trainer_on
+from .ranks import whole
 
 RANKS = int(os.environ.get("WORLD_SIZE", 2))
 SPLITS = {
@@ -82,3 +85,25 @@ def test_lora_that_is_added_after_the_split(name, folder):
 
     trainer, untouched = split_trainer(name, folder, adapt, lean={"max_tokens_per_forward": 16})
     assert assert_step_matches(trainer, untouched).plan.counts.packs > 1
+
+
+@pytest.mark.parametrize("name", [name for name in SPLITS if "norms" in name or "fsdp" in name])
+def test_many_packs_in_bf16_round_no_more_than_one(name, folder):
+    build, sizes = SPLITS[name]
+    base, rows = saved(build().bfloat16(), folder / "base"), make_rows([6] * 96)
+    truth = reference(AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32), collate(rows))[1]
+
+    def error(tokens):
+        model = AutoModelForCausalLM.from_pretrained(base, distributed_config=DistributedConfig(**sizes))
+        batch, lean = len(rows) // 2 // sizes.get("fsdp_size", 1), {"max_tokens_per_forward": tokens}
+        trainer = trainer_on("loaded", folder, model, rows, lean=lean, per_device_train_batch_size=batch)
+        trainer.add_callback(kept := Gathered())
+        trainer.train()
+        return compare(kept.gradients, truth).total
+
+    assert error(6) <= 1.1 * error(1000)
+
+
+class Gathered(TrainerCallback):
+    def on_pre_optimizer_step(self, *args, model, **kwargs):
+        self.gradients = {name: whole(each.grad) for name, each in model.named_parameters()}
