@@ -34,6 +34,7 @@ class RunContext:
     sharding: str | None = None  # of the weights
     engine: str | None = None  # DeepSpeed or FSDP, which places the weights and the optimizer itself
     ranks_per_batch: int = 1  # neighbouring ranks that get the same batch, as under tensor parallelism
+    batch_groups: int = 1  # the number of such groups, which is that of the data-parallel ranks
     ranks_per_sequence: int = 1  # neighbouring ranks that each get a part of every sequence
     in_buckets: Sequence[Tensor] = ()  # the weights of whose gradients DDP keeps a copy
     holds_whole_gradients: bool = False  # FSDP does, from one micro-batch to the next
@@ -52,6 +53,11 @@ class RunContext:
     accumulates: bool = False  # a global batch has several micro-batches
     trainer_passes_count: bool = False  # Trainer would give the model `num_items_in_batch`
     trainer_counts_first_label: bool = False
+
+    @property
+    def splits_token_mean(self) -> bool:
+        """Whether the loss is the model's own, and only sequence parallelism keeps the micro-batches as they are."""
+        return self.users_objective == SPLIT_SEQUENCES
 
 
 class Repeat(NamedTuple):

@@ -232,8 +232,8 @@ def estimate_memory(
         fixed = _quantised(stock_fixed, stacks_of(model))
 
     if sharding and devices > 1:
-        stock_fixed = _sharded(stock_fixed, model, devices, has_own_head=False)
-        fixed = _sharded(fixed, model, devices, has_own_head=True)
+        stock_fixed = _sharded(stock_fixed, model, devices, heads=1)
+        fixed = _sharded(fixed, model, devices, heads=2)
         leaving = Leaving(ranks=devices)
     elif devices > 1:  # DDP keeps a copy of the gradients
         fixed, stock_fixed = (replace(each, gradients=2 * each.gradients) for each in (fixed, stock_fixed))
@@ -263,15 +263,14 @@ def _quantised(fixed: Footprint, weights: list[Tensor]) -> Footprint:
     return replace(fixed, weights=int(fixed.weights - saved), is_quantised=True)
 
 
-def _sharded(fixed: Footprint, model: nn.Module, devices: int, has_own_head: bool) -> Footprint:
+def _sharded(fixed: Footprint, model: nn.Module, devices: int, heads: int) -> Footprint:
     """A rank's part, and what it gathers. The layers are as much smaller as quantising has made the model."""
-    layers, head = Layers(model).all, find_head(model)
+    layers = Layers(model).all
     dense = whole_bytes(weight for layer in layers for weight in layer.parameters())
     share = 1 - (footprint(model, "sgd").weights - fixed.weights) / max(dense, 1)
-    of_the_head = 0 if head is None else whole_bytes(head.parameters())
-    gathered = (gathered_bytes(model, layers) - 2 * of_the_head) * share + (1 + has_own_head) * of_the_head
+    gathered = gathered_bytes(model, layers, share, heads)
     parts = {name: getattr(fixed, name) // devices for name in ("gradients", "optimizer")}
-    return replace(fixed, weights=fixed.weights // devices + int(gathered), **parts)
+    return replace(fixed, weights=fixed.weights // devices + gathered, **parts)
 
 
 def _note_on_packs(side: _Side, micro_batch: Shape, sizing: Sizing) -> str:

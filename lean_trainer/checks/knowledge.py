@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..core import SPLIT_SEQUENCES, Capabilities, Objective, Origin, RunContext
+from ..core import Capabilities, Objective, Origin, RunContext
 from ..layers.experts import LEFT_WHOLE
 from ..modules.sharding import reshard, sharding_of
 from ..ops.tensors import autocast
@@ -78,7 +78,7 @@ class Knowledge:
 
     def why_trainer_differs(self) -> str | None:
         reasons = self.capabilities.unlike_trainer, self.savings.policy.mixer_layers.why_trainer_differs()
-        if self.context.users_objective is SPLIT_SEQUENCES:
+        if self.context.splits_token_mean:
             reasons = "it weighs each micro-batch alike, whatever its number of targets", None
         return ", and ".join(filter(None, reasons)) or None
 

@@ -174,18 +174,17 @@ class LabelCheckCallback(TrainerCallback):
 
     def _judge(self, device: torch.device) -> None:
         """Called on all ranks together, so that all stop or none does."""
-        findings = list(self._traps.findings())
+        findings = [(finding, ValueError) for finding in self._traps.findings()]
         rows, empty = map(sum, gather([self._tally.rows, self._tally.empty], device))
-        kinds: list[type[ValueError]] = [ValueError] * len(findings)
         if empty >= _MOSTLY * rows > 0:
             counted = (self._tally.empty, self._tally.rows) if self._is_mostly_empty() else (int(empty), int(rows))
-            findings, kinds = [self._masked_rows(*counted), *findings], [NoSupervisedTokensError, *kinds]
+            findings.insert(0, (self._masked_rows(*counted), NoSupervisedTokensError))
         error = None
-        try:
-            for finding, kind in zip(findings, kinds, strict=True):
-                self._report(finding, kind)
-        except ValueError as refusal:
-            error = refusal
+        for finding, kind in findings:
+            if self.mode == "error" and finding.is_fault:
+                error = kind(finding.message)
+                break
+            self._warn(finding.topic, finding.message)
         try:
             raise_together(error, device)
         except ValueError:

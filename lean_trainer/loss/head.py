@@ -18,7 +18,7 @@ from .. import compat
 from ..core import Capabilities, Counted, MicroBatch, Pack, Regrouped, RunContext
 from ..modules.forwards import has_class_forward, own_forward, swap_forward
 from ..modules.parts import dequantiser, find_head
-from ..modules.sharding import TENSOR_PARALLELISM, ZERO_3, is_shard, own_class
+from ..modules.sharding import TENSOR_PARALLELISM, ZERO_3, is_of_tensor_parallelism, is_shard, own_class
 from ..ops.tensors import autocast, autocast_dtype, borrowed_randomness, compute_dtype, wide_dtype
 from ..plan import counted
 from ..saving import Counts, Decision, Record, Saving, Switch, switched_off
@@ -35,8 +35,7 @@ def is_linear(head: nn.Module) -> bool:
 
 def is_split(head: nn.Module) -> bool:
     """Whether it is a linear head of which transformers' tensor parallelism has given each rank a part."""
-    is_wrapped = getattr(own_forward(head), "__module__", "").endswith(".tensor_parallel")
-    return own_class(head) is nn.Linear and is_wrapped and is_shard(head.weight)
+    return own_class(head) is nn.Linear and is_of_tensor_parallelism(own_forward(head)) and is_shard(head.weight)
 
 
 class FusedLoss(Saving):

@@ -70,12 +70,15 @@ def whole_bytes(weights: Iterable[Tensor]) -> int:
     return sum(whole_shape(weight).numel() * weight.itemsize for weight in weights)
 
 
-def gathered_bytes(model: nn.Module, layers: Sequence[nn.Module]) -> int:
-    """What a sharded rank holds whole at a time: two layers with one's gradients, and the head with the loss's copy."""
+def gathered_bytes(model: nn.Module, layers: Sequence[nn.Module], share: float = 1.0, heads: int = 2) -> int:
+    """What a sharded rank holds whole at a time: two layers with one's gradients, and the head with the loss's copy.
+
+    The layers count with this `share` of their size.
+    """
     largest = max((list(layer.parameters()) for layer in layers), key=whole_bytes, default=[])
+    of_layers = 2 * whole_bytes(largest) + whole_bytes(each for each in largest if each.requires_grad)
     head = find_head(model)
-    gradients = whole_bytes(each for each in largest if each.requires_grad)
-    return 2 * whole_bytes(largest) + gradients + (0 if head is None else 2 * whole_bytes(head.parameters()))
+    return int(share * of_layers) + (0 if head is None else heads * whole_bytes(head.parameters()))
 
 
 def optimizer_bytes(name: str, trainable: list[Any]) -> int:

@@ -29,6 +29,7 @@ from .. import compat
 from ..modules.parts import expert_modules, find_head, input_embeddings, is_4bit, keep_4bit_trainable
 from ..ops.tensors import borrowed_randomness
 from ..utils import system
+from ..utils.distributed import launched_ranks
 from ..utils.nf4 import BYTES_PER_WEIGHT, EXPERTS_IMPLEMENTATION, NF4Stack
 from .filling import MOST_OF_A_CARD, BriefFilling, Filling, Treatment, prune_cache
 from .source import note_source, read_file
@@ -182,7 +183,7 @@ def _place(kind: type[PreTrainedModel], config: PreTrainedConfig, options: dict[
     if not torch.cuda.is_available():
         return None
     card = torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
-    if options.get("device_map") is None and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    if options.get("device_map") is None and launched_ranks() > 1:
         options["device_map"] = {"": "cpu"}
     if options.get("device_map") is None:
         with torch.device("meta"):

@@ -23,7 +23,7 @@ from ..ops.tensors import autocast_dtype
 from ..utils.nf4 import NF4Stack
 from ..utils.patch import swap
 from .forwards import own_forward
-from .sharding import sharding_of, unsharded
+from .sharding import loading_option, sharding_of, unsharded
 
 # Weight-only torchao formats: those that also quantise their input are not a matmul with a dense weight.
 _TORCHAO_WEIGHTS = ("Int8Tensor", "IntxUnpackedToInt8Tensor")
@@ -288,8 +288,7 @@ def narrowest_dtype(model: torch.nn.Module, device: torch.device, *seen: object)
     dtypes = [each.dtype for each in (*seen, *model.parameters()) if isinstance(each, torch.Tensor)]
     asked = [vars(module).get("compute_dtype") for module in model.modules()]
     dtypes += filter(None, [autocast_dtype(device), *asked])
-    loaded_as = getattr(getattr(model, "config", None), "distributed_config", None)
-    if getattr(loaded_as, "fsdp_mixed_precision", False):  # FSDP casts the weights for each call
+    if loading_option(model, "fsdp_mixed_precision"):  # FSDP casts the weights for each call
         dtypes.append(torch.bfloat16)
     if device.type == "cuda" and torch.int8 in dtypes:  # bitsandbytes quantises the activations too
         dtypes.append(torch.float16)

@@ -81,6 +81,19 @@ def _library_of(hook: Callable[..., object]) -> str:
     return getattr(hook, "__module__", None) or ""
 
 
+def is_deepspeeds(function: Callable[..., object]) -> bool:
+    return _library_of(function).startswith("deepspeed.")
+
+
+def is_of_tensor_parallelism(function: Callable[..., object]) -> bool:
+    return _library_of(function).endswith(".tensor_parallel")
+
+
+def loading_option(model: nn.Module, name: str) -> Any:
+    """A field of the `DistributedConfig` with which the model was loaded, or None."""
+    return getattr(getattr(getattr(model, "config", None), "distributed_config", None), name, None)
+
+
 @contextmanager
 def unsharded(part: nn.Module) -> Iterator[None]:
     """Give a part of a model whole copies of its weights, and hide it from the engine. All ranks call this together."""
@@ -105,7 +118,7 @@ def _no_hook(*_: object) -> None:
 
 def is_skippable(hook: Callable[..., object]) -> bool:
     """Whether a hook only gathers its module's weights for ZeRO-3, as `gathering_inner_weights` can do instead."""
-    return hook is _no_hook or _library_of(hook).startswith("deepspeed.")
+    return hook is _no_hook or is_deepspeeds(hook)
 
 
 @contextmanager

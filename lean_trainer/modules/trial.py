@@ -26,6 +26,7 @@ from ..ops.tensors import borrowed_randomness
 from ..utils.patch import swap_item
 from .forwards import has_class_forward
 from .parts import configs, input_embeddings, input_vocab, streamer_of
+from .sharding import is_deepspeeds
 from .snapshot import Snapshot
 
 _STATISTICS = 1 << 16  # a larger buffer of a known module is a table, which a forward does not update
@@ -74,7 +75,7 @@ def _attending_alone() -> Iterator[None]:
     own = AttentionInterface()
     with ExitStack() as stack:
         for name in own.valid_keys() if "deepspeed" in sys.modules else ():
-            if getattr(ALL_ATTENTION_FUNCTIONS[name], "__module__", "").startswith("deepspeed."):
+            if is_deepspeeds(ALL_ATTENTION_FUNCTIONS[name]):
                 stack.enter_context(swap_item(ALL_ATTENTION_FUNCTIONS, name, own[name]))
         yield
 

@@ -12,16 +12,11 @@ from ..core import RunContext
 from ..planning.ranks import deal
 from ..planning.sequences import TokenSequence
 from ..saving import Counts, Decision, Idle, first_reason, switched_off
-from ..utils.distributed import gather, gather_arrays, own_rank, world_size
+from ..utils.distributed import gather, gather_arrays, own_rank
 from .batcher import Batcher, TakenApart
 
 NAME = "balance_ranks"
 _NO_START = -1
-
-
-def _groups(context: RunContext) -> int:
-    """The number of data-parallel ranks."""
-    return max(1, world_size() // context.ranks_per_batch)
 
 
 def _why_not(context: RunContext) -> str | None:
@@ -35,7 +30,7 @@ def _why_not(context: RunContext) -> str | None:
 def balanced(parts: TakenApart, batcher: Batcher, has_foreign_code: bool) -> TakenApart:
     """All ranks call this together."""
     context, found, counts = batcher.context, batcher.capabilities, parts.record.counts
-    if _groups(context) == 1 or _why_not(context):
+    if context.batch_groups == 1 or _why_not(context):
         return parts
     why = first_reason(
         (found.router_loss, "each micro-batch keeps its router loss"),
@@ -49,7 +44,7 @@ def balanced(parts: TakenApart, batcher: Batcher, has_foreign_code: bool) -> Tak
     arrays = gather_arrays(_joined(parts.sequences), context.device)[:: context.ranks_per_batch]
     sequences = [each for array in arrays for each in _parted(array)]
     keys = None if any(shares_nothing) else [each.key(found.first_position) for each in sequences]
-    hand = deal(list(map(len, sequences)), keys, _groups(context))[own_rank() // context.ranks_per_batch]
+    hand = deal(list(map(len, sequences)), keys, context.batch_groups)[own_rank() // context.ranks_per_batch]
     counts.dealt_sequences += len(sequences)
     return replace(parts, sequences=[sequences[index] for index in hand])
 
@@ -77,9 +72,11 @@ def status(context: RunContext, counts: Counts) -> dict[str, Decision]:
             f"this process trains on one of {cards} GPUs; to use all, launch it with torchrun --nproc_per_node {cards}"
         )
         return {NAME: Decision(False, why)}
-    if _groups(context) == 1:
+    if context.batch_groups == 1:
         return {NAME: Decision(False, Idle("there is one data-parallel rank"))}
     if counts.dealt_sequences:
-        return {NAME: Decision(True, f"{counts.dealt_sequences:,} sequences dealt anew to {_groups(context)} ranks")}
+        return {
+            NAME: Decision(True, f"{counts.dealt_sequences:,} sequences dealt anew to {context.batch_groups} ranks")
+        }
     why_not = _why_not(context) or " or ".join(sorted(counts.why_not_dealt))
     return {NAME: Decision(False, why_not or Idle("no global batch has been regrouped"))}

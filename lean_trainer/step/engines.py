@@ -13,7 +13,7 @@ from ..adapters.prepare import adapters_of
 from ..core import IGNORE, RunContext
 from ..memory.packed import has_packed_weights, pack_4bit_weights, state_without_4bit_weights
 from ..memory.replicas import averaging_hidden_gradients, hidden_from_ddp
-from ..modules.sharding import TENSOR_PARALLELISM, sharding_of
+from ..modules.sharding import TENSOR_PARALLELISM, is_of_tensor_parallelism, sharding_of
 from ..planning.sequences import Batch
 from ..utils.distributed import gather, own_rank, world_size
 from ..utils.patch import swap
@@ -94,7 +94,7 @@ def _summed_once(model: nn.Module) -> Iterator[None]:
     for module in model.modules():
         for weight in module.parameters(recurse=False):
             hooks = [*(compat.gradient_hooks(weight) or {}).values(), *compat.backward_post_hooks(module).values()]
-            if weight.grad is not None and any(".tensor_parallel" in getattr(each, "__module__", "") for each in hooks):
+            if weight.grad is not None and any(map(is_of_tensor_parallelism, hooks)):
                 earlier[weight], weight.grad = weight.grad, None
     try:
         yield

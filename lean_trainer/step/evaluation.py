@@ -203,10 +203,10 @@ class Evaluation:
         """To fill the last batch of every rank, accelerate repeats sequences. Mask them."""
         accelerator, labels = self.trainer.accelerator, batch["labels"]
         state = accelerator.gradient_state
-        ranks = self.run.context.ranks_per_batch
-        if accelerator.num_processes == ranks or not state.end_of_dataloader or state.remainder <= 0:
+        ranks, groups = self.run.context.ranks_per_batch, self.run.context.batch_groups
+        if groups == 1 or not state.end_of_dataloader or state.remainder <= 0:
             return batch
-        if len(labels) * (accelerator.num_processes // ranks) != state.active_dataloader.total_batch_size:
+        if len(labels) * groups != state.active_dataloader.total_batch_size:
             return batch  # the collator joins sequences, so they cannot be told apart
         labels = labels.clone()
         labels[max(0, state.remainder - accelerator.process_index // ranks * len(labels)) :] = IGNORE

@@ -16,7 +16,7 @@ from ..checks.schedule import Evidence
 from ..core import SPLIT_SEQUENCES, RunContext
 from ..memory.replicas import in_buckets
 from ..modules.parts import is_causal_lm
-from ..modules.sharding import FSDP, TENSOR_PARALLELISM, sharding_of
+from ..modules.sharding import FSDP, TENSOR_PARALLELISM, loading_option, sharding_of
 from ..plan import Notices, Status
 from ..runner import balance
 from ..runner.planner import Planner
@@ -50,6 +50,7 @@ def read_context(trainer: Trainer) -> RunContext:
         sharding=sharding,
         engine=_engine(trainer),
         ranks_per_batch=trainer.get_tp_size(),
+        batch_groups=max(1, args.world_size // trainer.get_tp_size()),
         ranks_per_sequence=trainer.get_sp_size(),
         in_buckets=in_buckets(trainer.model_wrapped),
         holds_whole_gradients=sharding == FSDP and args.gradient_accumulation_steps > 1,
@@ -119,10 +120,9 @@ def other_models(trainer: Trainer) -> dict[str, nn.Module]:
 def _unsupported(trainer: Trainer) -> str | None:
     if trainer.args.n_gpu > 1:
         return "nn.DataParallel's replicas would share a swapped forward; launch one process per GPU"
-    loaded_as = getattr(getattr(trainer.model, "config", None), "distributed_config", None)
     sizes = {
         "DeepSpeed's tensor": 1 if sharding_of(trainer.model) == TENSOR_PARALLELISM else trainer.get_tp_size(),
-        "pipeline": getattr(loaded_as, "pp_size", None) or 1,
+        "pipeline": loading_option(trainer.model, "pp_size") or 1,
         "context": trainer.get_cp_size(),
         "sequence": 1 if trainer.is_deepspeed_enabled else trainer.get_sp_size(),
     }

@@ -26,7 +26,7 @@ from transformers import Trainer
 from .. import compat
 from ..checks.guard import Guard
 from ..checks.schedule import regrouped
-from ..core import IGNORE, SPLIT_SEQUENCES, Counted, MicroBatch, Pack, Shape
+from ..core import IGNORE, Counted, MicroBatch, Pack, Shape
 from ..data.peek import longest_sequence
 from ..ops.twins import Unwatched
 from ..planning.sequences import Batch, batch_shape, has_token_labels, to_host
@@ -118,7 +118,7 @@ class UsersWork:
         self.record = Record()
         place.run.planner.stay_within_stock(place.run.contract.stock_shape(self.due[-1].batch))
         self.weights = [1.0] * len(self.due)
-        if place.run.context.users_objective is SPLIT_SEQUENCES and given[-1].num_items_in_batch is None:
+        if place.run.context.splits_token_mean and given[-1].num_items_in_batch is None:
             batches = [*(each.batch for each in given), *later]
             self.weights = weights_of_split_batches(batches, place.run.context)[done:]
 
@@ -164,8 +164,7 @@ class UsersWork:
         if not all(map(has_token_labels, batches)):
             return Tally()
         if count is None or self.place.run.contract.overrides("get_batch_samples"):
-            groups = self.place.trainer.args.world_size // self.place.run.context.ranks_per_batch
-            count = sum((batch["labels"] != IGNORE).sum() for batch in batches) * groups
+            count = sum((batch["labels"] != IGNORE).sum() for batch in batches) * self.place.run.context.batch_groups
         targets = int(torch.as_tensor(count).sum())
         return Tally(targets, has_gap=not targets)
 

@@ -18,8 +18,13 @@ def world_size() -> int:
     return 1
 
 
+def launched_ranks() -> int:
+    """On all machines, as the launcher says. That is known before the ranks have met."""
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
 def local_ranks() -> int:
-    """On this machine, as the launcher says. That is known before the ranks have met."""
+    """The number of those that run on this machine."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
@@ -69,7 +74,7 @@ def raise_together(error: Exception | None, device: torch.device) -> None:
         dist.broadcast_object_list(shared, first, device=device)
     cause: Any = shared[0]
     if own_rank() == first:
-        raise error or cause
+        raise cause
     echo = type(cause)(f"Rank {first} has stopped the run; see its error.")
     vars(echo)[_FIRST] = cause
     raise echo

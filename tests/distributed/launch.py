@@ -20,7 +20,7 @@ def free_port():
         return str(free.getsockname()[1])
 
 
-def run_together(commands, folder, ends_with_a_failure=True):
+def run_together(commands, folder):
     """Each command is a list of Python's arguments and a dict of variables. Gives each one's exit status and log."""
     processes, deadline = [], time.monotonic() + SECONDS
     for index, (arguments, variables) in enumerate(commands):
@@ -29,7 +29,7 @@ def run_together(commands, folder, ends_with_a_failure=True):
             command = [sys.executable, *map(str, arguments)]
             processes.append(subprocess.Popen(command, env=environment, cwd=ROOT, stdout=log, stderr=log))
     while None in (codes := [process.poll() for process in processes]) and time.monotonic() < deadline:
-        if ends_with_a_failure and any(codes):
+        if any(codes):
             break
         time.sleep(0.2)
     for process in processes:
