@@ -9,7 +9,7 @@ from lean_trainer import load_model, save_merged
 from lean_trainer.memory import movers, placement
 from lean_trainer.memory.footprint import DEVICE_RESERVE, footprint
 from lean_trainer.memory.parking import PIECE_ELEMENTS
-from lean_trainer.memory.store import Streams
+from lean_trainer.memory.store import Streams, Tier
 from lean_trainer.modules.forwards import has_default_kernel
 from lean_trainer.modules.parts import streamer_of
 
@@ -61,6 +61,26 @@ def test_a_step_verify_generation_and_export(name, in_4_bits, share, monkeypatch
     assert max(most) <= 5 * streamer.layers[0].size and all(
         each.is_cuda for each in model.parameters() if each.requires_grad
     )
+
+
+def test_frozen_weights_stay_in_the_file_that_a_machines_ranks_share(monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    model = with_lora(load_model(saved(MODELS["dense"]()), device_map="cpu"), r=1)
+    lean = {"memory_budget": DEVICE_RESERVE + footprint(model, "sgd").weights * 2 // 3}
+    assert run(model, ROWS, lean=lean, shape=(1, 4)).plan.counts.streamed_bytes
+    assert {home.tier for home in streamer_of(model).homes} == {Tier.FILE}
+
+
+def test_on_several_ranks_a_4_bit_model_waits_on_the_host_until_the_trainer_places_it(monkeypatch):
+    folder = saved(llama(hidden_size=64, intermediate_size=128))
+    with monkeypatch.context() as patch:
+        patch.setenv("WORLD_SIZE", "2")
+        model = with_lora(load_model(folder, load_in_4bit=True), r=1)
+    assert all(each.is_cpu for each in model.parameters())
+    monkeypatch.setattr(placement, "world_size", lambda: 2)
+    gradients = {name: each.cpu() for name, each in run(model, ROWS, shape=(1, 4)).kept.gradients.items()}
+    assert all(each.is_cuda for each in model.parameters())
+    assert_same(gradients, reference(with_lora(dense_twin(folder), r=1), collate(ROWS))[1], 1e-4)
 
 
 def test_a_model_that_is_on_the_card_already_leaves_it():
