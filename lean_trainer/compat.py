@@ -160,9 +160,19 @@ def require(need: str) -> None:
         raise ImportError(f"{why}, which {need} needs. {_REMEDY}")
 
 
-# DeepSpeed: what ZeRO-3 counts on each module while it runs
+# DeepSpeed: what ZeRO-3 keeps on each module while it runs
 
 ZERO_COUNTERS = "ds_grads_remaining", "applied_pre_backward_ref_cnt"
+ZERO_IN_FORWARD = "_in_forward"  # of a table of parameters; reading a weight from it then gathers that weight
+
+
+def forget_zero3_trace(hook: Callable[..., object]) -> None:
+    """`hook` is one of ZeRO-3's. The engine stops prefetching until it has recorded another forward and backward."""
+    owner = inspect.getclosurevars(inspect.unwrap(hook)).nonlocals.get("self")
+    coordinator = getattr(owner, "param_coordinator", None)
+    if hasattr(coordinator, "_invalidate_trace") and not coordinator.is_invalid_trace():
+        coordinator._invalidate_trace()
+
 
 # torch: modules
 

@@ -36,11 +36,12 @@ class Subject:
 
     def call(self, **inputs: object) -> Any:
         eagerly = torch.compiler.set_stance("force_eager") if self.context.compiled else nullcontext()
-        with eagerly, autocast(self.context.device, self.context.autocast):
-            outputs = self.called(**inputs)
-        if self.context.sharding:
-            reshard(self.model)
-        return outputs
+        try:
+            with eagerly, autocast(self.context.device, self.context.autocast):
+                return self.called(**inputs)
+        finally:
+            if self.context.sharding:
+                reshard(self.model)
 
 
 @dataclass

@@ -45,10 +45,15 @@ def own_class(module: nn.Module) -> Any:
 
 
 def reshard(model: nn.Module) -> None:
-    """After a forward without a backward, such as a probe's, FSDP still holds some of the gathered parameters."""
+    """After a forward without a backward, such as a probe's, FSDP still holds some of the gathered parameters.
+
+    After one that has failed, ZeRO-3 would gather every weight at which anyone looks.
+    """
     for module in model.modules():
         if callable(release := getattr(module, "reshard", None)):
             release()
+        if getattr(table := compat.own_parameters(module), compat.ZERO_IN_FORWARD, False):
+            setattr(table, compat.ZERO_IN_FORWARD, False)
 
 
 def is_plain_parameter(weight: object) -> bool:
@@ -134,3 +139,29 @@ def gathering_inner_weights(modules: Iterable[Any]) -> Iterator[None]:
                     zero.register_external_parameter(module, weight)
                     stack.callback(zero.unregister_external_parameter, module, weight)
         yield
+
+
+class _TraceKeeper:
+    """A hook before the model's forward, which has ZeRO-3 record its trace again when that no longer holds.
+
+    ZeRO-3 prefetches by a trace of the weights that each module has gathered, and raises if one then asks for others.
+    Fusing a module changes those, and so does a trial, which undoes what ZeRO-3 has discovered in it.
+    """
+
+    def __init__(self) -> None:
+        self.gathered: list[tuple[int, int]] = []
+
+    def __call__(self, model: Any, args: object) -> None:
+        modules = (each for each in model.modules() if hasattr(each, "ds_external_parameters"))
+        gathered = [(id(module), id(weight)) for module in modules for _, weight in module.ds_external_parameters()]
+        if gathered != self.gathered:
+            for hook in filter(is_deepspeeds, compat.pre_hooks(model).values()):
+                compat.forget_zero3_trace(hook)
+        self.gathered = gathered
+
+
+def keep_zero3_trace_true(model: nn.Module) -> None:
+    """The hook stays as long as ZeRO-3's own, since the trace outlives the step that has recorded it."""
+    has_one = any(isinstance(hook, _TraceKeeper) for hook in compat.pre_hooks(model).values())
+    if not has_one and sharding_of(model) == ZERO_3:
+        model.register_forward_pre_hook(_TraceKeeper(), prepend=True)

@@ -25,6 +25,7 @@ from ..loss.head import FusedLoss
 from ..memory.layer_scope import Checkpointing, Offload, Remedies, Tiling
 from ..modules.forwards import own_forward, swap_forward
 from ..modules.parts import ends_in_slices, keep_4bit_trainable, without_peft
+from ..modules.sharding import keep_zero3_trace_true
 from ..ops.twins import Unwatched
 from ..planning.sequences import PACKING_KEYS
 from ..saving import FUSED_IN_LAYERS, Decision, Record, Saving
@@ -85,6 +86,7 @@ class ModelSavings:
         for saving in self.all:
             saving.failure = compat.why_lost(saving.name)
         keep_4bit_trainable(model)
+        keep_zero3_trace_true(model)
         self.fused_experts.setup(model, context, Capabilities())
         self._find_mixer_layers()
 

@@ -64,6 +64,7 @@ def rank_arguments(mode, folder, **overrides):
 
         sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # a slow build, for speed only
         zero = {"stage": int(mode[-1]), "stage3_param_persistence_threshold": 0}
+        zero |= {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 600}  # as with a large model
         zero |= dict.fromkeys(["reduce_bucket_size", "allgather_bucket_size"], 100_000)
         automatic = ["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"]
         options["deepspeed"] = {"zero_optimization": zero, **dict.fromkeys(automatic, "auto")}
