@@ -9,12 +9,13 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import AutoModelForCausalLM, TrainerCallback
 from transformers.distributed import DistributedConfig
 
+from lean_trainer import save_merged
 from lean_trainer.ops.agree import compare
 
-from ..helpers import collate, distinct, llama, make_rows, reference, shared_rows
+from ..helpers import assert_same, collate, distinct, llama, make_rows, reference, shared_rows
 from ..layers.test_experts import moe
 from ..zoo import tiny_model
-from .on_ranks import assert_step_matches, saved, trainer_on
+from .on_ranks import assert_step_matches, saved, trained, trainer_on
 from .ranks import whole
 
 RANKS = int(os.environ.get("WORLD_SIZE", 2))
@@ -102,6 +103,20 @@ def test_many_packs_in_bf16_round_no_more_than_one(name, folder):
         return compare(kept.gradients, truth).total
 
     assert error(6) <= 1.1 * error(1000)
+
+
+@pytest.mark.parametrize("name", [name for name in SPLITS if name == "tensor"])
+def test_ranks_with_one_batch_plan_for_the_smaller_budget(name, folder):
+    trainer, untouched = split_trainer(name, folder, lean={"memory_budget": f"{4 + 4 * int(os.environ['RANK'])}GB"})
+    assert assert_step_matches(trainer, untouched)._lean_run.planner.budget.room < 4e9
+
+
+@pytest.mark.parametrize("name", [name for name in SPLITS if name in ("tensor", "experts, two batches")])
+def test_the_export_is_the_trained_model(name, folder):
+    trainer = split_trainer(name, folder)[0]
+    trainer.train()
+    save_merged(trainer.model, folder / "merged")
+    assert_same(trained(AutoModelForCausalLM.from_pretrained(folder / "merged")), trained(trainer.model), 0)
 
 
 class Gathered(TrainerCallback):

@@ -4,7 +4,6 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import TrainerCallback
-from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from lean_trainer import LeanTrainer
 
@@ -14,7 +13,6 @@ from .ranks import fresh_arguments, whole
 
 def joined():
     """Before anything that only one rank does."""
-    unset_hf_deepspeed_config()
     if not dist.is_initialized():
         dist.init_process_group("gloo")
 
@@ -57,18 +55,23 @@ def assert_step_matches(trainer, untouched, tolerance=1e-4):
 
 
 class SecondStep(TrainerCallback, TorchDispatchMode):
-    """The bytes that a step after the checks gathers or scatters, and those that it saves for backward."""
+    """The bytes that a step after the checks gathers or scatters, and those that it saves for backward.
+
+    `sent_floats` are those of the weights and the gradients, without token ids and counts.
+    """
 
     def __init__(self, trainer):
         TorchDispatchMode.__init__(self)
-        self.sent, self.storages = 0, {}
+        self.sent, self.sent_floats, self.storages = 0, 0, {}
         self.saving = torch.autograd.graph.saved_tensors_hooks(self.note, lambda tensor: tensor)
         trainer.add_callback(self)
         trainer.train()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.namespace == "c10d":
-            self.sent += sum(each.nbytes for each in torch.utils._pytree.tree_leaves(args) if torch.is_tensor(each))
+            tensors = list(filter(torch.is_tensor, torch.utils._pytree.tree_leaves(args)))
+            self.sent += sum(each.nbytes for each in tensors)
+            self.sent_floats += sum(each.nbytes for each in tensors if each.dtype == torch.float32)
         return func(*args, **(kwargs or {}))
 
     def note(self, tensor):

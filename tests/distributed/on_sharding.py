@@ -7,11 +7,11 @@ import torch
 from datasets import Dataset
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, Trainer
-from trl import SFTConfig
+from trl import DPOConfig, DPOTrainer, SFTConfig
 
-from lean_trainer import LeanSFTTrainer, LeanTrainer, load_model, save_merged
+from lean_trainer import LeanDPOTrainer, LeanSFTTrainer, LeanTrainer, load_model, save_merged
 from lean_trainer.layers import gated_mlp
-from lean_trainer.memory.footprint import local_bytes
+from lean_trainer.memory.footprint import footprint, local_bytes
 from lean_trainer.memory.layer_scope import Layers
 from lean_trainer.modules.parts import keep_4bit_trainable
 
@@ -57,15 +57,38 @@ def test_the_audit_catches_a_wrong_backward(mode, folder, monkeypatch):
 
 
 def test_fsdp_saves_what_ddp_does_and_sends_no_more_than_under_trainer(folder):
-    def measured(mode, kind=LeanTrainer):
+    def measured(mode, kind=LeanTrainer, lean=None):
         model = with_lora(llama(max_position_embeddings=512, **WIDE))
         rows = make_rows([500 - 9 * index for index in range(8)])
-        return SecondStep(trainer_on(mode, folder, model, rows, kind, max_steps=2))
+        return SecondStep(trainer_on(mode, folder, model, rows, kind, lean, max_steps=2))
 
     ours, ddp, stock = measured("fsdp"), measured("ddp"), measured("fsdp", Trainer)
     print(f"saved {ours.saved / ddp.saved:.1%} of DDP's, and sent {ours.sent / stock.sent:.1%} of Trainer's")
     assert 0 < ours.saved <= 1.05 * ddp.saved < 0.7 * stock.saved
     assert 0 < ours.sent <= stock.sent
+    tight = measured("fsdp", lean={"max_tokens_per_forward": 1000})
+    print(f"in as many packs as micro-batches it sent {tight.sent / stock.sent:.1%}")
+    assert 0 < tight.sent_floats <= stock.sent_floats
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_fsdp_keeps_whole_gradients_only_where_trainer_would_and_the_budget_counts_them(accumulation, folder):
+    model, scattered = llama(), []
+    whole, layer, head = (footprint(each, "sgd").weights for each in (model, model.model.layers[0], model.lm_head))
+    shape = {"gradient_accumulation_steps": accumulation, "per_device_train_batch_size": 4 // accumulation}
+    trainer = trainer_on("fsdp", folder, model, make_rows(), lean={"max_tokens_per_forward": 20}, **shape)
+    trainer.accelerator.backward = lambda loss, backward=trainer.accelerator.backward: (
+        backward(loss) or scattered.append(model.lm_head.weight.grad is not None)
+    )
+    fixed = assert_step_matches(trainer, llama())._lean_run.planner.budget.fixed
+    assert len(scattered) > 1 and scattered[0] == (accumulation == 1)
+    assert fixed.gradients == pytest.approx(whole / 2 + whole * (accumulation > 1), rel=0.02)
+    assert fixed.weights == pytest.approx(whole / 2 + 3 * layer + 2 * head, rel=0.02)
+
+
+def test_the_budget_counts_ddps_copy_of_the_gradients(folder):
+    trainer = assert_step_matches(trainer_on("ddp", folder, llama(), make_rows()), llama())
+    assert trainer._lean_run.planner.budget.fixed.gradients == 2 * footprint(llama(), "sgd").gradients
 
 
 @pytest.mark.parametrize("mode", ["ddp", "fsdp"])
@@ -86,11 +109,37 @@ def test_zero3_releases_a_fused_layers_weights(folder):
     def note(*_):
         sizes.append(sum(weight.numel() for weight in first.parameters()))
 
-    trainer.args.hf_deepspeed_config.config["zero_optimization"]["stage3_max_reuse_distance"] = 0
     trainer.accelerator.backward = lambda loss, backward=trainer.accelerator.backward, **options: (
         note() or backward(loss, **options)
     )
     assert assert_step_matches(trainer, untouched).plan.counts.mlps and sizes == [0]
+
+
+@pytest.mark.parametrize(("name", "lean"), [("full", {}), ("lora", {}), ("lora", {"fused_lora": False})])
+def test_zero3_prefetches_in_a_steady_step_and_the_stock_model_runs_after_it(name, lean, folder):
+    joined()
+    model, untouched, is_traced = MODELS[name](), MODELS[name](), []
+    trainer = trainer_on("zero3", folder, model, shared_rows(), lean=lean, max_steps=4, learning_rate=0.0)
+
+    def note(*_):
+        is_traced.append(trainer.model_wrapped.optimizer.parameter_offload.get_param_coordinator().is_complete_trace())
+
+    trainer.accelerator.backward = lambda loss, backward=trainer.accelerator.backward, **options: (
+        note() or backward(loss, **options)
+    )
+    trainer.train()
+    assert is_traced[-1] and trainer.plan["regroup"].enabled and trainer.plan["share_prefixes"].enabled
+    batch = collate(make_rows())
+    torch.testing.assert_close(model(**batch).loss, untouched(**batch).loss)
+
+
+def test_zero3_gathers_nothing_more_after_a_probe_has_failed(folder):
+    joined()
+    model = llama()
+    (trainer := trainer_on("zero3", folder, model, make_rows())).train()
+    with pytest.raises(IndexError):
+        trainer._lean_run.known.subject.call(input_ids=torch.tensor([[10**6]]))
+    assert model.lm_head.weight.numel() == 0
 
 
 def test_fsdps_own_checkpointing(folder):
@@ -187,3 +236,34 @@ def test_the_usual_recipe_under_trl(folder):
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     trainer = LeanSFTTrainer(model, args, collate, Dataset.from_list(make_rows()), processing_class=tokenizer)
     assert assert_step_matches(trainer, untouched).plan.counts.lora_layers and layer_bytes(model) <= 0.55 * whole
+
+
+@pytest.mark.parametrize("mode", ["ddp", "fsdp", "zero3"])
+def test_a_checkpoint_under_trls_defaults(mode, folder):
+    """The arguments come first, so that under ZeRO-3 `from_pretrained` partitions the weights as it loads them."""
+    base, rows = saved(llama(), folder / "base"), Dataset.from_list(shared_rows())
+    untouched = with_lora(AutoModelForCausalLM.from_pretrained(base), task_type="CAUSAL_LM")
+    saved(untouched, folder / "adapter")
+    options = {"bf16": False, "max_steps": 1, "learning_rate": 1.0, "ddp_find_unused_parameters": None}
+    args = fresh_arguments(mode, folder, kind=SFTConfig, checkpointing={}, **options)
+    args.dataset_kwargs = {"skip_prepare_dataset": True}
+    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), folder / "adapter", is_trainable=True)
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    trainer = assert_step_matches(LeanSFTTrainer(model, args, collate, rows, processing_class=tokenizer), untouched)
+    assert all(trainer.plan[name].enabled for name in ("fused_loss", "regroup", "fused_lora", "fused_layers", "audit"))
+
+
+@pytest.mark.parametrize("mode", ["fsdp", "zero3"])
+def test_dpo_with_a_sharded_reference_model(mode, folder):
+    joined()
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    base = saved(llama(vocab_size=len(tokenizer), hidden_size=16, head_dim=8), folder / "base")
+    rows = [{"prompt": f"Count from {n} to", "chosen": " one" * (1 + n % 5), "rejected": " no"} for n in range(24)]
+    updates = []
+    for kind in (DPOTrainer, LeanDPOTrainer):
+        args = fresh_arguments(mode, folder, kind=DPOConfig, bf16=False, remove_unused_columns=True, learning_rate=0.1)
+        models = [AutoModelForCausalLM.from_pretrained(base) for _ in range(2)]
+        trainer = kind(*models, args=args, train_dataset=Dataset.from_list(rows), processing_class=tokenizer)
+        updates.append(update_of(trainer))
+    assert_same(updates[1], updates[0], 1e-3)
+    assert trainer.plan["unpad"].enabled and trainer.plan["fused_layers"].enabled
