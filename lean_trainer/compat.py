@@ -169,7 +169,7 @@ ZERO_IN_FORWARD = "_in_forward"  # of a table of parameters; reading a weight fr
 def forget_zero3_trace(hook: Callable[..., object]) -> None:
     """`hook` is one of ZeRO-3's. The engine stops prefetching until it has recorded another forward and backward."""
     owner = inspect.getclosurevars(inspect.unwrap(hook)).nonlocals.get("self")
-    coordinator = getattr(owner, "param_coordinator", None)
+    coordinator: Any = getattr(owner, "param_coordinator", None)
     if hasattr(coordinator, "_invalidate_trace") and not coordinator.is_invalid_trace():
         coordinator._invalidate_trace()
 
