@@ -15,7 +15,7 @@ import math
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -61,7 +61,7 @@ Note = dict[str, Any]
 @torch.no_grad()
 def fingerprint(base: nn.Module, dtype: torch.dtype) -> Fingerprint:
     """The fingerprint of the frozen kinds of weight, as they are in `dtype`. Sharded ranks call this together."""
-    sums: dict[str, list[Tensor]] = defaultdict(list)
+    sums: dict[str, list[list[float]]] = defaultdict(list)
     trained, streamer = set(), streamer_of(base)
     for name, weight, trains in _weights(base, ""):
         if trains:
@@ -92,14 +92,16 @@ def _kind(name: str) -> str:
     return re.sub(r"\.\d+(?=\.)", ".*", name)
 
 
-def _text(blocks: Iterable[Tensor]) -> str:
-    pairs = [block.tolist() for block in blocks]
+def _text(pairs: Sequence[list[float]]) -> str:
     product, squares = sum(pair[0] for pair in pairs), sum(pair[1] for pair in pairs)
     return f"{product:.9g} {math.sqrt(squares):.9g}"
 
 
-def _sketches(name: str, weight: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
-    """For each block of rows, the product and the sum of squares."""
+def _sketches(name: str, weight: Tensor, dtype: torch.dtype) -> Iterator[list[float]]:
+    """For each block of rows, the product and the sum of squares.
+
+    They are plain numbers, since a small tensor that is kept from each block pins that block's freed room in the heap.
+    """
     if not weight.numel() or not weight.is_floating_point():
         return
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
@@ -112,7 +114,7 @@ def _sketches(name: str, weight: Tensor, dtype: torch.dtype) -> Iterator[Tensor]
         for part, block in zip(left.split(step), rows.split(step), strict=True):
             block = block.to(dtype).float().nan_to_num(0, 0, 0)
             products = (block * right.to(block.device)).sum(1)  # a matmul could round to TF32
-            yield torch.stack([(products * part).sum(), block.square().sum()])
+            yield torch.stack([(products * part).sum(), block.square().sum()]).tolist()
 
 
 def _weights(module: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor, bool]]:

@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 import warnings
+import weakref
 from contextlib import chdir
 from pathlib import Path
 
@@ -13,9 +14,11 @@ import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from peft import AutoPeftModelForCausalLM, IA3Config, LoHaConfig, LoraConfig, get_peft_model
+from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, BitsAndBytesConfig
 
 from lean_trainer import get_qalora_model, load_model, save_merged
+from lean_trainer.models.note import fingerprint
 
 from ..adapters.bases import quantised
 from ..helpers import arguments, assert_same, collate, llama, train, with_lora
@@ -206,3 +209,21 @@ def test_any_export_from_a_folder_is_the_trained_model_or_is_refused(family, loa
             return
         merged = AutoModelForCausalLM.from_pretrained("merged")
         assert_same({"": merged(IDS).logits}, {"": model.eval()(IDS).logits}, 1e-4)
+
+
+def test_a_fingerprint_keeps_no_tensor_from_block_to_block():
+    """Each would pin a freed block in the heap, which took hundreds of MiB on a mixture of experts."""
+
+    class Live(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if isinstance(result, torch.Tensor):
+                live[id(result)] = result
+            counts.append(len(live))
+            return result
+
+    live, counts = weakref.WeakValueDictionary(), []
+    model = tiny_model("qwen3_moe", num_hidden_layers=2, num_experts=32).requires_grad_(False)
+    with Live():
+        assert fingerprint(model, torch.float32)
+    assert 0 < max(counts) < 32
