@@ -161,6 +161,11 @@ class _ReadingStack(NF4Stack):
     def scales(self) -> Tensor:  # type: ignore[override]
         return self.packed.read(f"{self.label}_scales")
 
+    def _take(self, other: Tensor) -> None:
+        """Loading a checkpoint copies each buffer that it lacks onto itself, while the bytes are sharded."""
+        if not (isinstance(other, _ReadingStack) and (other.packed, other.label) == (self.packed, self.label)):
+            super()._take(other)
+
     def plain(self) -> NF4Stack:
         return NF4Stack(self.codes, self.scales, self.shape[1:], self.dtype)
 
