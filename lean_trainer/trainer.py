@@ -294,20 +294,22 @@ class LeanMixin(_Base):  # type: ignore[misc, valid-type]
             super()._save_optimizer_and_scheduler(output_dir)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        if self._lean_loads_as_stock():
+        if self._lean_loads_as_stock(Path(resume_from_checkpoint)):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
         else:
             restore(self.model if model is None else model, Path(resume_from_checkpoint))
 
     def _load_best_model(self) -> None:
-        if self._lean_loads_as_stock():
+        if self._lean_loads_as_stock(Path(self.state.best_model_checkpoint)):
             super()._load_best_model()
         else:
             restore(self.model, Path(self.state.best_model_checkpoint))
 
-    def _lean_loads_as_stock(self) -> bool:
+    def _lean_loads_as_stock(self, folder: Path) -> bool:
+        if compat.why_lost(compat.CHECKPOINTS):
+            return True
         is_sharded = self.is_deepspeed_enabled or self.is_fsdp_enabled or sharding_of(self.model)
-        return bool(is_sharded or compat.why_lost(compat.CHECKPOINTS))
+        return bool(is_sharded) and not checkpoints.has_whole_adapters(self.model, folder)
 
     def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
         with ExitStack() as stack:

@@ -24,7 +24,7 @@ from .. import compat
 from ..adapters.prepare import adapters_of, describe_unsaved, unsaved_weights
 from ..memory.store import sweeping_homes
 from ..modules.parts import streamer_of, without_peft
-from ..modules.sharding import sharding_of
+from ..modules.sharding import FSDP, sharding_of, write_own_part
 from ..utils.patch import swap
 from ..utils.replacing import move_in, replacing
 from ..utils.system import MappedFiles
@@ -63,6 +63,7 @@ def _saved_adapters(model: nn.Module, folder: Path) -> dict[str, Path]:
 def load_adapter_weights(model: Any, adapters: Mapping[str, Path], folder: Path) -> None:
     from peft.utils import load_peft_weights
 
+    load = _load_shards if sharding_of(model) else _load_adapter
     with _expecting_every_weight(model, folder) as unplaced:
         for name, place in adapters.items():
             if name not in adapters_of(model):
@@ -73,7 +74,7 @@ def load_adapter_weights(model: Any, adapters: Mapping[str, Path], folder: Path)
                 continue
             stored = load_peft_weights(str(place), device="cpu")
             with sweeping_homes(MappedFiles().whole_files(stored.values())):
-                unplaced += _load_adapter(model, name, stored)
+                unplaced += load(model, name, stored)
         if (folder / PROMPT_ENCODER).is_file():
             unplaced += model.load_state_dict(load_file(folder / PROMPT_ENCODER), strict=False).unexpected_keys
 
@@ -94,6 +95,43 @@ def _load_adapter(model: Any, name: str, stored: dict[str, Tensor]) -> list[str]
     for key, tensor in stored.items():
         live[key].copy_(tensor)
     return []
+
+
+def has_whole_adapters(model: nn.Module, folder: Path) -> bool:
+    """Whether the ranks of a model under FSDP can take all that trains from the adapters' files."""
+    names = _saved_adapters(model, folder)
+    if sharding_of(model) != FSDP or without_peft(model) is model:
+        return False
+    if not names or not set(names) <= set(adapters_of(model)):
+        return False
+    if any(adapters_of(model)[name].is_prompt_learning for name in names):  # its encoder is not in those files
+        return False
+    stored = {weight for name in names for weight in _as_stored(model, name).values()}
+    return all(weight in stored for weight in model.parameters() if weight.requires_grad)
+
+
+def _as_stored(model: nn.Module, name: str) -> dict[str, Tensor]:
+    """An adapter's own weights by their names in its file. PEFT would gather copies, so it renames stand-ins."""
+    from peft.utils import get_peft_model_state_dict
+
+    weights = model.state_dict(keep_vars=True)
+    stand_ins = {key: torch.empty(each.shape, dtype=each.dtype, device="meta") for key, each in weights.items()}
+    originals = {stand_ins[key]: each for key, each in weights.items()}
+    renamed = get_peft_model_state_dict(model, stand_ins, name, save_embedding_layers=False)
+    return {key: originals[each] for key, each in renamed.items() if each in originals}
+
+
+@torch.no_grad()
+def _load_shards(model: nn.Module, name: str, stored: dict[str, Tensor]) -> list[str]:
+    """Returns the names that find no place.
+
+    accelerate 1.13 would load only the first rank's shards of an adapter, and 1.16 skips the names that do not match.
+    """
+    live = model.state_dict(keep_vars=True) | _as_stored(model, name)
+    placed = [key for key, tensor in stored.items() if key in live and live[key].shape == tensor.shape]
+    for key in placed:
+        write_own_part(live[key], stored[key])
+    return list(stored.keys() - placed)
 
 
 @contextmanager

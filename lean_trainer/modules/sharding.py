@@ -72,6 +72,14 @@ def local_part(tensor: Any) -> Tensor:
     return tensor
 
 
+def write_own_part(tensor: Any, values: Tensor) -> None:
+    """Every rank has all the `values`, so nothing is sent."""
+    if is_shard(tensor):
+        distribute = sys.modules["torch.distributed.tensor"].distribute_tensor
+        values = distribute(values, tensor.device_mesh, tensor.placements, src_data_rank=None)
+    tensor.copy_(values.to(tensor.device))
+
+
 def gathered(tensor: Any) -> Tensor:
     """All of a tensor that may be sharded. All ranks call this together."""
     if is_partitioned(tensor):

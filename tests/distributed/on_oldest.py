@@ -1,13 +1,13 @@
-"""4-bit weights under FSDP2 on two ranks. An older torch shards only floats, so this also runs on the oldest one."""
+"""What FSDP2 does differently with the oldest libraries, on which these tests also run, on two ranks."""
 
 import pytest
 import torch
 
 from lean_trainer.memory.packed import _Packed
 
-from ..helpers import llama, make_rows
+from ..helpers import assert_same, llama, make_rows, with_lora
 from ..layers.test_experts import moe
-from .on_ranks import assert_step_matches, trainer_on
+from .on_ranks import assert_step_matches, trainer_on, update_of
 from .on_sharding import QLORA, WIDE, assert_export_is_the_model, by_load_model, by_transformers, layer_bytes, quantised
 
 STORED_AS_FP32 = (lambda: llama(**WIDE), by_transformers(bnb_4bit_quant_storage=torch.float32))
@@ -33,3 +33,27 @@ def test_bytes_that_do_not_line_up_with_the_carrier(span):
     data, packed = torch.arange(245, 256, dtype=torch.uint8)[span], _Packed(torch.nn.Module(), torch.float32)
     packed.add("scales", data)
     assert packed.read("scales").equal(data)
+
+
+CHECKPOINTS = {"max_steps": 2, "learning_rate": 0.1, "save_strategy": "steps", "save_steps": 1}
+
+
+def test_every_ranks_part_of_an_adapter_is_resumed_and_loaded_as_the_best(folder):
+    def trainer(**options):
+        options["fsdp_config"] = {"version": 2, "activation_checkpointing": True}
+        model = with_lora(llama(), modules_to_save=["norm"])
+        return trainer_on("fsdp", folder, model, make_rows(), **CHECKPOINTS | options)
+
+    after_one = update_of(trainer(max_steps=1))
+    after_two = update_of(trainer())
+    assert_same(update_of(trainer(), str(folder / "run" / "checkpoint-1")), after_two, 1e-6)
+    best = trainer(metric_for_best_model="loss", greater_is_better=True)  # so that the first step's is the best
+    best.args.eval_strategy, best.args.eval_steps, best.args.load_best_model_at_end = "steps", 1, True
+    best.eval_dataset = make_rows()
+    assert_same(update_of(best), after_one, 1e-6)
+
+
+def test_a_checkpoint_that_lacks_some_adapters_is_refused(folder):
+    trainer_on("fsdp", folder, with_lora(llama(), target_modules=["q_proj"]), make_rows(), **CHECKPOINTS).train()
+    with pytest.raises(ValueError, match="lacks .* of the weights that train"):
+        trainer_on("fsdp", folder, with_lora(llama()), make_rows()).train(str(folder / "run" / "checkpoint-1"))
