@@ -142,7 +142,7 @@ def _has_a_frozen_untrained_row(model: nn.Module, token: int) -> bool:
     for block in map(Tensor.float, weight.split(1024)):
         sums.append(block.sum(0))
         sample.append(block[:: max(1, len(weight) // 2048)].clone())
-        distances.append((block - row).norm(dim=1))
+        distances.append(torch.cdist(block, row[None], compute_mode="donot_use_mm_for_euclid_dist")[:, 0])
         if streamer is not None:
             streamer.drop_pages()
     mean, gaps = torch.stack(sums).sum(0) / len(weight), torch.cat(distances)

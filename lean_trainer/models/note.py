@@ -114,7 +114,7 @@ def _sketches(name: str, weight: Tensor, dtype: torch.dtype) -> Iterator[list[fl
         for part, block in zip(left.split(step), rows.split(step), strict=True):
             block = block.to(dtype).float().nan_to_num(0, 0, 0)
             products = (block * right.to(block.device)).sum(1)  # a matmul could round to TF32
-            yield torch.stack([(products * part).sum(), block.square().sum()]).tolist()
+            yield torch.stack([(products * part).sum(), block.norm(dim=1).square().sum()]).tolist()
 
 
 def _weights(module: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor, bool]]:
