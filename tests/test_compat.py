@@ -44,6 +44,10 @@ HOMES = {
     "datasets.iterable_dataset": "_ex_iterable",
 }
 KERNELS_NAMES = "_kernel_repo _kernel_funcs _CACHED_LAYER"  # their module has moved between versions
+DEEPSPEED_HOMES = {
+    "deepspeed.runtime.zero.parameter_offload": "_in_forward",
+    "deepspeed.runtime.zero.partitioned_param_coordinator": "_invalidate_trace",
+}
 # Our code reaches these only where they exist, and the oldest supported libraries have none.
 NEWER_HOMES = {
     "torch.cuda.graphs": "_host_emptyCache",
@@ -90,7 +94,8 @@ def test_no_other_file_uses_a_private_name_of_another_library():
 
 def test_every_private_name_is_in_the_table_or_listed_here():
     paths = [path for path, *_ in compat.NAMES.values()]
-    listed = re.findall(r"\w+", " ".join([*HOMES.values(), *NEWER_HOMES.values(), KERNELS_NAMES, *paths]))
+    names = [*HOMES.values(), *NEWER_HOMES.values(), *DEEPSPEED_HOMES.values(), KERNELS_NAMES]
+    listed = re.findall(r"\w+", " ".join([*names, *paths]))
     tree = ast.parse(inspect.getsource(compat))
     assert private_names(tree) - own_names(tree) <= set(listed)
 
@@ -144,6 +149,11 @@ def test_the_kernels_library_still_has_its_names():
     kernels = pytest.importorskip("kernels", reason="transformers 5.17 does not require it")
     source = inspect.getsource(inspect.getmodule(kernels.LayerRepository))
     assert [name for name in KERNELS_NAMES.split() if name not in source] == []
+
+
+@pytest.mark.parametrize(("home", "name"), DEEPSPEED_HOMES.items())
+def test_deepspeed_still_has_its_names(home, name):
+    assert name in re.findall(r"\w+", inspect.getsource(pytest.importorskip(home)))
 
 
 IS_OLDEST = transformers.__version__.startswith("5.17.")
