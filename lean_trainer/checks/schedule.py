@@ -63,9 +63,11 @@ class Evidence:
         hooks_acted = known.watcher.hooks_act
         self.probe()
         for savings in known.savings.each_model():
-            if savings.share_prefixes.is_on and not savings.capabilities.stateful:
+            wrapper, checks = savings.unpad.wrapper.module, savings.unpad.checks
+            is_unprobed = wrapper is not None and checks.wrapper_is_plain is None
+            if is_unprobed and savings.share_prefixes.is_on and not savings.capabilities.stateful:
                 with savings.in_every_check():
-                    savings.unpad.checks.probe_wrapper(savings.unpad.wrapper.module)
+                    checks.probe_wrapper(wrapper)
         if not known.planner.is_measured:
             known.planner.measure([each.model for each in known.savings.each_model()], self._run_tokens)
         if not self.context.config.audit or self.context.unsupported:
@@ -139,7 +141,8 @@ def _planned(
     if not training:
         sizing = Sizing(context.device, pack_tokens([], context.device), context.config.max_tokens_per_forward)
         return batcher.global_batch(parts, sizing.for_evaluation(stock))
-    parts = balanced(parts, batcher, has_foreign_code=bool(known.watcher.origin.foreign))
+    if context.batch_groups > 1:
+        parts = balanced(parts, batcher, has_foreign_code=bool(known.watcher.origin.foreign))
     planner.stay_within_stock(stock)
     if parts.sequences:
         wanted = Shape.of_pack(planner.budget.sizing.wanted(stock), parts.longest)

@@ -7,7 +7,7 @@ again, once, in backward.
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from .. import compat
 from ..modules.forwards import computes_as_its_class, own_forward, swap_forwards
-from ..modules.sharding import gathering_inner_weights
+from ..modules.sharding import gathering_inner_weights, is_under_zero3
 from ..saving import Record
 
 _SOURCE, _CAST = "lean_trainer_source", "lean_trainer_cast"  # attributes of the input tensor, which die with it
@@ -30,6 +30,7 @@ class FusedForward:
         self.stock = own_forward(module) if computes_as_its_class(module) else None
         self.replacement: object = self
         self.record = Record()
+        self.is_under_zero3 = is_under_zero3(module)
 
     def may_replace(self) -> bool:
         """False while the module runs a forward that the user has given it or its class."""
@@ -58,7 +59,10 @@ def installed(forwards: Iterable[FusedForward], record: Record | None = None) ->
     for forward in usable:
         forward.record = record
     replacements = {forward.module: forward.replacement for forward in usable}
-    with swap_forwards(replacements), gathering_inner_weights(replacements):
+    with ExitStack() as stack:
+        stack.enter_context(swap_forwards(replacements))
+        if sharded := [forward.module for forward in usable if forward.is_under_zero3]:
+            stack.enter_context(gathering_inner_weights(sharded))
         yield
 
 

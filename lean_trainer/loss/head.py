@@ -17,8 +17,8 @@ from torch import Tensor, UntypedStorage, nn
 from .. import compat
 from ..core import Capabilities, Counted, MicroBatch, Pack, Regrouped, RunContext
 from ..modules.forwards import has_class_forward, own_forward, swap_forward
-from ..modules.parts import dequantiser, find_head
-from ..modules.sharding import TENSOR_PARALLELISM, ZERO_3, is_of_tensor_parallelism, is_shard, own_class
+from ..modules.parts import dequantiser, find_head, own_class
+from ..modules.sharding import TENSOR_PARALLELISM, ZERO_3, is_of_tensor_parallelism, is_shard
 from ..ops.tensors import autocast, autocast_dtype, borrowed_randomness, compute_dtype, wide_dtype
 from ..plan import counted
 from ..saving import Counts, Decision, Record, Saving, Switch, switched_off

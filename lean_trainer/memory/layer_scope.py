@@ -304,7 +304,8 @@ class Offload(Saving):
         try:
             yield
         finally:
-            self.offloader.store.settle()
+            if self.offloader.bytes_moved:
+                self.offloader.store.settle()
         record.counts.offloaded_bytes += self.offloader.bytes_moved - before
         if self.failure:
             record.fallbacks[self.name] = self.failure

@@ -158,7 +158,7 @@ class Tiers:
     def require_disk(self) -> None:
         """Before a step that will make homes for the state and the gradients."""
         parking = self.parking
-        if parking.store is not None and parking.holds_state and not self.has_disk:
+        if parking.store is not None and not self.has_disk:
             movable, made = self._movable(), [*parking.state_homes(), *parking.gradient_homes()]
             wanted = movable.state + movable.sums * parking.holds_gradients
             parking.store.require_room(wanted - sum(home.tensor.nbytes for home in made))

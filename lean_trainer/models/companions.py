@@ -32,7 +32,7 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from .. import compat
 from ..data.template import Template
-from ..modules.sharding import own_class
+from ..modules.parts import own_class
 from .source import downloaded, files_of, provenance_of, source_config
 
 _WEIGHT_FILE = re.compile(r"(adapter_model|model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")

@@ -17,8 +17,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixi
 
 from .. import compat
 from ..config import parse_bytes
-from ..modules.parts import dense_weight, is_4bit, keep_4bit_trainable, streamer_of, without_peft
-from ..modules.sharding import own_class, sharding_of
+from ..modules.parts import dense_weight, is_4bit, keep_4bit_trainable, own_class, streamer_of, without_peft
+from ..modules.sharding import sharding_of
 from ..ops.tensors import round_stochastically
 from ..utils.distributed import all_agree, is_first_rank, world_size
 from ..utils.replacing import replacing

@@ -29,8 +29,8 @@ from transformers.pytorch_utils import Conv1D
 
 from .. import compat
 from ..modules.forwards import is_offloaded
-from ..modules.parts import dense_weight, holding, is_quantised
-from ..modules.sharding import gathered, own_class
+from ..modules.parts import dense_weight, holding, is_quantised, own_class
+from ..modules.sharding import gathered
 from ..ops.agree import Bounds, worst_of
 from ..ops.tensors import wide_dtype
 from ..utils.nf4 import NF4Stack

@@ -38,10 +38,11 @@ from ..modules.parts import (
     is_quantised,
     keep_4bit_trainable,
     narrowest_dtype,
+    own_class,
     streamer_of,
     without_peft,
 )
-from ..modules.sharding import own_class, reshard, sharding_of
+from ..modules.sharding import reshard, sharding_of
 from ..modules.trial import dithered, trial, trial_ids
 from ..ops.agree import REBUILT_NOISE_MARGIN, Bounds
 from ..ops.tensors import autocast, rounds_like_half

@@ -37,6 +37,11 @@ def without_peft(model: Any) -> Any:
     return model.get_base_model()
 
 
+def own_class(module: nn.Module) -> Any:
+    """The module's class, without the subclass that FSDP makes."""
+    return next(each for each in type(module).__mro__ if not each.__name__.startswith("FSDP"))
+
+
 def find_head(model: nn.Module) -> nn.Module | None:
     """The module that makes the logits: the active copy, where PEFT keeps the head in `modules_to_save`."""
     getter = getattr(model, "get_output_embeddings", None)

@@ -27,6 +27,10 @@ def is_partitioned(tensor: object) -> bool:
     return hasattr(tensor, "ds_id")
 
 
+def is_under_zero3(module: nn.Module) -> bool:
+    return hasattr(module, "ds_external_parameters")
+
+
 def sharding_of(model: nn.Module) -> str | None:
     """What has split this model's weights between the ranks, if anything has."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
@@ -37,11 +41,6 @@ def sharding_of(model: nn.Module) -> str | None:
         if is_shard(parameter):
             return TENSOR_PARALLELISM if (getattr(model, "tp_size", None) or 1) > 1 else FSDP
     return None
-
-
-def own_class(module: nn.Module) -> Any:
-    """The module's class, without the subclass that FSDP makes."""
-    return next(each for each in type(module).__mro__ if not each.__name__.startswith("FSDP"))
 
 
 def reshard(model: nn.Module) -> None:
@@ -137,9 +136,9 @@ def is_skippable(hook: Callable[..., object]) -> bool:
 @contextmanager
 def gathering_inner_weights(modules: Iterable[Any]) -> Iterator[None]:
     """Have ZeRO-3 gather all the weights inside each module for its call, since a fused module calls no child."""
-    zero: Any = sys.modules.get("deepspeed.runtime.zero.partition_parameters")
+    zero: Any = sys.modules["deepspeed.runtime.zero.partition_parameters"]
     with ExitStack() as stack:
-        for module in (each for each in modules if zero is not None and hasattr(each, "ds_external_parameters")):
+        for module in modules:
             known = {id(weight) for _, weight in module.ds_external_parameters()}
             known.update(map(id, module.parameters(recurse=False)))
             for weight in module.parameters():
@@ -160,7 +159,7 @@ class _TraceKeeper:
         self.gathered: list[tuple[int, int]] = []
 
     def __call__(self, model: Any, args: object) -> None:
-        modules = (each for each in model.modules() if hasattr(each, "ds_external_parameters"))
+        modules: Iterable[Any] = filter(is_under_zero3, model.modules())
         gathered = [(id(module), id(weight)) for module in modules for _, weight in module.ds_external_parameters()]
         if gathered != self.gathered:
             for hook in filter(is_deepspeeds, compat.pre_hooks(model).values()):

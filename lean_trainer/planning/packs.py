@@ -130,6 +130,11 @@ def arranged(spans: Sequence[Span], members: list[int], depths: list[int], rules
     return Planned(members, depths, tokens)
 
 
+def distinct_tokens(spans: Sequence[Span]) -> int:
+    """What one pack of them all would compute."""
+    return sum(each.length for each in spans) - sum(_tree(spans, list(range(len(spans))))[1])
+
+
 def padded_together(spans: Sequence[Span], members: list[int]) -> Planned:
     return Planned(members, None, len(members) * max(spans[index].length for index in members))
 

@@ -106,7 +106,7 @@ class BackboneChecks:
     def probe_wrapper(self, wrapper: nn.Module | None) -> None:
         """Call this outside the model's forward. A trunk needs token ids, which a wrapper does not hand on."""
         context, backbone = self.context, self.module
-        if wrapper is None or backbone is None or self.wrapper_is_plain is not None:
+        if wrapper is None or backbone is None:
             return
         self.wrapper_is_plain = False
         if self.origin.foreign or context.sharding or context.unsupported or context.compiled:

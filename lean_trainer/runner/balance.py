@@ -30,7 +30,7 @@ def _why_not(context: RunContext) -> str | None:
 def balanced(parts: TakenApart, batcher: Batcher, has_foreign_code: bool) -> TakenApart:
     """All ranks call this together."""
     context, found, counts = batcher.context, batcher.capabilities, parts.record.counts
-    if context.batch_groups == 1 or _why_not(context):
+    if _why_not(context):
         return parts
     why = first_reason(
         (found.router_loss, "each micro-batch keeps its router loss"),

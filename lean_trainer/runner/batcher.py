@@ -40,7 +40,7 @@ from ..loss.head_call import check_labels
 from ..modules.parts import find_head
 from ..ops.tensors import upload
 from ..plan import counted, listed
-from ..planning.packs import Planned, Rules, Span, arranged, plan_packs
+from ..planning.packs import Planned, Rules, Span, arranged, distinct_tokens, plan_packs
 from ..planning.sequences import (
     Batch,
     HostBatch,
@@ -192,20 +192,22 @@ class Batcher:
         skips_pads = found.first_position and any(found.pad_id in each.ids for each in sequences)
         spans, rules = list(map(self._span, sequences)), self._rules(not skips_pads)
         plan = plan_packs(spans, limits, rules)
-        if rules.may_pack and (trunk := self._trunk(sequences, plan)):
+        if rules.may_pack and (trunk := self._trunk(sequences, spans, plan)):
             tree, limits = trunk
             spans = [replace(span, kept=len(tree.match(each.ids))) for span, each in zip(spans, sequences, strict=True)]
             plan = plan_packs(spans, limits, rules)
         return [self._built(sequences, each) for each in sorted(plan, key=lambda each: -each.tokens)]
 
-    def _trunk(self, sequences: list[TokenSequence], plan: list[Planned]) -> tuple[Tree, PackLimits] | None:
+    def _trunk(
+        self, sequences: list[TokenSequence], spans: list[Span], plan: list[Planned]
+    ) -> tuple[Tree, PackLimits] | None:
         """For a tree that does not fit in one pack, if the packs would compute much of it again."""
         found = self.capabilities
         is_plain = not (found.router_loss or found.first_position or any(each.start for each in sequences))
         if self.find_trunk is None or self.no_sharing or not is_plain or len(plan) < 2:
             return None
         tokens = sum(each.tokens for each in plan)
-        if tokens - Tree([each.ids for each in sequences]).layout.tokens <= _BEARABLE_REPEATS * tokens:
+        if tokens - distinct_tokens(spans) <= _BEARABLE_REPEATS * tokens:
             return None
         return self.find_trunk([[sequences[index].ids for index in each.members] for each in plan])
 

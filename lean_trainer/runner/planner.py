@@ -4,7 +4,7 @@ The arithmetic is `Budget`'s. Only `measure`, `make_room` and `tighten` run the 
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
@@ -124,7 +124,7 @@ class Planner:
             tile=tile_tokens(context.device) if self.tiling.is_on else None,
             chunk=None if self.builds_logits else chunk,
             chunk_is_fixed=config.loss_chunk_tokens is not None,
-            streams=self.tiers.streamer is not None or self.tiers.parking.holds_gradients,
+            streams=self._moves_during_a_pack(),
             gathers=bool(context.sharding),
         )
 
@@ -197,7 +197,7 @@ class Planner:
             self.budget.usual(pack.shape) if is_late else budget.choose_for_pack(pack.shape, is_given)
             for pack, is_late in zip(packs, late, strict=True)
         ]
-        if not self.context.is_trial:
+        if self.tiers.parking.holds_state and not self.context.is_trial:
             self.tiers.require_disk()
         if self.tiers.streamer is not None and not self.context.is_trial:
             self._keep_layers(packs, policies, is_priced=not any(late))
@@ -250,8 +250,14 @@ class Planner:
         self.held: list[float] = []  # what each of the objective's forwards keeps until backward
         if pack.policy.chunk:
             counts.loss_chunks.add(pack.policy.chunk)
-        with self.tiers.around_pack(counts):
+        with ExitStack() as stack:
+            if self._moves_during_a_pack():
+                stack.enter_context(self.tiers.around_pack(counts))
             yield
+
+    def _moves_during_a_pack(self) -> bool:
+        """Whether weights come to the device, or gradients leave it."""
+        return self.tiers.streamer is not None or self.tiers.parking.holds_gradients
 
     def priced_forward(self, call: PricedCall, /, *args: object, **kwargs: object) -> object:
         """Price a forward of a micro-batch from what reaches the backbone, whatever the batch's keys are.

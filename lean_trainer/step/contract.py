@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
 from transformers.trainer_pt_utils import LabelSmoother
 from transformers.utils import ModelOutput
 
@@ -157,6 +157,23 @@ class Contract:
     def is_declared(self) -> bool:
         """Whether its step runs none of the user's code, and changes only what `recording` takes back."""
         return not any(map(self.overrides, compat.LOSS_METHODS)) and not self.has_custom_loss()
+
+    def other_models(self) -> dict[str, nn.Module]:
+        """The reference, teacher and reward models among the trainer's attributes, by their names there."""
+        found: dict[str, nn.Module] = {}
+        trainer = self.trainer
+        seen = {trainer.model}
+        for name, value in vars(trainer).items():
+            is_few = isinstance(value, dict | list | tuple) and len(value) <= 16
+            for each in (value.values() if isinstance(value, dict) else value) if is_few else [value]:
+                while isinstance(each, nn.Module) and isinstance(compat.own_children(each).get("module"), nn.Module):
+                    each = each.module  # inside DDP's or DeepSpeed's wrapper
+                if isinstance(each, nn.Module) and each not in seen:
+                    seen.add(each)
+                    inner = next((module for module in each.modules() if isinstance(module, PreTrainedModel)), None)
+                    if inner is not None and all(inner is not module for module in trainer.model.modules()):
+                        found[name + "'" * sum(key.startswith(name) for key in found)] = each
+        return found
 
     def has_custom_loss(self) -> bool:
         trainer = self.trainer

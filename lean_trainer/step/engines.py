@@ -67,7 +67,8 @@ def accumulating(
     # DDP cannot hold back the first backward of a static graph. Averaging partial sums gives the same result.
     always_averages = state.plugin_kwargs.get("sync_each_batch") or getattr(model, "static_graph", False)
     with ExitStack() as stack:
-        stack.enter_context(averaging_hidden_gradients(model, accelerator))
+        if world_size() > 1:
+            stack.enter_context(averaging_hidden_gradients(model, accelerator))
         if more_follow:
             stack.callback(compat.set_sync_gradients, state, state.sync_gradients)
             compat.set_sync_gradients(state, False)

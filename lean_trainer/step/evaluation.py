@@ -49,7 +49,7 @@ def require_room_for_metrics(run: Run, trainer: Trainer) -> None:
     args, device = trainer.args, run.context.device
     wants_logits = trainer.compute_metrics is not None and trainer.preprocess_logits_for_metrics is None
     is_stock = not any(map(run.contract.overrides, ("prediction_step", "evaluation_loop", "evaluate")))
-    if run.known.steps or run.context.is_trial or not (wants_logits and is_stock) or args.prediction_loss_only:
+    if run.context.is_trial or not (wants_logits and is_stock) or args.prediction_loss_only:
         return
     datasets = trainer.eval_dataset.values() if isinstance(trainer.eval_dataset, dict) else [trainer.eval_dataset]
     batch, most = args.eval_batch_size * args.world_size, 0

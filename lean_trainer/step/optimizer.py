@@ -20,7 +20,7 @@ from ..ops.tensors import borrowed_randomness
 from ..saving import Decision, Idle
 from ..utils.patch import swap
 from ..utils.system import MappedFiles, refusal
-from .separable import is_known
+from .separable import traits_of
 
 FALLBACK = "adamw_torch"
 # Optimizers that need another library or a kernel, for a smaller or faster state.
@@ -40,7 +40,7 @@ def create(trainer: Trainer, stock: Callable[[], Any]) -> tuple[Any, Decision]:
         decision = Decision(False, Idle("not set") if rate is None else "neither embeddings nor head train")
     if trainer.optimizer_cls_and_kwargs is None and hasattr(created, "bf16_stochastic_round"):  # torchao's
         created.bf16_stochastic_round = True
-    if not (trainer.is_deepspeed_enabled or is_known(created)):  # DeepSpeed keeps fp32 master weights
+    if not (trainer.is_deepspeed_enabled or traits_of(created).is_known):  # DeepSpeed keeps fp32 master weights
         _warn_if_updates_round_away(created)
     return created, decision
 

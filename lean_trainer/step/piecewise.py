@@ -30,7 +30,7 @@ from ..ops.tensors import round_stochastically
 from ..plan import counted
 from ..saving import Decision, Idle
 from ..utils.patch import swap, swap_item
-from .separable import is_by_element, is_known, runs_hooks, step_without_hooks
+from .separable import Traits, step_without_hooks, traits_of
 
 ROW = "half_precision"
 _HALVES = torch.bfloat16, torch.float16
@@ -85,6 +85,7 @@ class Piecewise:
 
     def __init__(self, parking: Parking) -> None:
         self.parking = parking
+        self.traits = Traits()  # of the optimizer
         self.hooks = ExitStack()
         self.step = 0
         self.generators: dict[torch.device, torch.Generator] = {}
@@ -98,11 +99,12 @@ class Piecewise:
         if step != self.step:
             self.step, self.generators = step, {}
         optimizer = getattr(optimizer, "optimizer", optimizer)  # inside accelerate's wrapper
-        self.parking.optimizer = optimizer
-        if runs_hooks(optimizer):
+        if optimizer is not self.parking.optimizer:
+            self.parking.optimizer, self.traits = optimizer, traits_of(optimizer)
+        if self.traits.runs_hooks:
             self.hooks.enter_context(optimizer.register_step_pre_hook(self._before_step))
             self.hooks.enter_context(optimizer.register_step_post_hook(self._after_step))
-        if is_known(optimizer):
+        if self.traits.is_known:
             self.hooks.enter_context(optimizer.register_load_state_dict_pre_hook(self._before_loading))
             self.hooks.enter_context(optimizer.register_load_state_dict_post_hook(self._after_loading))
 
@@ -115,13 +117,17 @@ class Piecewise:
     def _before_step(self, optimizer: Optimizer, args: Sequence[object], kwargs: dict[str, object]) -> None:
         if any(closure is not None for closure in (*args[1:], *kwargs.values())):  # it makes the gradients anew
             return
-        self.parking.gather_state()
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        if self.parking.holds_state:
+            self.parking.gather_state()
+        elif not any(weight.dtype in _HALVES for weight in weights):
+            return
         slices = list(self._slices(optimizer))
         if not slices:
             return
         self.hidden = {each.weight: each.gradient for each in slices}
         self.widened = len({each.weight for each in slices if each.is_widened})
-        gradients = {weight: weight.grad for group in optimizer.param_groups for weight in group["params"]}
+        gradients = {weight: weight.grad for weight in weights}
         try:
             for weight in gradients:
                 weight.grad = None
@@ -140,7 +146,7 @@ class Piecewise:
         self.hidden = {}
 
     def _slices(self, optimizer: Optimizer) -> Iterator[_Slice]:
-        by_element, may_widen = is_by_element(optimizer), is_known(optimizer)
+        by_element, may_widen = self.traits.is_by_element, self.traits.is_known
         for group in optimizer.param_groups:
             for place, weight in enumerate(group["params"]):
                 gradient, is_widened = weight.grad, may_widen and weight.dtype in _HALVES
@@ -203,7 +209,7 @@ class Piecewise:
         with ExitStack() as stack:
             stack.enter_context(swap(optimizer, "state", states))
             for each, stand_in, gradient in zip(piece, stand_ins, gradients, strict=True):
-                if not is_known(optimizer):
+                if not self.traits.is_known:
                     stack.callback(setattr, each.weight, "data", each.weight.data)
                     each.weight.data, stand_in = stand_in, each.weight
                 stand_in.grad, states[stand_in] = gradient.to(stand_in.dtype), each.state

@@ -4,11 +4,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel, Trainer, TrainingArguments
+from transformers import Trainer, TrainingArguments
 
 from .. import compat
 from ..checks.knowledge import Knowledge, Subject
@@ -100,23 +99,6 @@ def read_setup(trainer: Trainer, model: nn.Module) -> RunContext:
     )
 
 
-def other_models(trainer: Trainer) -> dict[str, nn.Module]:
-    """The reference, teacher and reward models among the trainer's attributes, by their names there."""
-    found: dict[str, nn.Module] = {}
-    seen = {trainer.model}
-    for name, value in vars(trainer).items():
-        is_few = isinstance(value, dict | list | tuple) and len(value) <= 16
-        for each in (value.values() if isinstance(value, dict) else value) if is_few else [value]:
-            while isinstance(each, nn.Module) and isinstance(compat.own_children(each).get("module"), nn.Module):
-                each = each.module  # inside DDP's or DeepSpeed's wrapper
-            if isinstance(each, nn.Module) and each not in seen:
-                seen.add(each)
-                inner = next((module for module in each.modules() if isinstance(module, PreTrainedModel)), None)
-                if inner is not None and all(inner is not module for module in trainer.model.modules()):
-                    found[name + "'" * sum(key.startswith(name) for key in found)] = each
-    return found
-
-
 def _unsupported(trainer: Trainer) -> str | None:
     if trainer.args.n_gpu > 1:
         return "nn.DataParallel's replicas would share a swapped forward; launch one process per GPU"
@@ -185,7 +167,7 @@ def start_run(trainer: Trainer, context: RunContext, why_no_savings: str = "") -
     planner = Planner(model, savings.policy.remedies, context, notices)
     subject = Subject(model, trainer.model_wrapped if context.sharding else model, contract.objective(), context)
     known = Knowledge(subject, savings, planner, notices)
-    return Run(context, contract, savings, planner, known, Evidence(known, partial(other_models, trainer)), notices)
+    return Run(context, contract, savings, planner, known, Evidence(known, contract.other_models), notices)
 
 
 class Meter:

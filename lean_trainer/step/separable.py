@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,23 +22,20 @@ _BY_PARAMETER = {torch.optim.Adafactor.step.__module__, "transformers.optimizati
 _GRADIENT_SIZES, _STEPS, _SHAPE, _RATE = (1e-3, 1e2), 3, (128, 64), 1e-2
 
 
-def _module_of_step(optimizer: Any) -> str:
+class Traits(NamedTuple):
+    """What an optimizer's class shows, without a trial."""
+
+    is_known: bool = False  # it treats each parameter alone
+    is_by_element: bool = False
+    runs_hooks: bool = False  # torch wraps a class's `step` for that, unless its constructor skips torch's
+
+
+def traits_of(optimizer: object) -> Traits:
     if not isinstance(optimizer, Optimizer):
-        return ""
-    return inspect.unwrap(type(optimizer).step).__module__
-
-
-def is_by_element(optimizer: object) -> bool:
-    return _module_of_step(optimizer) in _BY_ELEMENT
-
-
-def is_known(optimizer: object) -> bool:
-    return _module_of_step(optimizer) in _BY_ELEMENT | _BY_PARAMETER
-
-
-def runs_hooks(optimizer: Any) -> bool:
-    """torch wraps a class's `step` when it is first constructed, unless its constructor skips torch's."""
-    return isinstance(optimizer, Optimizer) and getattr(type(optimizer).step, "hooked", False)
+        return Traits()
+    step = type(optimizer).step
+    module = inspect.unwrap(step).__module__
+    return Traits(module in _BY_ELEMENT | _BY_PARAMETER, module in _BY_ELEMENT, getattr(step, "hooked", False))
 
 
 def step_without_hooks(optimizer: Optimizer) -> None:
@@ -48,10 +45,10 @@ def step_without_hooks(optimizer: Optimizer) -> None:
 
 def why_inseparable(optimizer: Any, device: torch.device) -> str | None:
     """Two copies of an unknown optimizer step scratch weights: one all at once, and the other one weight at a time."""
-    name = type(optimizer).__name__
-    if is_known(optimizer):
+    name, traits = type(optimizer).__name__, traits_of(optimizer)
+    if traits.is_known:
         return None
-    if not runs_hooks(optimizer):
+    if not traits.runs_hooks:
         return f"{name} does not run the hooks of torch's optimizers"
     if any(isinstance(each, Optimizer) for each in compat.tree_leaves(list(vars(optimizer).values()))):
         return f"{name} wraps another optimizer"

@@ -73,16 +73,20 @@ class TokenMeanWork:
         self.global_batch = regrouped(self.run.known, batches, training=True, choose_trunk=keeping.choose_trunk)
         self.packs: Sequence[Pack] = self.global_batch.packs
         self.record = self.global_batch.record
-        self.sums = WideSums(self.run, len(self.packs), len(batches))
+        self.sums: WideSums | None = None
+        if len(self.packs) > len(batches):
+            self.sums = WideSums(self.run, len(self.packs), len(batches))
         self.run.known.subject.objective.begin()
 
     def forward_and_backward(self, pack: Pack, index: int) -> Tensor:
         assert isinstance(pack, Counted)
         trainer, contract = self.place.trainer, self.run.contract
-        self.sums.before_pack(index)
+        if self.sums is not None:
+            self.sums.before_pack(index)
         is_last = index == len(self.packs) - 1
+        scatters = self.sums is not None and self.sums.is_needed
         with (
-            accumulating(trainer, self.place.model, self.run.context, not is_last, scatters=self.sums.is_needed),
+            accumulating(trainer, self.place.model, self.run.context, not is_last, scatters),
             self.place.history.recording(),
             self.guard.running(pack),
             self.keeping.pack(self.guard.runner, is_last),
@@ -194,8 +198,8 @@ def guarding_optimizer(trainer: Trainer, guard: Guard, keeping: Keeping) -> Iter
 
 
 def require_room_for_dataset(run: Run, trainer: Trainer) -> None:
-    """All ranks call this together."""
-    if run.known.steps or run.context.unsupported:
+    """Before the first step. All ranks call this together."""
+    if run.context.unsupported:
         return
     longest = longest_sequence(trainer.callback_handler.train_dataloader)
     shapes = [] if longest is None else [batch_shape(longest)]
@@ -241,8 +245,9 @@ class Step:
         self.is_complete = is_last
         if not self.given:
             self.run.evidence.update(self.forecast)
-            require_room_for_dataset(self.run, self.place.trainer)
-            require_room_for_metrics(self.run, self.place.trainer)
+            if not self.run.known.steps:
+                require_room_for_dataset(self.run, self.place.trainer)
+                require_room_for_metrics(self.run, self.place.trainer)
             self.guard = Guard(self.run.known)
         self.given.append(Given(self._generated(batch) if self.run.contract.generates else batch, count))
         if self._is_token_mean() and not is_last:

@@ -36,7 +36,8 @@ from ..runner.planner import STOCK_LAYERS_FACTOR
 from ..utils import system
 from ..utils.distributed import all_agree, gather, world_size
 from ..utils.patch import swap
-from .run import Run, other_models, read_context, start_run
+from .contract import contract_of
+from .run import Run, read_context, start_run
 
 _FP16_SCALE = 256.0
 _STOCK = "this is the stock way"
@@ -206,7 +207,7 @@ def verify_trainer(trainer: Trainer) -> Verification:
         raise ValueError("The training dataset is empty, so there is nothing to verify.")
     with ExitStack() as stack:
         stack.enter_context(_scratch(trainer))
-        for each in (model, *other_models(trainer).values()):
+        for each in (model, *contract_of(trainer).other_models().values()):
             stack.enter_context(trial(each, device, each is model or each.training))
             switch_off_dropout(each)
         model.train()  # transformers then puts its kernels for training in place of those for inference
