@@ -64,3 +64,16 @@ def move_the_rest(model: nn.Module, streamer: Streamer, device: torch.device) ->
         with swap(module, compat.PARAMETERS, others):
             compat.move_own_tensors(module, device)
         parameters.update(others)
+    _unmap_small_weights(streamer, streamed)
+
+
+def _unmap_small_weights(streamer: Streamer, streamed: set[int]) -> None:
+    """A read of a norm's weight maps up to 2 MiB of its file around it, which in a deep model adds up."""
+    mapped = MappedFiles()
+    for weight in (each for layer in streamer.layers for each in layer.module.parameters()):
+        if id(weight) in streamed or type(weight) is not nn.Parameter:
+            continue
+        pages = mapped.pages_of(weight.data)
+        if pages is not None and weight.nbytes < pages.margin:
+            weight.data = weight.data.clone()
+            pages.drop()

@@ -108,6 +108,17 @@ def test_a_checkpoint_that_is_stored_in_4_bits_streams():
     assert trainer.plan["stream_weights"].enabled and resident_weights(model) < trainer.lean.memory_budget
 
 
+def test_streamed_4_bit_layers_read_nothing_from_the_dense_checkpoint():
+    """Reading a norm's weight there would map its neighbours too, which nothing drops."""
+    folder = saved(llama(**SIZES, intermediate_size=2816))
+    trainer = streamed(model := with_lora(load_model(folder, load_in_4bit=True), r=1), 0.9)
+    trainer.train()
+    mapped = system.MappedFiles()
+    found = [mapped.pages_of(weight.data) for weight in model.get_decoder().layers.parameters()]
+    files = {Path(each.mapping.path).name for each in found if each is not None}
+    assert trainer.plan["stream_weights"].enabled and files and "model.safetensors" not in files
+
+
 def test_the_plan_counts_each_tier_and_more_room_keeps_more_layers():
     folder, kept = saved(MODELS["dense"]()), []
     for share in (0.4, 0.9):
