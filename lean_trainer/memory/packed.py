@@ -1,4 +1,4 @@
-"""Giving a model's 4-bit weights a form that FSDP2 can shard, with their scales.
+"""Giving a model's 4-bit weights a form that FSDP2 or DeepSpeed can shard, with their scales.
 
 accelerate leaves bitsandbytes' parameters whole on every rank, unless their bytes pass for floats, which mixed
 precision may then cast. Here the codes and the scales each become a plain parameter of a dtype that FSDP does not
@@ -9,7 +9,7 @@ parameters when it is used, and they are gathered.
 import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from .. import compat
 from ..modules.parts import is_4bit, keep_4bit_trainable
-from ..modules.sharding import PACKED, gathered
+from ..modules.sharding import PACKED, gathered, is_partitioned
 from ..utils.distributed import is_first_rank
 from ..utils.nf4 import NF4Stack
 from ..utils.patch import swap, swap_item
@@ -31,12 +31,23 @@ def pack_4bit_weights(model: nn.Module, device: torch.device, carrier: torch.dty
     for module in (each for layer in Layers(model).all for each in layer.modules() if PACKED not in vars(each)):
         if is_4bit(module):
             vars(module)[PACKED] = _PackedLinear(module, device, carrier)
-        elif any(isinstance(weight, NF4Stack) for weight in module.parameters(recurse=False)):
+        elif _has_stacks(module):
             vars(module)[PACKED] = _PackedExperts(module, device, carrier)
 
 
-def has_packed_weights(model: nn.Module) -> bool:
-    return any(PACKED in vars(module) for module in model.modules())
+def pack_for_deepspeed(model: nn.Module, device: torch.device) -> None:
+    """DeepSpeed takes bitsandbytes' weights as they are, but would cast codes that pass for floats."""
+    layer: Any
+    for layer in model.modules():
+        if is_4bit(layer) and layer.weight.is_floating_point() and not is_partitioned(layer.weight):
+            layer.weight.data = as_bytes(layer.weight.data)[:, None]
+            layer.quant_storage = layer.weight.quant_storage = torch.uint8
+        elif _has_stacks(layer):
+            vars(layer)[PACKED] = _PackedExperts(layer, device, torch.uint8)
+
+
+def _has_stacks(module: nn.Module) -> bool:
+    return any(isinstance(weight, NF4Stack) for weight in module.parameters(recurse=False))
 
 
 def state_without_4bit_weights(model: nn.Module) -> dict[str, Tensor]:
@@ -50,8 +61,13 @@ def state_without_4bit_weights(model: nn.Module) -> dict[str, Tensor]:
 
 class _Packed:
     def __init__(self, module: Any, carrier: torch.dtype) -> None:
-        self.module, self.table, self.carrier = module, compat.own_parameters(module), carrier
+        self.module, self.carrier = module, carrier
         self.forms: dict[str, tuple[torch.dtype, torch.Size]] = {}
+
+    @property
+    def table(self) -> dict[str, Any]:
+        """ZeRO-3 gives the module another one."""
+        return compat.own_parameters(self.module)
 
     def add(self, name: str, tensor: Tensor) -> None:
         self.forms[name] = tensor.dtype, tensor.shape
@@ -121,7 +137,7 @@ class _PackedExperts(_Packed):
                 self.add(f"{name}_scales", stack.scales)
                 self.stacks[name] = _ReadingStack(self, name, stack, device)
                 module.register_buffer(name, self.stacks[name])  # PEFT adapts no plain attribute
-        module.register_state_dict_post_hook(_leave_out_stacks)
+        module.register_state_dict_post_hook(partial(_leave_out_stacks, list(self.stacks)))
 
     @contextmanager
     def unpacked(self) -> Iterator[None]:
@@ -136,9 +152,9 @@ class _PackedExperts(_Packed):
             yield
 
 
-def _leave_out_stacks(module: nn.Module, tensors: dict[str, Tensor], prefix: str, metadata: object) -> None:
+def _leave_out_stacks(names: list[str], module: nn.Module, tensors: dict[str, Tensor], prefix: str, _: object) -> None:
     """They are not registered as unsaved, since PEFT registers a buffer anew after each of its calls."""
-    for name in vars(module)[PACKED].stacks:
+    for name in names:
         tensors.pop(prefix + name, None)
 
 

@@ -23,7 +23,7 @@ from ..ops.tensors import autocast_dtype
 from ..utils.nf4 import NF4Stack
 from ..utils.patch import swap
 from .forwards import own_forward
-from .sharding import loading_option, sharding_of, unsharded
+from .sharding import has_packed_weights, loading_option, sharding_of, unsharded
 
 # Weight-only torchao formats: those that also quantise their input are not a matmul with a dense weight.
 _TORCHAO_WEIGHTS = ("Int8Tensor", "IntxUnpackedToInt8Tensor")
@@ -261,13 +261,13 @@ def holding(module: nn.Module) -> AbstractContextManager[None]:
     """Have the weights whole and on the device, if this is a decoder layer. Sharded ranks call this together."""
     if (layer := vars(module).get(STREAMED)) is not None:
         return layer.held()
-    if isinstance(module, GradientCheckpointingLayer) and sharding_of(module):
+    if isinstance(module, GradientCheckpointingLayer) and (sharding_of(module) or has_packed_weights(module)):
         return unsharded(module)
     return nullcontext()
 
 
 def holding_layer_of(part: nn.Module, model: nn.Module) -> AbstractContextManager[None]:
-    if sharding_of(part):
+    if sharding_of(part) or has_packed_weights(part):
         return unsharded(part)
     layers = (each for each in model.modules() if vars(each).get(STREAMED) is not None)
     return holding(next((layer for layer in layers if any(each is part for each in layer.modules())), part))

@@ -15,7 +15,7 @@ from .. import compat
 from ..utils.patch import swap_item
 
 FSDP, ZERO_3, TENSOR_PARALLELISM = "FSDP", "ZeRO-3", "tensor parallelism"
-PACKED = "lean_trainer_packed"  # of a module whose 4-bit weights lie in a form that FSDP can shard
+PACKED = "lean_trainer_packed"  # of a module whose 4-bit weights lie in a form that an engine can shard
 
 
 def is_shard(tensor: object) -> bool:
@@ -41,6 +41,10 @@ def sharding_of(model: nn.Module) -> str | None:
         if is_shard(parameter):
             return TENSOR_PARALLELISM if (getattr(model, "tp_size", None) or 1) > 1 else FSDP
     return None
+
+
+def has_packed_weights(model: nn.Module) -> bool:
+    return any(PACKED in vars(module) for module in model.modules())
 
 
 def reshard(model: nn.Module) -> None:
@@ -119,8 +123,9 @@ def unsharded(part: nn.Module) -> Iterator[None]:
                 for key, hook in list(hooks.items()):
                     if _library_of(hook).startswith(("deepspeed.", "torch.distributed.fsdp.")):
                         stack.enter_context(swap_item(hooks, key, _no_hook))
-            if PACKED in vars(module):
-                stack.enter_context(vars(module)[PACKED].unpacked())
+            if (packed := vars(module).pop(PACKED, None)) is not None:
+                stack.callback(vars(module).__setitem__, PACKED, packed)
+                stack.enter_context(packed.unpacked())
         yield
 
 

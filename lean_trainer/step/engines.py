@@ -11,9 +11,9 @@ from transformers import Trainer
 from .. import compat
 from ..adapters.prepare import adapters_of
 from ..core import IGNORE, RunContext
-from ..memory.packed import has_packed_weights, pack_4bit_weights, state_without_4bit_weights
+from ..memory.packed import pack_4bit_weights, pack_for_deepspeed, state_without_4bit_weights
 from ..memory.replicas import averaging_hidden_gradients, hidden_from_ddp
-from ..modules.sharding import TENSOR_PARALLELISM, is_of_tensor_parallelism, sharding_of
+from ..modules.sharding import TENSOR_PARALLELISM, has_packed_weights, is_of_tensor_parallelism, sharding_of
 from ..planning.sequences import Batch
 from ..utils.distributed import gather, own_rank, world_size
 from ..utils.patch import swap
@@ -35,8 +35,10 @@ def ready_for_training(trainer: Trainer) -> Iterator[None]:
 
 
 def ready_for_sharding(trainer: Trainer) -> AbstractContextManager[None]:
-    """Around training or an evaluation, of which the first has FSDP shard the model."""
+    """Around training or an evaluation, of which the first hands the model to FSDP or DeepSpeed."""
     model, accelerator = trainer.model, trainer.accelerator
+    if trainer.is_deepspeed_enabled:
+        pack_for_deepspeed(model, trainer.args.device)
     if not accelerator.is_fsdp2 or sharding_of(model):
         return nullcontext()
     plugin = accelerator.state.fsdp_plugin
@@ -48,7 +50,7 @@ def ready_for_sharding(trainer: Trainer) -> AbstractContextManager[None]:
 
 
 def saving_adapters_alone(trainer: Trainer) -> AbstractContextManager[None]:
-    if not (has_packed_weights(trainer.model) and adapters_of(trainer.model)):
+    if not (trainer.is_fsdp_enabled and has_packed_weights(trainer.model) and adapters_of(trainer.model)):
         return nullcontext()
     return swap(trainer.accelerator, "get_state_dict", state_without_4bit_weights)
 

@@ -7,13 +7,16 @@ import torch
 from datasets import Dataset
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, Trainer
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from trl import DPOConfig, DPOTrainer, SFTConfig
 
 from lean_trainer import LeanDPOTrainer, LeanSFTTrainer, LeanTrainer, load_model, save_merged
 from lean_trainer.layers import gated_mlp
 from lean_trainer.memory.footprint import footprint, local_bytes
 from lean_trainer.memory.layer_scope import Layers
-from lean_trainer.modules.parts import keep_4bit_trainable
+from lean_trainer.memory.store import as_bytes
+from lean_trainer.modules.parts import is_4bit, keep_4bit_trainable
+from lean_trainer.modules.sharding import gathered
 
 from ..helpers import assert_same, collate, llama, make_rows, shared_rows, with_lora
 from ..layers.test_experts import all_fused, moe
@@ -159,6 +162,7 @@ def assert_export_is_the_model(trainer, folder):
     ids = torch.arange(30)[None]
     with torch.no_grad():
         expected = trainer.model.eval()(input_ids=ids).logits
+    unset_hf_deepspeed_config()  # or transformers would partition the next model that it loads
     got = AutoModelForCausalLM.from_pretrained(folder / "merged")(ids).logits
     torch.testing.assert_close(got, expected, rtol=1e-3, atol=1e-3)
     return expected
@@ -207,19 +211,41 @@ def test_4_bit_weights_are_sharded(name, lean, folder):
 
 
 @pytest.mark.parametrize("name", ["the usual recipe", "experts"])
-def test_sharded_qlora_saves_resumes_and_merges(name, folder, monkeypatch):
+@pytest.mark.parametrize("mode", ["zero2", "zero3"])
+def test_4_bit_weights_under_zero(mode, name, folder):
+    model, untouched = quantised(*QLORA[name], folder)
+    trainer = assert_step_matches(trainer_on(mode, folder, model, make_rows()), untouched)
+    assert all_fused(trainer) and trainer.plan.counts.lora_layers
+
+
+@pytest.mark.parametrize("mode", ["zero2", "zero3"])
+def test_zero_in_bf16_does_not_cast_codes_that_are_stored_as_floats(mode, folder):
+    load = by_transformers(bnb_4bit_quant_storage=torch.float32)
+    model, untouched = quantised(lambda: llama(**WIDE), load, folder)
+    settings = fresh_arguments(mode, folder).deepspeed | {"bf16": {"enabled": True}}
+    trainer_on(mode, folder, model, make_rows(), deepspeed=settings, bf16=True).train()
+    pairs = zip(model.modules(), untouched.modules(), strict=True)
+    codes = [(gathered(ours.weight), stock.weight.data) for ours, stock in pairs if is_4bit(ours)]
+    assert model.lm_head.weight.dtype == torch.bfloat16 and len(codes) == 14
+    assert all(torch.equal(as_bytes(ours), as_bytes(stock)) for ours, stock in codes)
+
+
+@pytest.mark.parametrize("name", ["the usual recipe", "experts"])
+@pytest.mark.parametrize("mode", ["fsdp", "zero2", "zero3"])
+def test_sharded_qlora_saves_resumes_and_merges(mode, name, folder, monkeypatch):
     options = {"max_steps": 2, "learning_rate": 0.1, "save_strategy": "steps", "save_steps": 1}
-    options["fsdp_config"] = {"version": 2, "cpu_ram_efficient_loading": True}
+    if mode == "fsdp":
+        options["fsdp_config"] = {"version": 2, "cpu_ram_efficient_loading": True}
     models = quantised(*QLORA[name], folder)
-    gathered = []
+    written = []
     monkeypatch.setenv("FSDP_CPU_RAM_EFFICIENT_LOADING", "false")  # so that it is put back
-    first = trainer_on("fsdp", folder, models[0], make_rows(), **options)
+    first = trainer_on(mode, folder, models[0], make_rows(), **options)
     expected = update_of(first)
     with monkeypatch.context() as patch:
-        patch.setattr(first, "_save", lambda folder, state_dict: gathered.extend(state_dict.values()))
+        patch.setattr(first, "_save", lambda folder, state_dict: written.extend((state_dict or {}).values()))
         first.save_model()
-    assert all(each.is_floating_point() for each in gathered)
-    resumed = trainer_on("fsdp", folder, models[1], make_rows(), **options)
+    assert mode == "zero2" or all(each.is_floating_point() for each in written)
+    resumed = trainer_on(mode, folder, models[1], make_rows(), **options)
     assert_same(update_of(resumed, str(folder / "run" / "checkpoint-1")), expected, 1e-6)
     monkeypatch.setenv("FSDP_CPU_RAM_EFFICIENT_LOADING", "false")
     logits = assert_export_is_the_model(resumed, folder)
