@@ -100,10 +100,10 @@ def test_two_ranks_reach_the_weights_of_one_stock_process(mode, tmp_path):
 
 @pytest.mark.slow
 @needs_deepspeed
-def test_sharding_streaming_and_parallelism_on_two_ranks(tmp_path):
-    """Sequence parallelism comes last, as DeepSpeed leaves its attention in place."""
-    files = [f"tests/distributed/on_{name}.py" for name in ("streaming", "loading", "sharding", "oldest", "sequences")]
-    pytest_on_ranks(2, files, tmp_path)
+@pytest.mark.parametrize("names", [["sharding"], ["streaming", "loading", "oldest", "sequences"]], ids="-".join)
+def test_sharding_streaming_and_parallelism_on_two_ranks(names, tmp_path):
+    """Sequence parallelism comes last, as DeepSpeed leaves its groups in place."""
+    pytest_on_ranks(2, [f"tests/distributed/on_{name}.py" for name in names], tmp_path)
 
 
 @pytest.mark.slow
