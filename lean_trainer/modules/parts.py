@@ -269,6 +269,8 @@ def holding(module: nn.Module) -> AbstractContextManager[None]:
 def holding_layer_of(part: nn.Module, model: nn.Module) -> AbstractContextManager[None]:
     if sharding_of(part) or has_packed_weights(part):
         return unsharded(part)
+    if streamer_of(model) is None:
+        return nullcontext()
     layers = (each for each in model.modules() if vars(each).get(STREAMED) is not None)
     return holding(next((layer for layer in layers if any(each is part for each in layer.modules())), part))
 
